@@ -1,0 +1,1 @@
+"""Race layoutbridge against its peers: ``python -m benchmarks --help``."""

@@ -1,0 +1,89 @@
+"""The public functions. Each only names its computation and hands it on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from layoutbridge.calls import dispatch
+from layoutbridge.calls.options import (
+    Options,
+    PlacementOptions,
+    Request,
+    read_elementwise_options,
+    read_options,
+)
+from layoutbridge.calls.plan import Plan, make_plan
+from layoutbridge.calls.scalar_operands import SCALAR_TYPES, fold_scalars
+from layoutbridge.errors import ShapeError
+from layoutbridge.planning.single_gemm import single_gemm
+from layoutbridge.planning.steps import GemmArgs
+from layoutbridge.planning.subscripts import Subscripts, from_interleaved, tensordot_subscripts
+
+_call = dispatch.call
+
+
+def matmul(a: Any, b: Any, /, out: Any = None, **options: Unpack[Options]) -> Any:
+    """``alpha * (a @ b) + beta * c`` as ``numpy.matmul`` defines ``@``, for any tensors."""
+    return _call(None, (a, b), out, read_options(options, out is not None) if options else None)
+
+
+def einsum(*arguments: Any, out: Any = None, **options: Unpack[Options]) -> Any:
+    """``alpha * numpy.einsum(subscripts, *operands) + beta * c``, for any tensors."""
+    form, operands = _split(arguments)
+    request = read_options(options, out is not None) if options else None
+    for operand in operands:
+        if isinstance(operand, SCALAR_TYPES):
+            form, operands, request = fold_scalars(form, operands, request or Request())
+            break
+    return _call(form, operands, out, request)
+
+
+def _split(arguments: tuple[Any, ...]) -> tuple[str | Subscripts, tuple[Any, ...]]:
+    if arguments and isinstance(arguments[0], str):
+        return arguments[0], arguments[1:]
+    return from_interleaved(arguments)
+
+
+def tensordot(
+    a: Any, b: Any, /, axes: Any = 2, *, out: Any = None, **options: Unpack[Options]
+) -> Any:
+    """``numpy.tensordot``: sum over the last ``axes`` axes of ``a`` and the first of ``b``.
+
+    ``axes`` may instead be a pair that lists the axes of each operand.
+    """
+    form = tensordot_subscripts(dispatch.rank_of("a", a), dispatch.rank_of("b", b), axes)
+    return _call(form, (a, b), out, read_options(options, out is not None) if options else None)
+
+
+def elementwise(
+    subscripts: str,
+    *operands: Any,
+    op: str = "add",
+    scales: Sequence[complex] | None = None,
+    out: Any = None,
+    **options: Unpack[PlacementOptions],
+) -> Any:
+    """Combine two or three scaled tensors whose axes may be in different orders.
+
+    ``op`` is ``"add"``, ``"multiply"``, ``"max"`` or ``"min"``.
+    """
+    if not isinstance(subscripts, str):
+        raise ShapeError("elementwise takes subscripts first, such as 'ab,ba->ab'.")
+    request = read_elementwise_options(options, op, scales, len(operands))
+    return _call(subscripts, operands, out, request)
+
+
+def plan(*arguments: Any, out: Any = None, **options: Unpack[Options]) -> Plan:
+    """Decide how ``matmul(a, b)`` or ``einsum(subscripts, ...)`` will run, without running it."""
+    is_matmul = len(arguments) == 2 and not any(
+        isinstance(x, str | list | tuple) for x in arguments
+    )
+    form, operands = (None, arguments) if is_matmul else _split(arguments)
+    return make_plan(form, operands, out, read_options(options, out is not None))
+
+
+def gemm_args(a: Any, b: Any, out: Any = None, *, allow_transposed_out: bool = False) -> GemmArgs:
+    """The arguments of the one column-major BLAS call that computes ``out = a @ b`` in place."""
+    request = read_options({"allow_transposed_out": allow_transposed_out}, out is not None)
+    return single_gemm(dispatch.read(None, (a, b), out, request, layouts_only=True).problem)

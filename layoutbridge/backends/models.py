@@ -1,0 +1,45 @@
+"""Describe the devices of this machine for the planner."""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib.util import find_spec
+
+from layoutbridge.errors import BackendError
+from layoutbridge.layout import cuda_index
+from layoutbridge.planning.draft import Model
+from layoutbridge.planning.host import HostModel
+
+
+@cache
+def model_of(device: str) -> Model:
+    index = cuda_index(device)
+    return HostModel() if index is None else _cuda_model(index)
+
+
+def _cuda_model(index: int) -> Model:
+    from layoutbridge.cuda.driver import device_attribute
+    from layoutbridge.planning.cuda import CudaModel
+    from layoutbridge.planning.cuda_device import CudaDevice
+
+    major, minor = (device_attribute(index, f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
+    return CudaModel(
+        CudaDevice(
+            capability=(major, minor),
+            multiprocessors=device_attribute(index, "MULTIPROCESSOR_COUNT"),
+            cublas_version=_cublas_version(),
+            has_cutensor=False,
+            has_triton=major >= 8 and find_spec("triton") is not None,
+        )
+    )
+
+
+def _cublas_version() -> int:
+    from nvmath.bindings import cublasLt
+
+    try:
+        return int(cublasLt.get_version())
+    except RuntimeError as error:
+        raise BackendError(
+            f"cuBLAS cannot be loaded ({error}). Install it: pip install '.[cu13]' or '.[cu12]'."
+        ) from error

@@ -1,0 +1,100 @@
+"""Run a schedule on a GPU, on the caller's stream and without the host ever waiting."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from layoutbridge import backends
+from layoutbridge.calls.runners import Runner, reraise
+from layoutbridge.cuda import driver, streams
+from layoutbridge.exchange.adapter import Adapter
+from layoutbridge.planning.planner import Schedule
+
+
+def cuda_runner(
+    schedule: Schedule, adapters: Sequence[Adapter], result: Adapter, has_out: bool, index: int
+) -> Runner:
+    allocate = None if has_out else result.allocator(schedule.problem.out)
+    with driver.entered(index), driver.outside_capture():
+        prepared = [backends.prepare(step, index) for step in schedule.steps]
+        streamless = [i for i, x in enumerate(adapters) if x.current_stream(index) is None]
+    launches = [launch.run for launch in prepared]
+    # Steps run one after another, so they share one workspace, after the scratch buffers.
+    offsets = (*schedule.scratch_offsets, schedule.scratch_bytes)
+    size = schedule.scratch_bytes + max((launch.workspace for launch in prepared), default=0)
+    frameworks = list(dict.fromkeys([result, *adapters]))
+    one_stream = len(frameworks) == 1 and not streamless
+    context, current_context = int(driver.context(index)), driver.cu.cuCtxGetCurrent
+    current_stream, publish = result.current_stream, result.publish
+
+    def run(
+        tensors: Sequence[Any],
+        addresses: list[int],
+        held: Any,
+        scalars: tuple[complex, ...],
+        asked: int | None,
+    ) -> Any:
+        if int(current_context()[1] or 0) != context:
+            with driver.entered(index):
+                return run(tensors, addresses, held, scalars, asked)
+        try:
+            stream = own = current_stream(index) or 0
+            if asked is not None and asked != own:
+                stream = asked
+                with result.using_stream(stream, index):
+                    out, scratch = reserve(tensors, addresses, stream)
+            else:
+                out, scratch = reserve(tensors, addresses, stream)
+            if one_stream and stream == own:
+                for launch in launches:
+                    launch(addresses, scalars, stream)
+            else:
+                launch_among_streams(
+                    tensors, (out, held), addresses, scalars, stream, asked is None
+                )
+            del scratch
+            if allocate is not None:
+                return publish(out, stream)
+            result.mark_written(out, stream)
+            return out
+        except Exception as error:
+            reraise(error)
+
+    def reserve(tensors: Sequence[Any], addresses: list[int], stream: int) -> tuple[Any, Any]:
+        if allocate is None:
+            out = tensors[-1]
+        else:
+            out, address = allocate(stream)
+            addresses.append(address)
+        if not size:
+            return out, None
+        scratch, base = result.scratch(size, index, stream)
+        addresses += [base + offset for offset in offsets]
+        return out, scratch
+
+    def launch_among_streams(
+        tensors: Sequence[Any],
+        held: Any,
+        addresses: list[int],
+        scalars: tuple[complex, ...],
+        stream: int,
+        rejoin: bool,
+    ) -> None:
+        currents = (adapter.current_stream(index) for adapter in frameworks)
+        others = {other for other in currents if other is not None and other != stream}
+        for other in others:
+            streams.order(other, stream)
+        for i in streamless:
+            adapters[i].precede(tensors[i], stream)
+        for launch in launches:
+            launch(addresses, scalars, stream)
+        # A framework frees and overwrites memory in the order of its own stream. Making that
+        # wait would serialise the streams that a caller names, so their tensors are held instead.
+        if rejoin:
+            for other in others:
+                streams.order(stream, other)
+        if streamless or (others and not rejoin):
+            streams.hold((tensors, held), stream)
+
+    return run

@@ -1,0 +1,59 @@
+"""Python and NumPy scalars among einsum's operands. They multiply alpha, on any device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from layoutbridge.calls.options import Request, read_scalar
+from layoutbridge.dtypes import DType, named
+from layoutbridge.errors import DTypeError
+from layoutbridge.planning.problem import Factor
+from layoutbridge.planning.subscripts import (
+    ELLIPSIS,
+    Subscripts,
+    parse,
+    rank_mismatch,
+    require_count,
+)
+
+SCALAR_TYPES = (int, float, complex, np.generic)
+
+
+def fold_scalars(
+    form: str | Subscripts, operands: Sequence[Any], request: Request
+) -> tuple[str | Subscripts, tuple[Any, ...], Request]:
+    """The same call with tensors as its only operands."""
+    scalar = [isinstance(operand, SCALAR_TYPES) for operand in operands]
+    if all(scalar):
+        return form, tuple(map(np.asarray, operands)), request
+    subscripts = parse(form) if isinstance(form, str) else form
+    require_count(subscripts, len(operands))
+    (one, alpha, beta), settings = request.scalars, request.choices.settings
+    types: list[DType | type] = []
+    for number, (labels, operand) in enumerate(zip(subscripts.inputs, operands, strict=True)):
+        if not scalar[number]:
+            continue
+        if set(labels) - {ELLIPSIS}:
+            raise rank_mismatch(number, labels, ())
+        if isinstance(operand, np.generic):
+            types.append(dtype := named(operand.dtype.name))
+            if dtype.kind == "?":
+                raise DTypeError(f"operand {number} is a {dtype} scalar, which is not supported.")
+        else:
+            types.append(next(t for t in (bool, int, float, complex) if isinstance(operand, t)))
+        alpha *= read_scalar(f"operand {number}", operand)[0]
+    alpha, factor = read_scalar("alpha", alpha)
+    # A scalar must not hide that alpha itself does not fit the result.
+    factor = max(factor, settings.factors[0]) if factor != Factor.ZERO else factor
+    settings = settings._replace(factors=(factor, settings.factors[1]), scalar_types=tuple(types))
+    kept = [i for i in range(len(operands)) if not scalar[i]]
+    return (
+        subscripts._replace(inputs=tuple(subscripts.inputs[i] for i in kept)),
+        tuple(operands[i] for i in kept),
+        request._replace(
+            choices=request.choices._replace(settings=settings), scalars=(one, alpha, beta)
+        ),
+    )

@@ -1,0 +1,61 @@
+"""Checked driver calls, devices and their primary contexts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from layoutbridge.errors import BackendError, DeviceError
+
+__all__ = ["check", "context", "cu", "device_attribute", "entered", "outside_capture"]
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """Unpack the ``(status, value)`` of a driver call, raising on failure."""
+    if result[0]:
+        raise BackendError(f"The CUDA driver failed with {result[0].name}.")
+    return result[-1]
+
+
+@cache
+def context(index: int) -> Any:
+    """The primary context of a device, which every framework shares."""
+    try:
+        check(cu.cuInit(0))
+    except RuntimeError as error:
+        raise BackendError(f"No usable CUDA driver was found: {error}") from error
+    count = check(cu.cuDeviceGetCount())
+    if not 0 <= index < count:
+        raise DeviceError(f"There is no device cuda:{index}; {count} CUDA device(s) are visible.")
+    return check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(index))))
+
+
+def device_attribute(index: int, name: str) -> int:
+    context(index)
+    attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(check(cu.cuDeviceGetAttribute(attribute, index)))
+
+
+@contextmanager
+def entered(index: int) -> Iterator[None]:
+    """Make a device current in this thread, then restore the one before."""
+    check(cu.cuCtxPushCurrent(context(index)))
+    try:
+        yield
+    finally:
+        check(cu.cuCtxPopCurrent())
+
+
+@contextmanager
+def outside_capture() -> Iterator[None]:
+    """Let this thread make set-up calls that would otherwise invalidate a graph capture."""
+    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    previous = check(cu.cuThreadExchangeStreamCaptureMode(relaxed))
+    try:
+        yield
+    finally:
+        check(cu.cuThreadExchangeStreamCaptureMode(previous))

@@ -1,0 +1,72 @@
+"""Stream-ordered device memory, for callers whose framework offers none."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from layoutbridge.cuda.driver import check, cu, entered, outside_capture
+from layoutbridge.cuda.streams import Event, is_capturing
+from layoutbridge.errors import BackendError
+
+# Freed memory beyond this goes back to the driver at the next synchronisation.
+RETAINED_BYTES = 256 << 20
+
+
+@cache
+def _pool(index: int) -> object:
+    properties = cu.CUmemPoolProps()
+    properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = index
+    threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+    with outside_capture():
+        pool = check(cu.cuMemPoolCreate(properties))
+        check(cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(RETAINED_BYTES)))
+    return pool
+
+
+def _allocate(size: int, index: int, stream: int) -> int:
+    result = cu.cuMemAllocFromPoolAsync(max(size, 1), _pool(index), stream)
+    if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError(f"cuda:{index} has no room for {size:,} more bytes.")
+    return int(check(result))
+
+
+class Scratch:
+    """Memory for one call. It is freed on the call's stream, after the call's work."""
+
+    __slots__ = ("_stream", "address")
+
+    def __init__(self, size: int, index: int, stream: int) -> None:
+        self.address = 0
+        self._stream = stream
+        self.address = _allocate(size, index, stream)
+
+    def __del__(self) -> None:
+        if self.address:
+            cu.cuMemFreeAsync(self.address, self._stream)
+
+
+class Allocation:
+    """Memory for a result, which may outlive the stream that wrote it.
+
+    It is freed on the legacy default stream, after the event in ``written``.
+    """
+
+    __slots__ = ("_index", "address", "written")
+
+    def __init__(self, size: int, index: int, stream: int) -> None:
+        self.address = 0
+        self._index = index
+        self.written: Event | None = None
+        if is_capturing(stream):
+            raise BackendError("This framework cannot allocate during graph capture. Pass out=.")
+        self.address = _allocate(size, index, stream)
+
+    def __del__(self) -> None:
+        # At interpreter exit the module's names may be gone; the driver then frees everything.
+        if self.address and entered is not None:
+            with entered(self._index), outside_capture():
+                if self.written is not None:
+                    self.written.precede(0)
+                cu.cuMemFreeAsync(self.address, 0)

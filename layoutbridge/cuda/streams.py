@@ -1,0 +1,80 @@
+"""Ordering between streams, and keeping objects alive until a stream has passed a point.
+
+Streams are integer handles, with 0 for the legacy default stream. The device must be current.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import Any
+
+from layoutbridge.cuda.driver import check, cu, outside_capture
+
+_NO_TIMING = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+_POLL_SECONDS = 0.002
+
+
+class Event:
+    """The point that a stream has been given work up to."""
+
+    __slots__ = ("_handle",)
+
+    def __init__(self, stream: int) -> None:
+        self._handle = None
+        self._handle = check(cu.cuEventCreate(_NO_TIMING))
+        check(cu.cuEventRecord(self._handle, stream))
+
+    def precede(self, stream: int) -> None:
+        """Make later work on ``stream`` wait for this point. The host does not wait."""
+        check(cu.cuStreamWaitEvent(stream, self._handle, 0))
+
+    def is_pending(self) -> bool:
+        return bool(cu.cuEventQuery(self._handle)[0] == cu.CUresult.CUDA_ERROR_NOT_READY)
+
+    def __del__(self, destroy: Any = cu.cuEventDestroy) -> None:
+        if self._handle is not None:
+            destroy(self._handle)
+
+
+def is_capturing(stream: int) -> bool:
+    # The legacy stream cannot be captured, and asking about it can be an error.
+    return stream != 0 and bool(check(cu.cuStreamIsCapturing(stream)))
+
+
+def order(first: int, then: int) -> None:
+    """Make later work on ``then`` wait for the work already on ``first``."""
+    # A graph cannot depend on work outside it, nor the reverse: its launch does the ordering.
+    if first != then and is_capturing(first) == is_capturing(then):
+        Event(first).precede(then)
+
+
+_held: list[tuple[Event, object]] = []
+_held_lock = threading.Lock()
+
+
+def hold(objects: object, stream: int) -> None:
+    """Keep ``objects`` alive until the work now on ``stream`` has ended."""
+    if is_capturing(stream):
+        return
+    entry = Event(stream), objects
+    with _held_lock:
+        _held.append(entry)
+        if len(_held) > 1:
+            return
+    threading.Thread(target=_release_when_done, name="layoutbridge-release", daemon=True).start()
+
+
+def _release_when_done() -> None:
+    """Poll until nothing is held. A host callback would need the GIL on the stream's time."""
+    with outside_capture():
+        busy = True
+        while busy:
+            time.sleep(_POLL_SECONDS)
+            seen = _held[:]
+            pending = [entry for entry in seen if entry[0].is_pending()]
+            with _held_lock:
+                _held[: len(seen)] = pending
+                busy = bool(_held)
+            # Destructors run here, outside the lock.
+            del seen, pending

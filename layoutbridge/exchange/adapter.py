@@ -1,0 +1,140 @@
+"""What layoutbridge asks of a framework. The defaults need nothing but DLPack."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from layoutbridge.errors import ExchangeError
+from layoutbridge.exchange import dlpack, tensor
+from layoutbridge.layout import Layout, TensorSpec, cuda_index
+
+# A key that fixes the tensor's spec, its address, and whatever keeps that address valid.
+Probe = tuple[Hashable, int, Any]
+# Takes the stream of the work; gives a new tensor and its address.
+Allocator = Callable[[int], tuple[Any, int]]
+
+
+class Adapter:
+    """Serves any DLPack producer. Subclass it to add what one framework knows besides."""
+
+    name = "dlpack"
+
+    def export(self, x: Any) -> Any:
+        """A capsule of ``x``, for reading its layout. Refuse here what DLPack would misstate."""
+        if not hasattr(x, "__dlpack__"):
+            raise ExchangeError(
+                f"a {type(x).__name__} has no __dlpack__ method. Pass an array or a tensor."
+            )
+        if self.device_index(x) is None:
+            return dlpack.request(x)
+        try:
+            return dlpack.request(x, dlpack.NO_ORDERING)
+        except ExchangeError:
+            return dlpack.request(x, dlpack.LEGACY_STREAM)
+
+    def device_index(self, x: Any) -> int | None:
+        """The CUDA device that holds ``x``, if one does."""
+        if not hasattr(x, "__dlpack_device__"):
+            return None
+        try:
+            return cuda_index(dlpack.device_name(*x.__dlpack_device__()))
+        except Exception as error:
+            raise ExchangeError(f"it cannot name its device: {error}") from error
+
+    def probe(self, x: Any) -> Probe:
+        """Read ``x`` on every call. An override may take a cheaper route than DLPack."""
+        capsule = self.export(x)
+        reading = dlpack.read_capsule(capsule)
+        return reading.spec, reading.address, (reading, capsule)
+
+    def for_inspection(self, x: Any) -> Any:
+        """The same memory without its derivative, for uses that read only the layout."""
+        return x
+
+    def describe(self, key: Any) -> TensorSpec:
+        """Expand the key that ``probe`` gave. Runs only when a call is not cached."""
+        spec: TensorSpec = key
+        return spec
+
+    def why_unwritable(self, x: Any, held: Any) -> str | None:
+        """Why ``x`` cannot be an output, if it cannot. ``held`` comes from ``probe``."""
+        reading, _ = held
+        if reading.copied:
+            return "its producer exports a copy, so a write would be lost"
+        return "it is flagged read-only" if reading.readonly else None
+
+    def mark_written(self, x: Any, stream: int | None) -> None:
+        """Tell the framework that ``x`` was overwritten: on ``stream``, or on the host."""
+
+    def address_reader(self, x: Any) -> Callable[[], int] | None:
+        """A cheap way to read the address again, if the memory of ``x`` can move."""
+        return None
+
+    def is_transposed(self, x: Any, layout: Layout) -> bool | None:
+        """Whether ``x`` is a transposed view of its base; ``None`` if that is unknown."""
+        return None
+
+    def allocator(self, spec: TensorSpec) -> Allocator:
+        """A function that makes compact results. What it makes goes through ``publish``."""
+
+        def allocate(stream: int) -> tuple[Any, int]:
+            result = tensor.empty(spec, stream)
+            return result, result.address
+
+        return allocate
+
+    def publish(self, result: Any, stream: int | None) -> Any:
+        """Turn what the allocator made into the caller's result, once its work is queued."""
+        if stream is not None:
+            result.mark_ready(stream)
+        return self.wrap(result)
+
+    def wrap(self, result: tensor.Tensor) -> Any:
+        """Give a DLPack tensor the framework's own type."""
+        return result
+
+    def current_stream(self, index: int) -> int | None:
+        """The stream on which the framework orders its work and its frees, if it has one."""
+        return None
+
+    def precede(self, x: Any, stream: int) -> None:
+        """Make ``stream`` wait for the values of ``x``. Used if there is no current stream."""
+        dlpack.request(x, stream)
+
+    def using_stream(self, stream: int, index: int) -> AbstractContextManager[Any]:
+        """A context in which the framework allocates for ``stream``."""
+        return nullcontext()
+
+    def scratch(self, size: int, index: int, stream: int) -> tuple[Any, int]:
+        """Device memory for one call and its address. Dropping it frees it in stream order."""
+        from layoutbridge.cuda.pool import Scratch
+
+        block = Scratch(size, index, stream)
+        return block, block.address
+
+
+class TensorAdapter(Adapter):
+    """Serves layoutbridge's own tensors."""
+
+    def probe(self, x: tensor.Tensor) -> Probe:
+        return x.spec, x.address, None
+
+    def why_unwritable(self, x: tensor.Tensor, held: Any) -> str | None:
+        return "it is flagged read-only" if x.readonly else None
+
+    def mark_written(self, x: tensor.Tensor, stream: int | None) -> None:
+        if stream is not None:
+            x.mark_ready(stream)
+
+    def precede(self, x: tensor.Tensor, stream: int) -> None:
+        x.precede(stream)
+
+
+def transposes(view: Layout, base: Layout) -> bool:
+    """Whether ``view`` orders its last two axes oppositely to the array it was taken from."""
+    if min(view.matrix.shape) <= 1 or 0 in view.matrix.strides:
+        return False
+    same_rank = len(view.shape) == len(base.shape)
+    return view.runs_down_columns != (same_rank and base.runs_down_columns)

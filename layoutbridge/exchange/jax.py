@@ -1,0 +1,100 @@
+"""JAX: immutability, 64-bit mode, and XLA's stream and allocator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any
+
+import jax
+from jax.experimental.buffer_callback import buffer_callback
+
+from layoutbridge.dtypes import DType, to_numpy
+from layoutbridge.errors import DTypeError, ExchangeError
+from layoutbridge.exchange import dlpack
+from layoutbridge.exchange.adapter import Adapter, Allocator
+from layoutbridge.exchange.tensor import Tensor
+from layoutbridge.layout import TensorSpec, cuda_index
+
+
+def require_representable(dtype: DType) -> None:
+    """Refuse a type that JAX would silently narrow."""
+    wanted = to_numpy(dtype)
+    if jax.dtypes.canonicalize_dtype(wanted) != wanted:
+        raise DTypeError(
+            f"JAX would narrow {dtype} to 32 bits. Enable its 64-bit mode with "
+            "jax.config.update('jax_enable_x64', True), or use a narrower dtype."
+        )
+
+
+def _compile_on(index: int, function: Callable[[], Any]) -> Callable[[], Any]:
+    """Compile a function of no arguments, so that it runs at once even inside a trace."""
+    device = next(d for d in jax.local_devices(backend="cuda") if d.local_hardware_id == index)
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    compiled: Callable[[], Any] = jax.jit(function, out_shardings=sharding).lower().compile()
+    return compiled
+
+
+@cache
+def _compute_stream(index: int) -> int:
+    """XLA runs computations and reuses memory in the order of this stream."""
+    seen: list[int] = []
+    result = jax.ShapeDtypeStruct((1,), "float32")
+    ask = buffer_callback(lambda context, _: seen.append(context.stream), result)
+    _compile_on(index, ask)().block_until_ready()
+    return seen[0]
+
+
+@lru_cache(maxsize=256)
+def _block_maker(index: int, size: int) -> Callable[[], Any]:
+    return _compile_on(index, lambda: jax.lax.empty((size,), "uint8"))
+
+
+def _size_class(size: int) -> int:
+    """Round up by at most an eighth, because each size costs XLA a compilation."""
+    step = max(1 << max(size.bit_length() - 4, 0), 4096)
+    return max(-(-size // step), 1) * step
+
+
+class JaxAdapter(Adapter):
+    name = "jax"
+
+    def export(self, x: Any) -> Any:
+        if isinstance(x, jax.core.Tracer):
+            raise ExchangeError("it is a JAX tracer, which has no memory. Pass a concrete array.")
+        if x.is_deleted():
+            raise ExchangeError("this JAX array was deleted or donated. Pass a live one.")
+        index = self.device_index(x)
+        return dlpack.request(x, None if index is None else _compute_stream(index))
+
+    def why_unwritable(self, x: Any, held: Any) -> str:
+        return "JAX arrays are immutable"
+
+    def address_reader(self, x: Any) -> Callable[[], int]:
+        address = self.probe(x)[1]
+        return lambda: 0 if x.is_deleted() else address
+
+    def allocator(self, spec: TensorSpec) -> Allocator:
+        index = cuda_index(spec.device)
+        on_host = super().allocator(spec)
+
+        def allocate(stream: int) -> tuple[Any, int]:
+            # 64-bit mode can change between two calls with the same layouts.
+            require_representable(spec.dtype)
+            if index is None:
+                return on_host(stream)
+            # The block is wrapped afresh by publish: JAX would otherwise take it for ready.
+            block = _block_maker(index, _size_class(spec.nbytes))()
+            reading, capsule = self.probe(block)[2]
+            return Tensor(spec, reading.address, (block, capsule)), reading.address
+
+        return allocate
+
+    def wrap(self, result: Tensor) -> Any:
+        return jax.dlpack.from_dlpack(result)
+
+    def current_stream(self, index: int) -> int:
+        return _compute_stream(index)
+
+
+ADAPTER = JaxAdapter()

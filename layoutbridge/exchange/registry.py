@@ -1,0 +1,84 @@
+"""Which adapter serves which type. An adapter's module loads when its first tensor arrives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from layoutbridge.errors import BackendError, OptionError
+from layoutbridge.exchange.adapter import Adapter, Probe, TensorAdapter
+from layoutbridge.exchange.tensor import Tensor
+
+FRAMEWORKS = ("numpy", "torch", "cupy", "jax", "tvm")
+
+# The tensor classes of the built-in frameworks, named so that none needs importing.
+_CLASSES = {
+    ("numpy", "ndarray"): "numpy",
+    ("numpy", "generic"): "numpy",
+    ("torch", "Tensor"): "torch",
+    ("cupy", "ndarray"): "cupy",
+    ("jax", "Array"): "jax",
+    ("jax", "Tracer"): "jax",
+    ("jaxlib", "ArrayImpl"): "jax",
+    ("tvm_ffi", "Tensor"): "tvm",
+}
+_MAX_TYPES = 1024
+
+_GENERIC = Adapter()
+_by_name: dict[str, Adapter] = {_GENERIC.name: _GENERIC}
+_registered: dict[type, Adapter] = {Tensor: TensorAdapter()}
+
+
+class _Readers(dict[type, tuple[Adapter, Callable[[Any], Probe]]]):
+    """Maps a type to its adapter and that adapter's bound ``probe``."""
+
+    def __missing__(self, cls: type) -> tuple[Adapter, Callable[[Any], Probe]]:
+        if len(self) >= _MAX_TYPES:
+            self.clear()
+        adapter = _find(cls)
+        entry = self[cls] = adapter, adapter.probe
+        return entry
+
+
+READERS = _Readers()
+
+
+def _find(cls: type) -> Adapter:
+    for base in cls.__mro__:
+        if base in _registered:
+            return _registered[base]
+        name = _CLASSES.get((str(base.__module__).partition(".")[0], base.__name__))
+        if name is not None:
+            return adapter_named(name)
+    return _GENERIC
+
+
+def adapter_of(x: object) -> Adapter:
+    return READERS[type(x)][0]
+
+
+def adapter_named(name: str) -> Adapter:
+    """The adapter of a framework named in any letter case."""
+    name = name.strip().lower()
+    if name not in _by_name:
+        if name not in FRAMEWORKS:
+            known = ", ".join(dict.fromkeys([*FRAMEWORKS, *_by_name]))
+            raise OptionError(f"There is no framework named {name!r}. Choose from {known}.")
+        try:
+            _by_name[name] = import_module(f"layoutbridge.exchange.{name}").ADAPTER
+        except ImportError as error:
+            raise BackendError(
+                f"{name} cannot be imported ({error}). Install it: pip install '.[{name}]'."
+            ) from error
+    return _by_name[name]
+
+
+def register_adapter(cls: type, adapter: Adapter) -> None:
+    """Serve ``cls`` and its subclasses with ``adapter``, which ``like=`` can then name."""
+    if not isinstance(cls, type) or not isinstance(adapter, Adapter):
+        raise OptionError("register_adapter takes a class and an instance of lb.Adapter.")
+    _registered[cls] = adapter
+    if adapter.name != _GENERIC.name:
+        _by_name[adapter.name.lower()] = adapter
+    READERS.clear()

@@ -1,0 +1,110 @@
+"""The tensor that belongs to no framework."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from layoutbridge.dtypes import DType
+from layoutbridge.errors import ExchangeError
+from layoutbridge.exchange import dlpack
+from layoutbridge.layout import TensorSpec, cuda_index
+
+if TYPE_CHECKING:
+    from layoutbridge.cuda.streams import Event
+
+# JAX and TVM take host memory without a copy only at this alignment.
+HOST_ALIGNMENT = 64
+
+
+class Tensor:
+    """Memory with a layout, which any framework can take through its ``from_dlpack``."""
+
+    __slots__ = ("__weakref__", "address", "owner", "readonly", "ready", "spec")
+
+    def __init__(
+        self, spec: TensorSpec, address: int, owner: object, *, readonly: bool = False
+    ) -> None:
+        self.spec = spec
+        self.address = address
+        self.owner = owner
+        self.readonly = readonly
+        # On a GPU, the point after which the values may be read.
+        self.ready: Event | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.spec.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.spec.strides
+
+    @property
+    def dtype(self) -> DType:
+        return self.spec.dtype
+
+    @property
+    def device(self) -> str:
+        return self.spec.device
+
+    def mark_ready(self, stream: int) -> None:
+        """Order every later consumer after the work now on ``stream``."""
+        from layoutbridge.cuda import pool, streams
+
+        if not streams.is_capturing(stream):
+            self.ready = streams.Event(stream)
+            if isinstance(self.owner, pool.Allocation):
+                self.owner.written = self.ready
+
+    def precede(self, stream: int) -> None:
+        """Make ``stream`` wait until the values may be read."""
+        index = cuda_index(self.device)
+        if self.ready is not None and index is not None:
+            from layoutbridge.cuda import driver, streams
+
+            with driver.entered(index):
+                if not streams.is_capturing(stream):
+                    self.ready.precede(stream)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_code(self.device)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise ExchangeError("A layoutbridge Tensor only shares memory. Copy it after import.")
+        versioned = max_version is not None and max_version[0] >= 1
+        if self.readonly and not versioned:
+            raise ExchangeError("This tensor is read-only, which a legacy capsule cannot say.")
+        if stream != dlpack.NO_ORDERING:
+            self.precede(0 if stream in (None, dlpack.LEGACY_STREAM) else stream or 0)
+        return dlpack.make_capsule(
+            self.spec, self.address, self.owner, readonly=self.readonly, versioned=versioned
+        )
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A layoutbridge Tensor is an address. Give it to a framework to pickle it.")
+
+    def __repr__(self) -> str:
+        return f"<layoutbridge.Tensor: {self.spec}>"
+
+
+def empty(spec: TensorSpec, stream: int = 0) -> Tensor:
+    """Allocate a tensor with no gaps. A CUDA device must be current."""
+    index = cuda_index(spec.device)
+    if index is None:
+        block = np.empty(spec.nbytes + HOST_ALIGNMENT, np.uint8)
+        start = block.ctypes.data
+        return Tensor(spec, start + -start % HOST_ALIGNMENT, block)
+    from layoutbridge.cuda.pool import Allocation
+
+    allocation = Allocation(spec.nbytes, index, stream)
+    return Tensor(spec, allocation.address, allocation)

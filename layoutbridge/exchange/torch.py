@@ -1,0 +1,108 @@
+"""PyTorch: lazy conjugation and negation, derivatives, version counters and its allocator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from layoutbridge.dtypes import named
+from layoutbridge.errors import ExchangeError
+from layoutbridge.exchange.adapter import Adapter, Allocator, Probe, transposes
+from layoutbridge.layout import CPU, Layout, TensorSpec
+
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+_Tensor = torch.Tensor
+
+
+class TorchAdapter(Adapter):
+    name = "torch"
+
+    def probe(self, x: Any) -> Probe:
+        if type(x) is not _Tensor and type(x).__torch_dispatch__ is not _PLAIN_DISPATCH:
+            raise ExchangeError(
+                f"a {type(x).__name__} defines its own operations, so its memory does not give "
+                "its values. Pass the plain tensor that it stands for."
+            )
+        if x.requires_grad and torch.is_grad_enabled():
+            raise ExchangeError(
+                "it requires grad, and the gradient would be lost. "
+                "Pass x.detach(), or call under torch.no_grad()."
+            )
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+            raise ExchangeError(
+                "it is a forward-mode dual, and its tangent would be lost. Pass its primal."
+            )
+        try:
+            storage = x.untyped_storage()
+            if not storage.data_ptr() and x.numel():
+                raise RuntimeError("it is a meta or zero tensor, or its storage was freed")
+            key = x.shape, x.stride(), x.dtype, x.device, x.is_conj(), x.is_neg()
+            return key, x.data_ptr(), storage
+        except RuntimeError as error:
+            raise ExchangeError(
+                f"this torch tensor has no strided memory to read ({error}). Pass a dense tensor."
+            ) from error
+
+    def for_inspection(self, x: Any) -> Any:
+        return x.detach()
+
+    def describe(self, key: Any) -> TensorSpec:
+        shape, strides, dtype, device, conjugated, negated = key
+        element = named(str(dtype).removeprefix("torch."))
+        # ROCm builds call their devices "cuda" too.
+        place = "rocm" if device.type == "cuda" and torch.version.hip else str(device)
+        place = CPU if device.type == CPU else place
+        return TensorSpec(tuple(shape), strides, element, place, conjugated, negated)
+
+    def why_unwritable(self, x: Any, held: Any) -> str | None:
+        return None
+
+    def mark_written(self, x: Any, stream: int | None) -> None:
+        # Backward compares this counter to notice that a saved tensor has changed.
+        torch.autograd.graph.increment_version(x)
+
+    def address_reader(self, x: Any) -> Callable[[], int]:
+        reader: Callable[[], int] = x.data_ptr
+        return reader
+
+    def is_transposed(self, x: Any, layout: Layout) -> bool:
+        base = x._base
+        return base is not None and transposes(layout, Layout(tuple(base.shape), base.stride()))
+
+    def allocator(self, spec: TensorSpec) -> Allocator:
+        shape, strides = spec.layout
+        dtype, device, empty = (
+            getattr(torch, spec.dtype),
+            torch.device(spec.device),
+            torch.empty_strided,
+        )
+
+        def allocate(stream: int) -> tuple[Any, int]:
+            result = empty(shape, strides, dtype=dtype, device=device)
+            return result, result.data_ptr()
+
+        return allocate
+
+    def publish(self, result: Any, stream: int | None) -> Any:
+        return result
+
+    def current_stream(self, index: int) -> int:
+        # The public route builds a Stream object, at twenty times the cost.
+        stream: int = torch._C._cuda_getCurrentRawStream(index)
+        return stream
+
+    def using_stream(self, stream: int, index: int) -> AbstractContextManager[Any]:
+        if stream == 0:
+            return torch.cuda.stream(torch.cuda.default_stream(index))
+        return torch.cuda.stream(torch.cuda.ExternalStream(stream, index))
+
+    def scratch(self, size: int, index: int, stream: int) -> tuple[Any, int]:
+        block = torch.empty(size, dtype=torch.uint8, device=index)
+        return block, block.data_ptr()
+
+
+ADAPTER = TorchAdapter()

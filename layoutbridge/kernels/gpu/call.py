@@ -1,0 +1,160 @@
+"""A kernel's arguments as data, and their compilation for a named GPU.
+
+A kernel is specialised on types, on which integers are 0, 1 or a multiple of the vector width,
+and on tile sizes. It is never specialised on an extent, so few shapes need a new compilation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from layoutbridge.dtypes import DType
+from layoutbridge.planning.steps import Axes, Axis, Buffer, Scale, reach, volume
+
+_NARROW_LIMIT = 2**31 - 2**20
+_VECTOR_BYTES = 16
+
+
+class Integer(NamedTuple):
+    """An integer passed at launch, known to the compiler only as a multiple of ``multiple``."""
+
+    value: int
+    multiple: int
+    wide: bool
+
+
+class Scalar(NamedTuple):
+    """The real or imaginary part of a scale, passed at launch."""
+
+    scale: Scale
+    dtype: DType
+    imaginary: bool
+
+
+class KernelCall(NamedTuple):
+    """Arguments are buffers, scalars, integers, compile-time constants, or tuples of these."""
+
+    kernel: Any
+    arguments: tuple[Any, ...]
+    programs: int
+    warps: int = 4
+    stages: int = 1
+
+
+def type_code(dtype: DType) -> str:
+    """Triton's name for the parts of a type. Bool is kept in bytes."""
+    part = dtype.component
+    prefix = "bf" if part == "bfloat16" else {"f": "fp", "i": "i"}.get(part.kind, "u")
+    return f"{prefix}{8 * part.itemsize}"
+
+
+def triton_type(dtype: DType) -> Any:
+    return tl.str_to_ty(type_code(dtype), None)
+
+
+def scale_arguments(scale: Scale, work: DType) -> tuple[Any, ...]:
+    """A constant sign, or the parts of a value that arrives with the call."""
+    if scale.position == 0:
+        return (scale.sign, 0, 0)
+    imaginary = Scalar(scale, work, True) if work.kind == "c" else 0
+    return (0, Scalar(scale, work, False), imaginary)
+
+
+class Indexing:
+    """Turns the loops of one step into arguments. Strides count real parts, not elements."""
+
+    def __init__(self, buffers: Sequence[Buffer], axes: Axes, counts: Iterable[int]) -> None:
+        self._buffers = buffers
+        self._vector = _VECTOR_BYTES // min(buffer.dtype.itemsize for buffer in buffers)
+        spans = (self._parts(i, reach(axes, i)) for i in range(len(buffers)))
+        self.wide = max(*spans, *counts) >= _NARROW_LIMIT
+
+    def _parts(self, position: int, stride: int) -> int:
+        buffer = self._buffers[position]
+        return stride * buffer.unit // buffer.dtype.component.itemsize
+
+    def integer(self, value: int) -> Integer | int:
+        if value in (0, 1):
+            return value
+        return Integer(value, self._vector if value % self._vector == 0 else 1, self.wide)
+
+    def count(self, value: int) -> Integer:
+        """An integer that no specialisation depends on."""
+        return Integer(value, 1, self.wide)
+
+    def group(self, axes: Axes) -> tuple[Any, ...]:
+        """``(volume, extents, strides of each buffer...)``, with the fastest axis first."""
+        axes = axes[::-1] or (Axis(1, (0,) * len(self._buffers)),)
+        strides = (
+            tuple(self.integer(self._parts(i, axis.strides[i])) for axis in axes)
+            for i in range(len(self._buffers))
+        )
+        return self.integer(volume(axes)), tuple(self.integer(a.extent) for a in axes), *strides
+
+
+def leaves(
+    arguments: tuple[Any, ...], path: tuple[int, ...] = ()
+) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """Every argument inside nested tuples, with its position."""
+    for i, argument in enumerate(arguments):
+        if type(argument) is tuple:
+            yield from leaves(argument, (*path, i))
+        else:
+            yield (*path, i), argument
+
+
+def _signature(argument: Any) -> Any:
+    if type(argument) is tuple:
+        return tuple(map(_signature, argument))
+    if isinstance(argument, Buffer):
+        return f"*{type_code(argument.dtype)}"
+    if isinstance(argument, Scalar):
+        return type_code(argument.dtype)
+    if isinstance(argument, Integer):
+        return "i64" if argument.wide else "i32"
+    return "constexpr"
+
+
+class Variant(NamedTuple):
+    """Everything that one compilation depends on."""
+
+    kernel: Any
+    signature: tuple[Any, ...]
+    constants: tuple[tuple[tuple[int, ...], Any], ...]
+    multiples: tuple[tuple[tuple[int, ...], int], ...]
+    warps: int
+    stages: int
+
+
+def variant_of(call: KernelCall) -> Variant:
+    constants, multiples = [], []
+    for path, leaf in leaves(call.arguments):
+        if isinstance(leaf, Buffer) and leaf.alignment == _VECTOR_BYTES:
+            multiples.append((path, _VECTOR_BYTES))
+        elif isinstance(leaf, Integer) and leaf.multiple > 1:
+            multiples.append((path, leaf.multiple))
+        elif not isinstance(leaf, Buffer | Scalar | Integer):
+            constants.append((path, leaf))
+    signature = _signature(call.arguments)
+    return Variant(
+        call.kernel, signature, tuple(constants), tuple(multiples), call.warps, call.stages
+    )
+
+
+def compile_variant(variant: Variant, capability: tuple[int, int]) -> Any:
+    """Compile to machine code, or fetch it from Triton's cache on disk. This needs no GPU."""
+    source = ASTSource(
+        variant.kernel,
+        dict(zip(variant.kernel.arg_names, variant.signature, strict=True)),
+        dict(variant.constants),
+        {path: [["tt.divisibility", multiple]] for path, multiple in variant.multiples},
+    )
+    target = GPUTarget("cuda", capability[0] * 10 + capability[1], 32)
+    options = {"num_warps": variant.warps, "num_stages": variant.stages}
+    return triton.compile(source, target=target, options=options)

@@ -1,0 +1,1 @@
+"""From layouts to steps. Planning sees integers and types: no tensor, address or library."""

@@ -1,0 +1,279 @@
+"""A plan in the making: its steps so far, its scratch memory, and the choice between routes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+from typing import NamedTuple, Protocol
+
+from layoutbridge import dtypes
+from layoutbridge.dtypes import DType
+from layoutbridge.errors import BackendError, CopyRequiredError
+from layoutbridge.layout import PLAN_ALIGNMENT
+from layoutbridge.planning.modes import Groups, Term, axes_of
+from layoutbridge.planning.problem import Settings
+from layoutbridge.planning.steps import ONE, Buffer, Combine, Fill, Product, Scale, Step
+
+# The backend that each engine belongs to, by the names that ``backend=`` takes.
+BACKENDS = {
+    "numpy": "blas",
+    "numba": "kernel",
+    "cublas": "cublas",
+    "driver": "cublas",
+    "cutensor": "cutensor",
+    "triton": "kernel",
+}
+
+# Estimates are rough and copies take memory, so a route with copies must be clearly faster.
+_COPY_HANDICAP = 1.15
+
+
+class Job(NamedTuple):
+    """``out = alpha * sum(a * b) + beta * c``, summed over the modes that ``out`` lacks."""
+
+    a: Term
+    b: Term
+    out: Term
+    work: DType
+    alpha: Scale = ONE
+    c: Term | None = None
+    beta: Scale = ONE
+
+
+# Appends one way to do some work to a draft. It raises BackendError if it cannot.
+Route = Callable[["Draft"], None]
+
+
+class Model(Protocol):
+    """A device's abilities and costs. Models are plain data, so any can be planned for."""
+
+    @property
+    def backends(self) -> Mapping[str, str | None]:
+        """Each backend of this kind of device, with what to install if it is missing."""
+
+    def product_routes(self, draft: Draft, job: Job) -> Iterable[Route]: ...
+
+    def sum_routes(self, draft: Draft, job: Job) -> Iterable[Route]:
+        """Routes for a job whose ``b`` is all ones and need not be read, and which has no ``c``."""
+
+    def add_combine(self, draft: Draft, step: Combine) -> None:
+        """Give the step an engine and a cost, splitting it if need be, and append it."""
+
+    def add_fill(self, draft: Draft, step: Fill) -> None: ...
+
+
+@dataclass(slots=True)
+class Draft:
+    """``may_compile`` says that the work is worth a wait for a compiler.
+
+    ``rank`` takes the route so many places behind the favourite, which is how tuning sees them.
+    """
+
+    model: Model
+    settings: Settings
+    extents: dict[int, int]
+    first_scratch_slot: int
+    may_compile: bool
+    rank: int = 0
+    steps: list[Step] = field(default_factory=list)
+    scratch: list[int] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return sum(step.seconds for step in self.steps)
+
+    @property
+    def copied_bytes(self) -> int:
+        return sum(step.copied_bytes for step in self.steps)
+
+    def allows(self, backend: str) -> bool:
+        """Whether a product may run on a backend: it is installed, and no other is forced."""
+        return self.model.backends[backend] is None and self.settings.backend in (None, backend)
+
+    def volume(self, modes: Iterable[int]) -> int:
+        return prod(self.extents[mode] for mode in modes)
+
+    def reserve(self, name: str, dtype: DType, count: int) -> Buffer:
+        """Scratch memory for ``count`` elements, which lives from its first use to its last."""
+        self.scratch.append(count * dtype.itemsize)
+        slot = self.first_scratch_slot + len(self.scratch) - 1
+        return Buffer(name, slot, dtype, dtype.itemsize, PLAN_ALIGNMENT)
+
+    def temporary(
+        self, name: str, dtype: DType, *groups: Sequence[int], padded: Sequence[int] = ()
+    ) -> Term:
+        """A scratch tensor with these groups of modes, slowest first.
+
+        ``padded`` rounds the sizes of the last groups up to these multiples.
+        """
+        strides, count = {}, 1
+        multiples = [1] * (len(groups) - len(padded)) + list(padded)
+        for modes, multiple in zip(reversed(groups), reversed(multiples), strict=True):
+            unit = count
+            for mode in reversed(modes):
+                strides[mode] = count
+                count *= self.extents[mode]
+            count += -count % (unit * multiple)
+        return Term(self.reserve(name, dtype, count), strides, own=True)
+
+    def fill(self, out: Term, value: int) -> None:
+        self.model.add_fill(
+            self, Fill(out.buffer, axes_of(out.strides, [out], self.extents), value)
+        )
+
+    def constant(self, value: int, dtype: DType, modes: Iterable[int] = ()) -> Term:
+        """One element, broadcast along ``modes``."""
+        term = self.temporary("ones" if value else "zeros", dtype)
+        self.fill(term, value)
+        return term._replace(strides=dict.fromkeys(modes, 0))
+
+    def combine(
+        self,
+        inputs: Sequence[tuple[Term, Scale]],
+        out: Term,
+        work: DType | None = None,
+        op: str = "add",
+        reason: str = "",
+    ) -> None:
+        """Write scaled inputs to ``out``. With a ``reason``, it counts as a copy."""
+        terms = [term for term, _ in inputs]
+        scales = [scale.negated(term.negated) for term, scale in inputs]
+        if out.negated:
+            signed = 1 if op == "multiply" else len(scales)
+            scales[:signed] = [scale.negated(True) for scale in scales[:signed]]
+            op = {"max": "min", "min": "max"}.get(op, op)
+        step = Combine(
+            tuple(term.buffer for term in terms),
+            out.buffer,
+            axes_of(out.strides, [*terms, out], self.extents),
+            tuple(scales),
+            work or out.buffer.dtype.accumulator,
+            op,
+            copied_bytes=self.volume(out.strides) * out.buffer.dtype.itemsize if reason else 0,
+            reason=reason,
+        )
+        self.model.add_combine(self, step)
+
+    def pack(
+        self,
+        term: Term,
+        dtype: DType,
+        reason: str,
+        *groups: Sequence[int],
+        padded: Sequence[int] = (),
+    ) -> Term:
+        """Copy a tensor to scratch memory, with these groups of modes, slowest first."""
+        packed = self.temporary(f"{term.buffer.name}'", dtype, *groups, padded=padded)
+        self.combine([(term, ONE)], packed, reason="" if term.own else reason)
+        return packed
+
+    def product(self, job: Job, groups: Groups) -> Product:
+        """The job as loops. A ``c`` that is laid out unlike ``out`` is first written there."""
+        a, b, out, work, alpha, c, beta = job[:7]
+        if c is not None and (
+            c.strides != out.strides
+            or c.buffer.dtype != out.buffer.dtype
+            or c.buffer.conjugated
+            or c.buffer.irregularity
+        ):
+            self.combine([(c, ONE)], out)
+            c = out
+        batch, m, n, k = (axes_of(modes, [a, b, out], self.extents) for modes in groups)
+        return Product(
+            *(a.buffer, b.buffer, out.buffer, None if c is None else c.buffer, batch, m, n, k),
+            alpha.negated(a.negated ^ b.negated ^ out.negated),
+            beta.negated(c is not None and c.negated ^ out.negated),
+            work,
+            self.settings.precision,
+        )
+
+    def unstage(self, staged: Term, out: Term, reason: str) -> None:
+        """Copy a result that had to be computed elsewhere to its place."""
+        self.combine(
+            [(staged, ONE)], out, staged.buffer.dtype.accumulator, reason="" if out.own else reason
+        )
+
+    def attempt(self, route: Route) -> Draft:
+        """What a route would append, leaving this draft as it is."""
+        trial = replace(self, steps=[], scratch=self.scratch.copy(), notes=[])
+        route(trial)
+        return trial
+
+    def _ranked(self, routes: Iterable[Route]) -> list[Draft]:
+        trials, obstacles = [], []
+        for route in routes:
+            try:
+                trials.append(self.attempt(route))
+            except BackendError as error:
+                obstacles.append(error)
+        if not trials:
+            raise obstacles[0]
+        return sorted(trials, key=Draft._merit)
+
+    def adopt(self, trial: Draft) -> None:
+        """Append what ``attempt`` found."""
+        self.steps += trial.steps
+        self.scratch = trial.scratch
+        self.notes += trial.notes
+
+    def choose_engine(self, routes: Iterable[Route]) -> None:
+        """Append the fastest of several ways to run one step."""
+        self.adopt(self._ranked(routes)[0])
+
+    def choose(self, routes: Iterable[Route]) -> None:
+        """Append the route that is estimated to be fastest among those permitted, and say why."""
+        trials = self._ranked(routes)
+        if not self.settings.copy:
+            fewest = min(trials, key=lambda trial: trial.copied_bytes)
+            trials = [trial for trial in trials if not trial.copied_bytes]
+            if not trials:
+                copies = "; ".join(str(step) for step in fewest.steps if step.copied_bytes)
+                raise CopyRequiredError(
+                    f"copy=False forbids what this call needs ({copies}). "
+                    "Allow it with copy=None, or change that tensor's layout or type."
+                )
+        best = trials.pop(min(self.rank, len(trials) - 1))
+        self.adopt(best)
+        rivals = dict.fromkeys(trial._summary() for trial in trials[:3])
+        if rivals:
+            self.notes.append(f"chose {best._summary()} over {', '.join(rivals)}")
+
+    def _compiles_needlessly(self) -> bool:
+        return not self.may_compile and any(BACKENDS[s.engine] == "kernel" for s in self.steps)
+
+    def _merit(self) -> tuple[bool, float]:
+        handicap = _COPY_HANDICAP if self.copied_bytes else 1
+        return self._compiles_needlessly(), self.seconds * handicap
+
+    def _summary(self) -> str:
+        engines = " + ".join(dict.fromkeys(step.engine for step in self.steps))
+        remarks = [f"about {self.seconds * 1e6:,.0f} us"]
+        remarks += [f"copies {self.copied_bytes:,} bytes"] * bool(self.copied_bytes)
+        remarks += ["too small to be worth compiling"] * self._compiles_needlessly()
+        return f"{engines} ({', '.join(remarks)})"
+
+
+def input_obstacle(term: Term, dtype: DType) -> str | None:
+    """Why an engine that reads ``dtype`` cannot read this tensor whatever its strides."""
+    if term.buffer.dtype != dtype:
+        return f"it is {term.buffer.dtype} and the product needs {dtype}"
+    return term.buffer.irregularity
+
+
+def output_obstacle(job: Job, writable: Sequence[DType]) -> str | None:
+    """Why an engine that writes these types cannot write ``out`` whatever its strides."""
+    out = job.out.buffer
+    if out.dtype not in writable:
+        return f"the product is {writable[-1]} and the result is {out.dtype}"
+    if job.c is not None and dtypes.promote(job.c.buffer.dtype, out.dtype) != out.dtype:
+        return f"c is {job.c.buffer.dtype}, and the sum is rounded to {out.dtype} only once"
+    return "it is a conjugated view" if out.conjugated else out.irregularity
+
+
+def staging_type(job: Job, writable: Sequence[DType]) -> DType:
+    """The type of a staged result: ``out``'s own, unless that would round twice."""
+    dtype = job.out.buffer.dtype
+    exact_c = job.c is None or dtypes.promote(job.c.buffer.dtype, dtype) == dtype
+    return dtype if dtype in writable and exact_c else writable[-1]

@@ -1,0 +1,152 @@
+"""Routes through BLAS: in place where it can read the layouts, else with the fewest repacks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import product as combinations
+from typing import NamedTuple, Protocol
+
+from layoutbridge.dtypes import DType
+from layoutbridge.errors import BackendError
+from layoutbridge.planning.draft import (
+    Draft,
+    Job,
+    Route,
+    input_obstacle,
+    output_obstacle,
+    staging_type,
+)
+from layoutbridge.planning.gemm import arrangements
+from layoutbridge.planning.modes import Groups, Term, group
+from layoutbridge.planning.steps import Axes, Axis, Gemm, GemmArgs, Product
+
+# A route in place that comes this close to the roofline ends the search.
+_GOOD_ENOUGH = 1.25
+
+
+class GemmTypes(NamedTuple):
+    """What one kind of GEMM reads and can write, widest last.
+
+    It is fast only if contiguous extents and leading dimensions are multiples of ``vector``.
+    """
+
+    reads: DType
+    writes: tuple[DType, ...]
+    vector: int = 1
+
+
+class Blas(Protocol):
+    def gemm(self, product: Product, arguments: GemmArgs) -> Gemm:
+        """The step for this call, with its engine and cost."""
+
+    def roofline(self, product: Product) -> float:
+        """Seconds that no GEMM of this size can beat."""
+
+
+# For each of a, b and out: None to use it in place, or the group that runs fastest in its copy.
+_Packing = tuple[str | None, ...]
+_MATRIX_GROUPS = (("m", "k"), ("k", "n"), ("m", "n"))
+
+
+def gemm_routes(draft: Draft, job: Job, blas: Blas, types: GemmTypes) -> Iterator[Route]:
+    groups = group(job.a, job.b, job.out.strides)
+    obstacles = (
+        input_obstacle(job.a, types.reads),
+        input_obstacle(job.b, types.reads),
+        output_obstacle(job, types.writes),
+    )
+    options: list[list[str | None]] = []
+    for term, names, obstacle in zip(job[:3], _MATRIX_GROUPS, obstacles, strict=True):
+        # A copy is cheapest if it keeps the tensor's own fastest axis.
+        natural, other = names if term.fastest in getattr(groups, names[0]) else names[::-1]
+        options.append([natural] if obstacle else [None, natural])
+        if draft.volume(getattr(groups, natural)) % types.vector:
+            options[-1].append(other)
+    route = partial(_route, job=job, groups=groups, blas=blas, types=types, obstacles=obstacles)
+    workable = False
+    for packing in sorted(combinations(*options), key=lambda p: -p.count(None)):
+        try:
+            trial = draft.attempt(partial(route, packing=packing, needless=workable))
+        except BackendError as error:
+            if None not in packing:
+                yield partial(_refuse, error=error)
+            continue
+        workable = True
+        yield partial(Draft.adopt, trial=trial)
+        step = next(step for step in trial.steps if isinstance(step, Gemm))
+        minimal = all(obstacle or p is None for obstacle, p in zip(obstacles, packing, strict=True))
+        if minimal and step.seconds < _GOOD_ENOUGH * blas.roofline(step.product):
+            return
+
+
+def _refuse(draft: Draft, error: BackendError) -> None:
+    raise error
+
+
+def _route(
+    draft: Draft,
+    job: Job,
+    groups: Groups,
+    blas: Blas,
+    types: GemmTypes,
+    obstacles: Sequence[str | None],
+    packing: _Packing,
+    needless: bool,
+) -> None:
+    terms: list[Term] = list(job[:3])
+    # A group folds only if all its tensors order it alike, so copies follow those left in place.
+    order, multiple = {}, {}
+    for name in "mnk":
+        holders = [i for i, names in enumerate(_MATRIX_GROUPS) if name in names]
+        kept = [i for i in holders if packing[i] is None]
+        leader = max(kept or holders, key=lambda i: draft.volume(terms[i].strides))
+        order[name] = terms[leader].ordered(getattr(groups, name))
+        # Spare rows and columns of a result are dropped. Spare terms of a sum would count.
+        roomy = not kept and name != "k" and any(packing[i] == name for i in holders)
+        multiple[name] = types.vector if roomy and order[name] else 1
+    batch = job.out.ordered(groups.batch)
+    reasons = [
+        obstacle or _layout_reason(term, needless)
+        for term, obstacle in zip(terms, obstacles, strict=True)
+    ]
+    for i, inner in enumerate(packing):
+        if inner is None:
+            continue
+        outer = next(name for name in _MATRIX_GROUPS[i] if name != inner)
+        modes = [mode for mode in batch if terms[i].strides.get(mode)], order[outer], order[inner]
+        padded = multiple[outer], types.vector
+        if i < 2:
+            terms[i] = draft.pack(terms[i], types.reads, reasons[i], *modes, padded=padded)
+        else:
+            name, dtype = f"{job.out.buffer.name}'", staging_type(job, types.writes)
+            terms[i] = draft.temporary(name, dtype, *modes, padded=padded)
+    product = draft.product(job._replace(a=terms[0], b=terms[1], out=terms[2]), groups)
+    product = product._replace(
+        m=_padded(product.m, multiple["m"]), n=_padded(product.n, multiple["n"])
+    )
+    steps = [blas.gemm(*found) for found in arrangements(product)]
+    if not steps:
+        raise BackendError("BLAS cannot read these layouts in place.")
+    draft.steps.append(min(steps, key=lambda step: step.seconds))
+    if packing[2] is not None:
+        draft.unstage(terms[2], job.out, reasons[2])
+
+
+def _padded(axes: Axes, multiple: int) -> Axes:
+    return tuple(Axis(extent + -extent % multiple, strides) for extent, strides in axes)
+
+
+def _layout_reason(term: Term, needless: bool) -> str:
+    strides = list(term.strides.values())
+    if any(stride < 0 for stride in strides):
+        return "BLAS cannot step backwards"
+    if 0 in strides:
+        return "BLAS cannot use a zero stride inside a matrix"
+    if strides and 1 not in strides:
+        return "none of its axes has stride 1"
+    if term.buffer.conjugated:
+        return "BLAS conjugates only a transposed matrix"
+    if needless:
+        return "BLAS is faster on aligned, folded matrices by more than the copy costs"
+    return "its axes do not fold into a matrix that BLAS can use"

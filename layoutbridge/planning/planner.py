@@ -1,0 +1,202 @@
+"""One planner for every call: a problem becomes a schedule of steps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+from layoutbridge.errors import BackendError
+from layoutbridge.planning.draft import BACKENDS, Draft, Job, Model, Route
+from layoutbridge.planning.modes import Term, as_term, group
+from layoutbridge.planning.problem import Factor, Problem
+from layoutbridge.planning.steps import ONE, Contract, Reduce, Scale, Step
+
+SCRATCH_ALIGNMENT = 256
+
+# Work below both of these is small: unless its plan is bound, it never waits for a compiler.
+SMALL_BYTES = 4 << 20
+SMALL_FLOPS = 1 << 28
+
+
+class Schedule(NamedTuple):
+    """A problem's steps. Slots are its tensors, then one for each of ``scratch_offsets``."""
+
+    problem: Problem
+    model: Model
+    steps: tuple[Step, ...]
+    scratch_offsets: tuple[int, ...]
+    scratch_bytes: int
+    notes: tuple[str, ...]
+
+    @property
+    def copied_bytes(self) -> int:
+        return sum(step.copied_bytes for step in self.steps)
+
+    @property
+    def backend(self) -> str:
+        """The backend of the costliest product, or else of the costliest step."""
+        main = max(
+            self.steps, key=lambda s: (isinstance(s, Contract | Reduce), s.seconds), default=None
+        )
+        chosen = next(iter(self.model.backends)) if main is None else BACKENDS[main.engine]
+        return self.problem.settings.backend or chosen
+
+    def __str__(self) -> str:
+        lines = [f"{name}: {spec}" for name, spec in self.problem.tensors.items()]
+        lines += [f"{i}. [{step.engine}] {step}" for i, step in enumerate(self.steps, 1)]
+        lines += self.notes
+        lines.append(f"copied: {self.copied_bytes:,} bytes; scratch: {self.scratch_bytes:,} bytes")
+        return "\n".join(lines)
+
+
+def terms_of(problem: Problem) -> dict[str, Term]:
+    """Every tensor by name. Those that are no operand align with the result's last axes."""
+    inputs, output, _ = problem.equation
+    terms = {}
+    for slot, (name, spec) in enumerate(problem.tensors.items()):
+        modes = inputs[slot] if slot < len(inputs) else output[len(output) - len(spec.shape) :]
+        terms[name] = as_term(name, slot, spec, modes)
+    return terms
+
+
+def begin(problem: Problem, model: Model, rank: int = 0) -> Draft:
+    settings, extents, tensors = problem.settings, problem.equation.extents, problem.tensors
+    if settings.backend is not None:
+        if settings.backend not in model.backends:
+            raise BackendError(
+                f"backend={settings.backend!r} does not run on {problem.out.device}. "
+                f"Choose from {', '.join(model.backends)}, or omit it."
+            )
+        if remedy := model.backends[settings.backend]:
+            raise BackendError(f"backend={settings.backend!r} is not installed. {remedy}")
+    large = sum(spec.nbytes for spec in tensors.values()) >= SMALL_BYTES or (
+        len(problem.operands) == 2 and 2 * prod(extents) >= SMALL_FLOPS
+    )
+    may_compile = large or settings.reused or settings.backend == "kernel"
+    return Draft(model, settings, dict(enumerate(extents)), len(tensors), may_compile, rank)
+
+
+def schedule(problem: Problem, model: Model, rank: int = 0) -> Schedule:
+    """Plan a problem for a device. The same problem and model always give the same steps."""
+    draft = begin(problem, model, rank)
+    if 0 not in problem.out.shape:
+        (_elementwise if problem.settings.op else _contraction)(draft, problem)
+    offsets, size = _place(draft)
+    return Schedule(problem, model, tuple(draft.steps), offsets, size, tuple(draft.notes))
+
+
+def _scale(problem: Problem, position: int) -> Scale:
+    return ONE if problem.settings.factors[position] == Factor.ONE else Scale(position + 1)
+
+
+def _elementwise(draft: Draft, problem: Problem) -> None:
+    *operands, out = terms_of(problem).values()
+    work = problem.work.accumulator
+    inputs = [
+        (term, _scale(problem, i))
+        if factor != Factor.ZERO
+        else (draft.constant(0, problem.work), ONE)
+        for i, (term, factor) in enumerate(zip(operands, problem.settings.factors, strict=True))
+    ]
+    draft.combine(inputs, out, work, problem.settings.op or "")
+
+
+def _contraction(draft: Draft, problem: Problem) -> None:
+    terms = terms_of(problem)
+    operands, out = [terms[name] for name in problem.names], terms["out"]
+    alpha_factor, beta_factor = problem.settings.factors
+    c = None if beta_factor == Factor.ZERO else terms.get("c", out)
+    last = partial(Job, out=out, alpha=_scale(problem, 0), c=c, beta=_scale(problem, 1))
+    if alpha_factor == Factor.ZERO or 0 in problem.equation.extents:
+        if c is None:
+            draft.fill(out, 0)
+        else:
+            draft.combine([(c, _scale(problem, 1))], out, problem.work.accumulator)
+        return
+    if len(operands) == 1:
+        _one_operand(draft, last(operands[0], operands[0], work=problem.work))
+        return
+
+    # Intermediates are partial sums, so they are kept in the accumulator's type.
+    work, wide = problem.work, problem.work.accumulator
+    for i, term in enumerate(operands):
+        needed = _modes([*operands[:i], *operands[i + 1 :], out])
+        kept = term.ordered(mode for mode in term.strides if mode in needed)
+        if len(kept) < len(term.strides):
+            operands[i], work = draft.temporary(f"sum of {term.buffer.name}", wide, kept), wide
+            _one_operand(draft, Job(term, term, operands[i], wide))
+    for number, pair in enumerate(_path(draft, operands, out), 1):
+        b, a = (operands.pop(i) for i in sorted(pair, reverse=True))
+        if operands:
+            needed = _modes([*operands, out])
+            batch, m, n, _ = group(a, b, [mode for mode in a.strides | b.strides if mode in needed])
+            modes = a.ordered(batch), a.ordered(m), b.ordered(n)
+            operands.append(draft.temporary(f"intermediate {number}", wide, *modes))
+            job, work = Job(a, b, operands[-1], wide), wide
+        else:
+            job = last(a, b, work=work)
+        draft.choose(draft.model.product_routes(draft, job))
+
+
+def _modes(terms: Iterable[Term]) -> set[int]:
+    return {mode for term in terms for mode in term.strides}
+
+
+def _one_operand(draft: Draft, job: Job) -> None:
+    """A copy, a diagonal or a sum of ``a``. Any of them is also a product with ones."""
+    summed = [mode for mode in job.a.strides if mode not in job.out.strides]
+    if not summed and job.c is None:
+        draft.combine([(job.a, job.alpha)], job.out, job.work.accumulator)
+        return
+
+    def with_ones(draft: Draft) -> None:
+        dtype = job.a.buffer.dtype if job.a.buffer.dtype.accumulator == job.work else job.work
+        ones = draft.constant(1, dtype, summed)
+        draft.choose(draft.model.product_routes(draft, job._replace(b=ones)))
+
+    routes: list[Route] = [] if job.c is not None else list(draft.model.sum_routes(draft, job))
+    draft.choose([*routes, with_ones])
+
+
+def _path(draft: Draft, operands: Sequence[Term], out: Term) -> Iterator[tuple[int, int]]:
+    """Positions to contract in turn. Each result goes to the end of the list."""
+    count = len(operands)
+    path: Sequence[Sequence[int]] = [(0, 1)]
+    if count > 2:
+        from opt_einsum import paths
+
+        # Integer modes, unlike letters, hash alike in every process, so ties break alike.
+        inputs = [frozenset(term.strides) for term in operands]
+        path = paths.auto(inputs, frozenset(out.strides), draft.extents)
+    for positions in path:
+        rest = sorted(positions)
+        if len(rest) == 1:
+            raise BackendError(f"opt_einsum gave an order with a lone operand: {path}.")
+        other = rest.pop()
+        while rest:
+            yield rest.pop(), other
+            count -= 1
+            other = count - 1
+
+
+def _place(draft: Draft) -> tuple[tuple[int, ...], int]:
+    """Lay the scratch buffers out in one block, reusing the room of those no longer needed."""
+    first: dict[int, int] = {}
+    last: dict[int, int] = {}
+    for number, step in enumerate(draft.steps):
+        for buffer in step.buffers:
+            if (i := buffer.slot - draft.first_scratch_slot) >= 0:
+                first.setdefault(i, number)
+                last[i] = number
+    sizes = [size + -size % SCRATCH_ALIGNMENT for size in draft.scratch]
+    offsets, live, total = [0] * len(sizes), list[int](), 0
+    for i, start in first.items():
+        live = sorted((j for j in live if last[j] >= start), key=offsets.__getitem__)
+        for j in live:
+            if offsets[i] + sizes[i] > offsets[j]:
+                offsets[i] = offsets[j] + sizes[j]
+        live.append(i)
+        total = max(total, offsets[i] + sizes[i])
+    return tuple(offsets), total

@@ -1,0 +1,76 @@
+"""Tiles for the GPU's elementwise kernel, which copies any layout to any other in one pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from layoutbridge.planning.cuda_device import LAUNCH_SECONDS, CudaDevice
+from layoutbridge.planning.draft import Draft
+from layoutbridge.planning.steps import Axes, Combine, volume
+from layoutbridge.planning.transform import forwards
+
+_TILE_BYTES = 8192
+_RUN = 64
+
+
+@dataclass(frozen=True, slots=True)
+class TiledCombine(Combine):
+    """The last ``across`` axes run across a tile and the others down it.
+
+    ``turned`` marks the inputs that lie along the tile's columns, not along its rows.
+    """
+
+    across: int = 0
+    tile: tuple[int, int] = (1, 1)
+    turned: tuple[bool, ...] = ()
+    kernel: ClassVar[str] = "combine"
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def tile_side(extent: int, largest: int, smallest: int = 1) -> int:
+    """The largest power of two in range that wastes little of its tiles on this extent."""
+    side = max(min(power_of_two(extent), largest), smallest)
+    while side > max(smallest, 32) and -extent % side > 0.2 * extent:
+        side //= 2
+    return side
+
+
+def _fastest(axes: Axes, position: int) -> int | None:
+    moving = [i for i, axis in enumerate(axes) if axis.strides[position]]
+    return min(moving, key=lambda i: abs(axes[i].strides[position]), default=None)
+
+
+def add_tiled_combine(draft: Draft, step: Combine, device: CudaDevice) -> None:
+    buffers, axes = forwards(step.buffers, step.axes)
+    inputs = range(len(step.inputs))
+    fastest = [_fastest(axes, i) for i in inputs]
+    # Rows follow the output until they are long enough or meet an input's own fastest axis.
+    split = max(len(axes) - 1, 0)
+    while split > 0 and volume(axes[split:]) < _RUN and split - 1 not in fastest:
+        split -= 1
+    turned = tuple(axis is not None and axis < split for axis in fastest)
+    leader = turned.index(True) if any(turned) else 0
+    down = sorted(axes[:split], key=lambda axis: -abs(axis.strides[leader] or 2**63))
+    height, width = volume(axes[:split]), volume(axes[split:])
+    cells = _TILE_BYTES // max(buffer.dtype.itemsize for buffer in buffers) * (1 + any(turned))
+    columns = tile_side(width, max(_RUN, cells // power_of_two(height)) if any(turned) else cells)
+    rows = min(cells // columns, power_of_two(height))
+    nbytes = height * width * sum(buffer.dtype.itemsize for buffer in buffers)
+    draft.steps.append(
+        TiledCombine(
+            *(buffers[:-1], buffers[-1], (*down, *axes[split:]), step.scales),
+            step.work,
+            step.op,
+            across=len(axes) - split,
+            tile=(rows, columns),
+            turned=turned,
+            engine="triton",
+            seconds=LAUNCH_SECONDS + nbytes / (0.9 * device.bandwidth),
+            copied_bytes=step.copied_bytes,
+            reason=step.reason,
+        )
+    )

@@ -1,0 +1,152 @@
+"""Random tensors in random layouts, and a judge of their products in higher precision."""
+
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from tests.places import fetch
+
+
+def random_values(rng, shape, dtype):
+    dtype = np.dtype(dtype)
+    if dtype.kind == "b":
+        return np.asarray(rng.random(shape) < 0.3)
+    if dtype.kind in "iu":
+        info = np.iinfo(dtype)
+        return rng.integers(info.min, info.max, shape, dtype, endpoint=True)
+    values = rng.standard_normal(shape)
+    return np.asarray(
+        values + 1j * rng.standard_normal(shape) if dtype.kind == "c" else values
+    ).astype(dtype)
+
+
+def pick(rng, options):
+    return options[rng.integers(len(options))]
+
+
+def random_strides(rng, shape, *, negative=True, zero=True):
+    """Strides, the offset of the first element, and the size of a buffer that holds them."""
+    wildness = pick(rng, [0, 0.1, 0.4])
+    order = rng.permutation(len(shape)) if rng.random() < 0.5 else range(len(shape))[::-1]
+    steps = [2, 3] + [-1, -2] * negative + [0] * zero
+    strides, size = [0] * len(shape), 1
+    for axis in order:
+        step = pick(rng, steps) if rng.random() < wildness else 1
+        strides[axis] = size * step
+        size *= max(shape[axis] * abs(step), 1)
+        size += int(rng.integers(1, 9)) if rng.random() < wildness and size > 1 else 0
+        if shape[axis] == 1:
+            strides[axis] = int(rng.integers(-3 * negative, 100))
+    margin = pick(rng, [0, 0, 1, 3, 16])
+    below = sum((n - 1) * -s for n, s in zip(shape, strides, strict=True) if s < 0 and n)
+    return tuple(strides), below + margin, size + 2 * margin
+
+
+class Sample(NamedTuple):
+    tensor: Any
+    values: np.ndarray
+    base: Any = None
+    flat: Any = None
+    positions: Any = None
+
+    def assert_surroundings_intact(self):
+        after = fetch(self.base).view(self.flat.dtype).copy()
+        after[self.positions] = self.flat[self.positions]
+        assert after.tobytes() == self.flat.tobytes(), "memory round the tensor was written"
+
+
+def sample(rng, place, shape, dtype, *, writable=False):
+    if place.framework == "jax":
+        values = random_values(rng, shape, dtype)
+        return Sample(place.put(values), values)
+    strides, offset, size = random_strides(
+        rng, shape, negative=place.framework != "torch", zero=not writable
+    )
+    flat = random_values(rng, size, dtype)
+    positions = offset + np.tensordot(np.array(strides, int), np.indices(shape), 1).astype(int)
+    tensor, base = place.view(flat, shape, strides, offset)
+    values = np.asarray(flat[positions])
+    if place.framework == "torch" and not writable and rng.random() < 0.25:
+        if flat.dtype.kind == "c":
+            tensor, values = tensor.conj(), values.conj()
+        elif flat.dtype.kind not in "biu":
+            tensor, values = tensor._neg_view(), -values
+    return Sample(tensor, values, base, flat, positions)
+
+
+def random_extent(rng, largest=40):
+    return int(
+        pick(rng, [1, 1, 2, 3, 5, 8, 16, rng.integers(1, largest), rng.integers(0, largest)])
+    )
+
+
+def matmul_shapes(rng, largest=40):
+    m, n, k = (random_extent(rng, largest) for _ in range(3))
+    batch = [
+        int(pick(rng, [1, 2, 2, 3, 3, 4, 5, 0] if rng.random() < 0.1 else [1, 2, 3]))
+        for _ in range(pick(rng, [0, 0, 1, 2, 3]))
+    ]
+    a, b = (
+        [1 if rng.random() < 0.25 else x for x in batch[pick(rng, [0, 0, 0, 1]) :]] for _ in "ab"
+    )
+    return (
+        (k,) if rng.random() < 0.1 else (*a, m, k),
+        (k,) if rng.random() < 0.1 else (*b, k, n),
+    )
+
+
+def einsum_case(rng, count=None):
+    """Random subscripts, and shapes to go with them."""
+    letters = list("abcXYZ"[: rng.integers(2, 7)])
+    extents = {x: int(pick(rng, [1, 2, 2, 3, 3, 4, 4, 5, 7, 8, 9])) for x in letters}
+    if rng.random() < 0.03:
+        extents[letters[0]] = 0
+    spare = [2, 3] if rng.random() < 0.2 else None
+    terms, shapes = [], []
+    for _ in range(count or pick(rng, [1, 2, 2, 2, 2, 3, 4])):
+        rank = rng.integers(0, min(5, len(letters) + 1))
+        labels = list(rng.choice(letters, rank, replace=rng.random() < 0.15))
+        own = {x: 1 if rng.random() < 0.07 else extents[x] for x in labels}
+        shape = [own[x] for x in labels]
+        if spare and rng.random() < 0.7:
+            at = rng.integers(len(labels) + 1)
+            labels.insert(at, "...")
+            shape[at:at] = spare[rng.integers(3) :]
+        terms.append(labels)
+        shapes.append(tuple(shape))
+    subscripts = pick(rng, [",", " , "]).join(map("".join, terms))
+    if rng.random() < 0.8:
+        used = dict.fromkeys(x for term in terms for x in term)
+        kept = [x for x in used if x == "..." or rng.random() < 0.6]
+        subscripts += "->" + "".join(rng.permutation(kept))
+    return subscripts, shapes
+
+
+def assert_right(result, compute, values, dtype, alpha=1, beta=0, c=None):
+    """Judge ``alpha * compute(*values) + beta * c``: exactly, or within the rounding bound."""
+    got, dtype = fetch(result), np.dtype(dtype)
+    assert got.dtype == dtype
+    if dtype.kind in "biu":
+        scale = [np.array(int(x) % 2**64, np.uint64).astype(dtype) for x in (alpha, beta)]
+        with np.errstate(over="ignore"):
+            expected = compute(*(x.astype(dtype) for x in values)) * scale[0]
+            expected = expected + c.astype(dtype) * scale[1] if beta else expected
+        np.testing.assert_array_equal(got, expected, strict=True)
+        return
+    wide = np.clongdouble if dtype.kind == "c" else np.longdouble
+    values = [x.astype(np.complex128 if dtype.kind == "c" else np.float64) for x in values]
+    exact = [x.astype(wide) for x in values] if max(x.size for x in values) < 20_000 else values
+    expected, size = alpha * compute(*exact), abs(alpha) * compute(*map(np.abs, values))
+    if beta:
+        c = c.astype(np.complex128 if dtype.kind == "c" else np.float64)
+        expected, size = expected + beta * c, size + np.abs(beta * c)
+    assert got.shape == np.shape(expected)
+    terms = np.max(compute(*(np.ones(x.shape) for x in values)), initial=0)
+    info = ml_dtypes.finfo(dtype)
+    summing = min(float(info.eps), 2.0**-23) * (terms + 4 + 2 * len(values))
+    bound = (
+        summing * size + 0.51 * float(info.eps) * np.abs(expected) + float(info.smallest_subnormal)
+    )
+    error = np.abs(got.astype(values[0].dtype) - expected)
+    assert np.all(error <= bound), f"error is {np.max(error / bound):.3g} times the bound"

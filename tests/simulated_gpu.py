@@ -1,0 +1,115 @@
+"""Run GPU plans on host memory, to test the planner and the kernels' logic without a GPU.
+
+Kernels run in Triton's interpreter, which must be switched on before Triton is imported, so
+this module runs as a script. Library steps are computed from their meaning, which says nothing
+about the libraries: the tests marked ``gpu`` do that.
+"""
+
+import os
+import sys
+from dataclasses import replace
+
+import numpy as np
+
+from layoutbridge import backends, dtypes
+from layoutbridge.backends import numpy as host
+from layoutbridge.calls import dispatch
+from layoutbridge.planning.cuda import CudaModel
+from layoutbridge.planning.cuda_device import CudaDevice
+from layoutbridge.planning.steps import Buffer, Combine, Contract
+
+
+def interpret(step):
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
+
+    from layoutbridge.backends.triton import call_of
+    from layoutbridge.kernels.gpu.call import Integer, Scalar, triton_type
+
+    call = call_of(step)
+
+    def run(pointers, scalars, stream):
+        def convert(x):
+            if type(x) is tuple:
+                return tuple(map(convert, x))
+            if isinstance(x, Buffer):
+                value, kind = (
+                    np.uint64(pointers[x.slot] + x.offset),
+                    tl.pointer_type(triton_type(x.dtype)),
+                )
+                assert value % x.alignment == 0
+            elif isinstance(x, Scalar):
+                number = x.scale.value(scalars)
+                value = dtypes.scalar(
+                    number.imag if x.imaginary else number.real, x.dtype.component
+                )
+                kind = triton_type(x.dtype)
+            elif isinstance(x, Integer):
+                value, kind = (
+                    (np.int64(x.value), tl.int64) if x.wide else (np.int32(x.value), tl.int32)
+                )
+            else:
+                return tl.constexpr(x)
+            return tl.tensor(TensorHandle(np.array([value]), kind), kind)
+
+        call.kernel[(call.programs,)](*map(convert, call.arguments))
+
+    return run
+
+
+def contract(step):
+    p = step.product
+    kept = (*p.batch, *p.m, *p.n)
+
+    def run(pointers, scalars, stream):
+        a, b = (
+            host.viewer(x, p.axes, i)(pointers).astype(p.work.accumulator)
+            for i, x in enumerate(p[:2])
+        )
+        a, b = a.conj() if p.a.conjugated else a, b.conj() if p.b.conjugated else b
+        total = p.alpha.value(scalars) * (a * b).sum(tuple(range(len(kept), len(p.axes))))
+        if p.c is not None:
+            total = total + p.beta.value(scalars) * host.viewer(p.c, kept, 2)(pointers).astype(
+                a.dtype
+            )
+        host.viewer(p.out, kept, 2)(pointers)[...] = total
+
+    return run
+
+
+def prepare(step, index):
+    if step.engine == "triton":
+        return backends.Launch(interpret(step))
+    if isinstance(step, Contract):
+        return backends.Launch(contract(step))
+    if isinstance(step, Combine):
+        step = Combine(step.inputs, step.out, step.axes, step.scales, step.work, step.op)
+    return host.prepare(replace(step), None)
+
+
+def simulate(device):
+    """Make every call plan for ``device`` and run here."""
+    dispatch.model_of = lambda _: CudaModel(device)
+    dispatch._cache.clear()
+    backends.prepare = prepare
+
+
+def main(name, count):
+    os.environ["TRITON_INTERPRET"] = "1"
+    from tests.places import NUMPY, TORCH
+    from tests.products import check_einsums, check_matmuls
+
+    single, double = ["float16", "float32", "complex64"], ["float64", "complex128"]
+    device, type_sets, options = {
+        "cublas alone": (CudaDevice(has_cutensor=False, has_triton=False), [single, double], {}),
+        "old cublas": (CudaDevice((12, 0), cublas_version=120800), [single + double], {}),
+    }[name]
+    simulate(device)
+    for seed, types in enumerate(type_sets):
+        check_matmuls(seed, count, [NUMPY, TORCH], types, **options)
+        check_einsums(seed, count, [NUMPY, TORCH], types, **options)
+    print("right")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))
