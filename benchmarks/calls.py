@@ -58,7 +58,8 @@ def _gpu_pairs():
 
 
 def import_milliseconds():
-    code = "import numpy, time; t = time.perf_counter(); import layoutbridge; print(time.perf_counter() - t)"
+    code = "import numpy; from time import perf_counter as now\n"
+    code += "start = now(); import layoutbridge; print(now() - start)"
     runs = (subprocess.check_output([sys.executable, "-c", code]) for _ in range(5))
     return 1e3 * statistics.median(map(float, runs))
 

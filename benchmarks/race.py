@@ -12,7 +12,7 @@ from benchmarks.peers import as_einsum, compiled_peers, eager_peers
 from benchmarks.timing import finish_on, seconds_per_call
 
 # Long enough for one library's spinning threads to fall asleep before the next is timed.
-IDLE_SECONDS = 0.15
+IDLE_SECONDS = {"cpu": 0.15, "cuda": 0.005}
 TOLERANCE = {"float16": 5e-3, "float32": 1e-4}
 
 
@@ -59,10 +59,6 @@ def race(case, device, arguments):
     reference = torch.einsum(subscripts, x.double(), y.double())
     finish = finish_on(device)
 
-    def measure(call):
-        time.sleep(IDLE_SECONDS * (device == "cpu"))
-        return 1e6 * seconds_per_call(call, finish, arguments.seconds)
-
     operands = (a.numpy(), b.numpy()) if device == "cpu" and not arguments.torch else (a, b)
     operands = (case.subscripts, *operands) if case.subscripts else operands
     options = {} if arguments.precision == "full" else {"precision": arguments.precision}
@@ -73,9 +69,10 @@ def race(case, device, arguments):
     if not is_right(result, reference, case.dtype):
         raise SystemExit(f"layoutbridge is wrong on {case}")
     plan = lb.plan(*operands, **options)
-    row = {"name": case.name, "dtype": case.dtype, "ours": measure(ours), "first ms": 1e3 * first}
+    row = {"name": case.name, "dtype": case.dtype, "first ms": 1e3 * first}
     row |= {"backend": plan.backend, "copied": plan.copied_bytes}
     row["roofline"] = 1e6 * roofline(case, a, b, result, device)
+    calls = {("ours", ""): ours}
     compiled = compiled_peers(case, bases, device) if arguments.compiled else {}
     for kind, peers in (("eager", eager_peers(case, bases, device)), ("compiled", compiled)):
         row[kind] = {}
@@ -86,14 +83,24 @@ def race(case, device, arguments):
             except Exception:  # A peer that is missing or refuses the layout is out of the race.
                 continue
             if is_right(answer, reference, case.dtype):
-                row[kind][name] = measure(call)
+                calls[kind, name] = call
+    # Clocks drift with heat and load, so everyone runs twice, in opposite orders.
+    times = {}
+    for who in [*calls, *reversed(calls)]:
+        time.sleep(IDLE_SECONDS[device])
+        taken = 1e6 * seconds_per_call(calls[who], finish, arguments.seconds / 2)
+        times[who] = min(taken, times.get(who, taken))
+    row["ours"] = times.pop(("ours", ""))
+    for (kind, name), taken in times.items():
+        row[kind][name] = taken
     return row
 
 
 def run_suite(title, cases, device, arguments):
     print(f"\n{title}: times in us; a ratio above 1 means that layoutbridge is faster\n")
     print(
-        "| case | ours | backend | copied MB | first call ms | roofline | torch | best eager | ratio | best of all | ratio |"
+        "| case | ours | backend | copied MB | first call ms | roofline | torch "
+        "| best eager | ratio | best of all | ratio |"
     )
     print("|---" * 11 + "|")
     rows, ratios = [], {"torch": [], "best eager": [], "best of all": []}

@@ -220,6 +220,16 @@ def test_the_result_is_rounded_once(place):
     assert (fetch(lb.matmul(a, b, c=c, beta=1)) == 1).all()
 
 
+@each([NUMPY, TORCH_GPU])
+@pytest.mark.parametrize("size", [1, 8, 256, 2048])
+def test_c_is_added_before_rounding(place, size):
+    a = np.zeros((size, 64), "f2")
+    a[:, 0], a[:, -1] = 2048, 1
+    out = place.put(np.full((size, size), -2048, "f2"))
+    lb.matmul(place.put(a), place.put(np.ones((64, size), "f2")), out=out, beta=1)
+    assert (fetch(out) == 1).all()
+
+
 def test_integers_wrap_only_in_the_result_type():
     a = np.full((2, 3), 100, "i1")
     assert (lb.matmul(a, a.T, dtype="int32") == 30_000).all()

@@ -21,9 +21,9 @@ from layoutbridge.backends.vendor import (
 from layoutbridge.cuda.upload import upload
 from layoutbridge.dtypes import FLOAT32, FLOAT64, DType
 from layoutbridge.errors import BackendError
-from layoutbridge.planning.cublas import alignments
+from layoutbridge.planning.cublas import adds_to_half, alignments
 from layoutbridge.planning.cuda_device import INT32_MAX
-from layoutbridge.planning.steps import Buffer, Gemm, GemmArgs, Product, Step, volume
+from layoutbridge.planning.steps import Buffer, Gemm, Product, Step, volume
 from layoutbridge.planning.transform import Transform
 
 _Layout = lt.MatrixLayoutAttribute
@@ -210,7 +210,7 @@ def _algorithm(
     )
     candidates = [results[i : i + 1].copy() for i in range(found[0])]
     for candidate in candidates:
-        if _is_safe(candidate, step.arguments, step.product.out.dtype):
+        if _is_safe(candidate, step):
             return candidate
     # Every choice splits k unevenly. Splitting it evenly, if only in one, needs less workspace.
     for candidate in candidates:
@@ -220,7 +220,7 @@ def _algorithm(
         _set(setter, algorithm, _Config.SPLITK_NUM, even, "i4")
         if even == 1:
             _set(setter, algorithm, _Config.REDUCTION_SCHEME, lt.ReductionScheme.NONE, "u4")
-        if _is_safe(candidate, step.arguments, step.product.out.dtype):
+        if _is_safe(candidate, step):
             return candidate
     raise BackendError(f"cuBLAS has no sound algorithm for the step '{step}'.")
 
@@ -233,9 +233,10 @@ def _read_config(candidate: np.ndarray[Any, Any], attribute: int) -> int:
     return int(value[0])
 
 
-def _is_safe(candidate: np.ndarray[Any, Any], g: GemmArgs, widest: DType) -> bool:
+def _is_safe(candidate: np.ndarray[Any, Any], step: Gemm) -> bool:
     if _read_config(candidate, _Config.ID) != _DEFECTIVE:
         return True
-    splits = _read_config(candidate, _Config.SPLITK_NUM)
+    g, splits = step.arguments, _read_config(candidate, _Config.SPLITK_NUM)
     even = splits in (0, 1) or (splits > 1 and g.k % (splits * _SPLIT_GRAIN) == 0)
-    return even and max(g.lda, g.ldb, g.ldc) * widest.itemsize <= INT32_MAX
+    near = max(g.lda, g.ldb, g.ldc) * step.product.out.dtype.itemsize <= INT32_MAX
+    return even and near and not adds_to_half(step.product)

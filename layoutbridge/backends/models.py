@@ -8,11 +8,12 @@ from importlib.util import find_spec
 from layoutbridge.errors import BackendError
 from layoutbridge.layout import cuda_index
 from layoutbridge.planning.draft import Model
-from layoutbridge.planning.host import HostModel
 
 
 @cache
 def model_of(device: str) -> Model:
+    from layoutbridge.planning.host import HostModel
+
     index = cuda_index(device)
     return HostModel() if index is None else _cuda_model(index)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from layoutbridge.dtypes import FLOAT32
 from layoutbridge.errors import BackendError
-from layoutbridge.layout import alignment_of
+from layoutbridge.layout import PLAN_ALIGNMENT, alignment_of
 from layoutbridge.planning.cuda_device import INT32_MAX, LAUNCH_SECONDS, CudaDevice
 from layoutbridge.planning.draft import Job
 from layoutbridge.planning.gemm_routes import GemmTypes
@@ -17,21 +17,29 @@ MAX_POINTER_BATCH = (1 << 20) // 32
 _POINTER_ARRAYS_SINCE = 120900
 
 
-def gemm_types(job: Job) -> GemmTypes | None:
-    """The GEMM that does a job's arithmetic, if cuBLAS has one."""
+def gemm_types(job: Job) -> list[GemmTypes]:
+    """The kinds of GEMM that do a job's arithmetic."""
     a, b, work = job.a.buffer.dtype, job.b.buffer.dtype, job.work
     if work.is_exact:
-        return None
+        return []
     reads = a if a == b and a.accumulator == work else work
     if reads.itemsize > 2:
-        return GemmTypes(reads, (reads,))
-    return GemmTypes(reads, (reads, FLOAT32), vector=8)
+        return [GemmTypes(reads, (reads,))]
+    through_float32 = [] if job.c is None else [GemmTypes(reads, (FLOAT32,), vector=8)]
+    return [GemmTypes(reads, (reads, FLOAT32), vector=8), *through_float32]
+
+
+def adds_to_half(product: Product) -> bool:
+    """The fastest kernels round such a product before they add ``c``, so they are avoided."""
+    return product.c is not None and product.out.dtype.itemsize == 2
 
 
 def alignments(product: Product) -> tuple[int, ...]:
-    """The bytes that divide the address of every matrix of ``a``, ``b`` and ``out``."""
+    """The bytes that cuBLAS may take to divide the address of each ``a``, ``b`` and ``out``."""
+    # The kernels that round twice all need 16 bytes.
+    limit = 8 if adds_to_half(product) else PLAN_ALIGNMENT
     found = [
-        alignment_of(x.alignment, *(axis.strides[i] * x.unit for axis in product.batch))
+        alignment_of(limit, x.alignment, *(axis.strides[i] * x.unit for axis in product.batch))
         for i, x in enumerate(product[:3])
     ]
     return found[0], found[1], min(found[2], (product.c or product.out).alignment)
@@ -45,7 +53,9 @@ class Cublas(NamedTuple):
 
     def gemm(self, product: Product, arguments: GemmArgs) -> Gemm:
         g, batch = arguments, product.batch
-        if max(g.m, g.n, g.k, g.lda, g.ldb, g.ldc, g.batch) > INT32_MAX:
+        # The only fast algorithm for half types is wrong if rows lie 2**31 bytes apart.
+        ld_unit = product.out.dtype.itemsize if product.a.dtype.itemsize == 2 else 1
+        if max(g.m, g.n, g.k, g.batch, max(g.lda, g.ldb, g.ldc) * ld_unit) > INT32_MAX:
             raise BackendError(
                 f"cuBLAS takes extents and leading dimensions below 2**31, but this needs {g}."
             )

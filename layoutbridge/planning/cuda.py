@@ -27,10 +27,10 @@ class CudaModel:
         return {"cublas": None}
 
     def product_routes(self, draft: Draft, job: Job) -> Iterator[Route]:
-        types = gemm_types(job)
-        if types is None:
+        if job.work.is_exact:
             raise BackendError(f"cuBLAS has no {job.work} product. Pass a floating-point dtype=.")
-        yield from gemm_routes(draft, job, Cublas(self.device), types)
+        for types in gemm_types(job):
+            yield from gemm_routes(draft, job, Cublas(self.device), types)
 
     def sum_routes(self, draft: Draft, job: Job) -> Iterator[Route]:
         yield from ()

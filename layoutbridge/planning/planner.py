@@ -112,7 +112,7 @@ def _contraction(draft: Draft, problem: Problem) -> None:
     if alpha_factor == Factor.ZERO or 0 in problem.equation.extents:
         if c is None:
             draft.fill(out, 0)
-        else:
+        elif c is not out or beta_factor != Factor.ONE:
             draft.combine([(c, _scale(problem, 1))], out, problem.work.accumulator)
         return
     if len(operands) == 1:

@@ -7,6 +7,7 @@ from itertools import permutations
 
 from layoutbridge.dtypes import FLOAT32, FLOAT64
 from layoutbridge.errors import BackendError
+from layoutbridge.layout import compact_strides
 from layoutbridge.planning.cuda_device import INT32_MAX, LAUNCH_SECONDS, CudaDevice
 from layoutbridge.planning.draft import Draft
 from layoutbridge.planning.modes import fold
@@ -43,6 +44,14 @@ def add_transforms(draft: Draft, step: Combine, device: CudaDevice) -> None:
     pair = {source.dtype.component, out.dtype.component}
     if len(pair) > 1 and (FLOAT32 not in pair or FLOAT64 in pair):
         raise BackendError(f"cuBLAS cannot cast {source.dtype} to {out.dtype}.")
+    may_alias = source.slot == out.slot or source.name == "c"
+    if (
+        may_alias
+        and out.dtype.itemsize == 2
+        and all(a.strides[0] == a.strides[1] for a in step.axes)
+    ):
+        _scale_through_workspace(draft, step, device)
+        return
     whole = source.dtype == out.dtype and not (source.conjugated or out.conjugated)
     if out.dtype.kind != "c" or (whole and not source.irregularity and not out.irregularity):
         _add(draft, step, device)
@@ -78,6 +87,16 @@ def add_transforms(draft: Draft, step: Combine, device: CudaDevice) -> None:
     if scale.position:
         scales = (ONE._replace(position=scale.position),)
         _add(draft, Combine((out,), out, _of_output(step.axes, 2), scales, out.dtype), device)
+
+
+def _scale_through_workspace(draft: Draft, step: Combine, device: CudaDevice) -> None:
+    """The library refuses to transform half types in place."""
+    spare = draft.reserve("workspace", step.out.dtype, volume(step.axes))
+    compact = compact_strides([axis.extent for axis in step.axes])
+    there = tuple(Axis(n, (s[0], t)) for (n, s), t in zip(step.axes, compact, strict=True))
+    back = tuple(Axis(n, strides[::-1]) for n, strides in there)
+    _add(draft, replace(step, out=spare, axes=there), device)
+    _add(draft, Combine((spare,), step.out, back, (ONE,), step.work), device)
 
 
 def _part(buffer: Buffer, part: int) -> Buffer:

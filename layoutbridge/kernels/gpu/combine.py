@@ -1,7 +1,5 @@
 """Tiled elementwise work between any layouts: copies, casts, sums and Hadamard products."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -21,12 +19,12 @@ from layoutbridge.planning.tiling import TiledCombine
 
 @triton.jit
 def combine(
-    tensors: Any,
-    scales: Any,
-    down: Any,
-    across: Any,
-    KINDS: Any,
-    TURNED: Any,
+    tensors: tl.tuple,
+    scales: tl.tuple,
+    down: tl.tuple,
+    across: tl.tuple,
+    KINDS: tl.tuple,
+    TURNED: tl.tuple,
     WORK: tl.constexpr,
     IS_COMPLEX: tl.constexpr,
     OP: tl.constexpr,

@@ -3,8 +3,6 @@
 In a real type the imaginary part is a stand-in that the compiler drops.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -19,7 +17,7 @@ def kind_of(buffer: Buffer) -> int:
 
 
 @triton.jit
-def program(WIDE: tl.constexpr) -> Any:
+def program(WIDE: tl.constexpr) -> tl.tensor:
     index = tl.program_id(0)
     if WIDE:
         index = index.to(tl.int64)
@@ -27,7 +25,7 @@ def program(WIDE: tl.constexpr) -> Any:
 
 
 @triton.jit
-def offsets(index: Any, group: Any, TENSOR: tl.constexpr) -> Any:
+def offsets(index: tl.tensor, group: tl.tuple, TENSOR: tl.constexpr) -> tl.tensor:
     """Where the ``index``-th element of a group of axes lies in one tensor."""
     extents = group[1]
     strides = group[2 + TENSOR]
@@ -39,7 +37,7 @@ def offsets(index: Any, group: Any, TENSOR: tl.constexpr) -> Any:
 
 
 @triton.jit
-def load(at: Any, mask: Any, KIND: tl.constexpr, WORK: tl.constexpr) -> Any:
+def load(at: tl.tensor, mask: tl.tensor, KIND: tl.constexpr, WORK: tl.constexpr) -> tl.tuple:
     real = tl.load(at, mask, 0)
     if KIND == BOOLEAN:
         real = real != 0
@@ -54,7 +52,9 @@ def load(at: Any, mask: Any, KIND: tl.constexpr, WORK: tl.constexpr) -> Any:
 
 
 @triton.jit
-def store(at: Any, mask: Any, real: Any, imaginary: Any, KIND: tl.constexpr) -> None:
+def store(
+    at: tl.tensor, mask: tl.tensor, real: tl.tensor, imaginary: tl.tensor, KIND: tl.constexpr
+) -> None:
     if KIND == BOOLEAN:
         real = real != 0
     tl.store(at, real.to(at.dtype.element_ty), mask)
@@ -65,7 +65,9 @@ def store(at: Any, mask: Any, real: Any, imaginary: Any, KIND: tl.constexpr) -> 
 
 
 @triton.jit
-def multiply(x: Any, xi: Any, y: Any, yi: Any, IS_COMPLEX: tl.constexpr) -> Any:
+def multiply(
+    x: tl.tensor, xi: tl.tensor, y: tl.tensor, yi: tl.tensor, IS_COMPLEX: tl.constexpr
+) -> tl.tuple:
     if IS_COMPLEX:
         real = x * y - xi * yi
         imaginary = x * yi + xi * y
@@ -76,7 +78,9 @@ def multiply(x: Any, xi: Any, y: Any, yi: Any, IS_COMPLEX: tl.constexpr) -> Any:
 
 
 @triton.jit
-def scaled(real: Any, imaginary: Any, scale: Any, IS_COMPLEX: tl.constexpr) -> Any:
+def scaled(
+    real: tl.tensor, imaginary: tl.tensor, scale: tl.tuple, IS_COMPLEX: tl.constexpr
+) -> tl.tuple:
     """Apply ``(sign, real part, imaginary part)``, where a sign of 0 selects the parts."""
     if scale[0] == -1:
         real, imaginary = -real, -imaginary
