@@ -1,5 +1,8 @@
 """Matrix products and contractions on tensors of any framework and any layout."""
 
+from importlib import import_module
+from typing import Any
+
 from layoutbridge.api import einsum, elementwise, gemm_args, matmul, plan, tensordot
 from layoutbridge.calls.plan import Plan
 from layoutbridge.errors import (
@@ -53,3 +56,20 @@ __all__ = [
     "register_adapter",
     "tensordot",
 ]
+
+# These load on first use, which keeps the import short.
+_LAZY = {
+    "convert": "layoutbridge.exchange.conversion",
+    "from_pointer": "layoutbridge.exchange.raw",
+    "options": "layoutbridge.scopes",
+    "trace": "layoutbridge.scopes",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("testing", "tvm"):
+        return import_module(f"{__name__}.{name}")
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(_LAZY[name]), name)
+    return value

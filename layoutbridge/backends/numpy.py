@@ -16,7 +16,18 @@ from layoutbridge import dtypes, memory
 from layoutbridge.backends import Launch, Run
 from layoutbridge.layout import Layout, leading_dimension
 from layoutbridge.planning.gemm import matrices
-from layoutbridge.planning.steps import ONE, Axes, Buffer, Combine, Fill, Gemm, Reduce, Step
+from layoutbridge.planning.steps import (
+    GELU_CUBIC,
+    GELU_SLOPE,
+    ONE,
+    Axes,
+    Buffer,
+    Combine,
+    Fill,
+    Gemm,
+    Reduce,
+    Step,
+)
 
 Array = np.ndarray[Any, Any]
 Viewer = Callable[[list[int]], Array]
@@ -75,10 +86,17 @@ def _fill(step: Fill) -> Run:
     return lambda pointers, scalars, stream: out(pointers).fill(step.value)
 
 
+def _activate(x: Any, activation: str) -> Any:
+    if activation == "relu":
+        return np.maximum(x, x.dtype.type(0))
+    return 0.5 * x * (1 + np.tanh(GELU_SLOPE * (x + GELU_CUBIC * x * x * x)))
+
+
 def _combine(step: Combine) -> Run:
     *inputs, out = (viewer(buffer, step.axes, i) for i, buffer in enumerate(step.buffers))
     work, operation = dtypes.to_numpy(step.work), _OPERATIONS[step.op]
     plain = set(step.scales) == {ONE} and not any(buffer.conjugated for buffer in step.buffers)
+    plain = plain and step.activation is None
 
     def copy(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
         np.copyto(out(pointers), inputs[0](pointers), casting="unsafe")
@@ -98,6 +116,8 @@ def _combine(step: Combine) -> Run:
                 if scale != ONE:
                     value *= dtypes.scalar(scale.value(scalars), step.work)
                 total = value if total is None else operation(total, value, out=total)
+            if step.activation is not None:
+                total = _activate(total, step.activation)
             target[block] = np.conjugate(total) if step.out.conjugated else total  # type: ignore[arg-type]
 
     return {1: copy, 2: pair}.get(len(inputs), in_blocks) if plain else in_blocks

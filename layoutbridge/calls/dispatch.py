@@ -141,6 +141,9 @@ def schedule_for(reading: Reading) -> Schedule:
 
 
 def prepare(reading: Reading) -> Prepared:
+    import logging
+
     steps = schedule_for(reading)
+    logging.getLogger("layoutbridge").debug("new plan on %s\n%s", steps.backend, steps)
     run = make_runner(steps, reading.adapters, reading.result_adapter, reading.guard is not None)
     return Prepared(run, reading.guard, steps)

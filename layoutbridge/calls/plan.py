@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from layoutbridge.calls import dispatch
+from layoutbridge.calls.bound import bound
 from layoutbridge.calls.options import Choices, Request, read_stream
 from layoutbridge.calls.scalar_operands import SCALAR_TYPES, fold_scalars
-from layoutbridge.errors import DeviceError, DTypeError, ExchangeError, OptionError, ShapeError
+from layoutbridge.errors import DeviceError, DTypeError, OptionError, ShapeError
 from layoutbridge.exchange.registry import adapter_named
 from layoutbridge.layout import PLAN_ALIGNMENT
 from layoutbridge.planning.draft import Model
@@ -142,27 +143,3 @@ def _without_scalars(
     if form is not None and any(isinstance(operand, SCALAR_TYPES) for operand in operands):
         return fold_scalars(form, operands, request)
     return form, operands, request
-
-
-def bound(
-    reading: dispatch.Reading, prepared: dispatch.Prepared, request: Request
-) -> Callable[[], Any]:
-    tensors, addresses, holds = reading.tensors, reading.addresses, reading.holds
-    run, scalars, stream = prepared.run, request.scalars, request.stream
-    watched = [
-        (reader, address, name)
-        for name, adapter, tensor, address in zip(
-            reading.problem.tensors, reading.adapters, tensors, addresses, strict=False
-        )
-        if (reader := adapter.address_reader(tensor)) is not None
-    ]
-
-    def call() -> Any:
-        for reader, address, name in watched:
-            if reader() != address:
-                raise ExchangeError(
-                    f"The memory of {name} has moved or been freed since bind. Bind the plan again."
-                )
-        return run(tensors, addresses.copy(), holds, scalars, stream)
-
-    return call

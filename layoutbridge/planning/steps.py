@@ -78,6 +78,10 @@ class Scale(NamedTuple):
 
 ONE = Scale()
 
+# gelu(x) = x / 2 * (1 + tanh(GELU_SLOPE * (x + GELU_CUBIC * x**3)))
+GELU_SLOPE = 0.7978845608028654
+GELU_CUBIC = 0.044715
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Step:
@@ -116,7 +120,8 @@ class Fill(Step):
 class Combine(Step):
     """``out = op(scale * input, ...)`` elementwise, in type ``work``. One input makes a copy.
 
-    Strides are those of the inputs, then of ``out``.
+    An ``activation`` (``"relu"`` or ``"gelu"``) is applied before the one rounding. Strides are
+    those of the inputs, then of ``out``.
     """
 
     inputs: tuple[Buffer, ...]
@@ -125,6 +130,7 @@ class Combine(Step):
     scales: tuple[Scale, ...]
     work: DType
     op: str = "add"
+    activation: str | None = None
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
