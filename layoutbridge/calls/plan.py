@@ -127,14 +127,20 @@ class Plan:
         return own if same and (self._tuned or not problem.settings.reused) else None
 
 
-def make_plan(form: Form, operands: tuple[Any, ...], out: Any, request: Request) -> Plan:
+def make_plan(
+    form: Form, operands: tuple[Any, ...], out: Any, request: Request, tune: bool = False
+) -> Plan:
     folded_form, tensors, folded = _without_scalars(form, operands, request)
     reading = dispatch.read(folded_form, tensors, out, folded, layouts_only=True)
+    if tune:
+        from layoutbridge.calls.tuning import fastest
+
+        steps = fastest(reading, folded)
+    else:
+        steps = dispatch.schedule_for(reading)
     (settings, like, _, _), scalars, _, stream = request
     name = None if like is None else like.name
-    return Plan(
-        form, len(operands), settings, dispatch.schedule_for(reading), scalars, name, stream
-    )
+    return Plan(form, len(operands), settings, steps, scalars, name, stream, bool(tune))
 
 
 def _without_scalars(
