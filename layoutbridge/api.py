@@ -74,13 +74,16 @@ def elementwise(
     return _call(subscripts, operands, out, request)
 
 
-def plan(*arguments: Any, out: Any = None, **options: Unpack[Options]) -> Plan:
-    """Decide how ``matmul(a, b)`` or ``einsum(subscripts, ...)`` will run, without running it."""
+def plan(*arguments: Any, out: Any = None, tune: bool = False, **options: Unpack[Options]) -> Plan:
+    """Decide how ``matmul(a, b)`` or ``einsum(subscripts, ...)`` will run, without running it.
+
+    With ``tune``, the candidate routes are timed on these operands and the fastest is kept.
+    """
     is_matmul = len(arguments) == 2 and not any(
         isinstance(x, str | list | tuple) for x in arguments
     )
     form, operands = (None, arguments) if is_matmul else _split(arguments)
-    return make_plan(form, operands, out, read_options(options, out is not None))
+    return make_plan(form, operands, out, read_options(options, out is not None), tune=tune)
 
 
 def gemm_args(a: Any, b: Any, out: Any = None, *, allow_transposed_out: bool = False) -> GemmArgs:
