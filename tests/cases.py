@@ -2,9 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
+from layoutbridge import dtypes
+from layoutbridge.testing.model import Product
+from layoutbridge.testing.values import type_of
+from layoutbridge.testing.verdicts import judge
 from tests.places import fetch
 
 
@@ -123,30 +126,27 @@ def einsum_case(rng, count=None):
     return subscripts, shapes
 
 
-def assert_right(result, compute, values, dtype, alpha=1, beta=0, c=None):
-    """Judge ``alpha * compute(*values) + beta * c``: exactly, or within the rounding bound."""
-    got, dtype = fetch(result), np.dtype(dtype)
-    assert got.dtype == dtype
-    if dtype.kind in "biu":
-        scale = [np.array(int(x) % 2**64, np.uint64).astype(dtype) for x in (alpha, beta)]
-        with np.errstate(over="ignore"):
-            expected = compute(*(x.astype(dtype) for x in values)) * scale[0]
-            expected = expected + c.astype(dtype) * scale[1] if beta else expected
-        np.testing.assert_array_equal(got, expected, strict=True)
-        return
-    wide = np.clongdouble if dtype.kind == "c" else np.longdouble
-    values = [x.astype(np.complex128 if dtype.kind == "c" else np.float64) for x in values]
-    exact = [x.astype(wide) for x in values] if max(x.size for x in values) < 20_000 else values
-    expected, size = alpha * compute(*exact), abs(alpha) * compute(*map(np.abs, values))
-    if beta:
-        c = c.astype(np.complex128 if dtype.kind == "c" else np.float64)
-        expected, size = expected + beta * c, size + np.abs(beta * c)
-    assert got.shape == np.shape(expected)
-    terms = np.max(compute(*(np.ones(x.shape) for x in values)), initial=0)
-    info = ml_dtypes.finfo(dtype)
-    summing = min(float(info.eps), 2.0**-23) * (terms + 4 + 2 * len(values))
-    bound = (
-        summing * size + 0.51 * float(info.eps) * np.abs(expected) + float(info.smallest_subnormal)
+def assert_right(result, compute, values, dtype, alpha=1, beta=0, c=None, *, bias=None, **model):
+    """Judge ``alpha * compute(*values) + beta * c``: exactly, or within the rounding bound.
+
+    ``compute`` is NumPy's own function, so the package's reading of subscripts is judged too.
+    ``model`` may hold ``activation`` and ``precision``.
+    """
+    got = fetch(result)
+    assert got.dtype == np.dtype(dtype)
+    counts = np.asarray(compute(*(np.ones(x.shape) for x in values)))
+    dtype = type_of(got.dtype)
+    addends = [(beta, c)] * bool(beta) + [(1, bias)] * (bias is not None)
+    product = Product(
+        compute,
+        values,
+        counts.shape,
+        terms=int(counts.max(initial=0)),
+        dtype=dtype,
+        work=dtypes.promote(dtype, *(type_of(x.dtype) for x in values)),
+        reordered=compute is not np.matmul,
+        factors=[alpha] * (alpha != 1),
+        addends=addends,
+        **model,
     )
-    error = np.abs(got.astype(values[0].dtype) - expected)
-    assert np.all(error <= bound), f"error is {np.max(error / bound):.3g} times the bound"
+    judge(got, product)
