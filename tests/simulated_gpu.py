@@ -94,15 +94,35 @@ def simulate(device):
     backends.prepare = prepare
 
 
+def allow_runtime_loop_bounds():
+    """Triton 3.6's interpreter calls int() on an array of one element, which NumPy refuses."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def patch_further(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_further
+
+
 def main(name, count):
     os.environ["TRITON_INTERPRET"] = "1"
-    from tests.places import NUMPY, TORCH
+    allow_runtime_loop_bounds()
+    from tests.places import EXACT, NUMPY, TORCH
     from tests.products import check_einsums, check_matmuls
 
     single, double = ["float16", "float32", "complex64"], ["float64", "complex128"]
     device, type_sets, options = {
         "cublas alone": (CudaDevice(has_cutensor=False, has_triton=False), [single, double], {}),
         "old cublas": (CudaDevice((12, 0), cublas_version=120800), [single + double], {}),
+        "cutensor": (CudaDevice(has_triton=False), [single, double], {"backend": "cutensor"}),
+        "kernel": (
+            CudaDevice(multiprocessors=4),
+            [single + double, EXACT[:-1]],
+            {"backend": "kernel"},
+        ),
     }[name]
     simulate(device)
     for seed, types in enumerate(type_sets):

@@ -28,8 +28,9 @@ def _cuda_model(index: int) -> Model:
         CudaDevice(
             capability=(major, minor),
             multiprocessors=device_attribute(index, "MULTIPROCESSOR_COUNT"),
+            shared_bytes=device_attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             cublas_version=_cublas_version(),
-            has_cutensor=False,
+            has_cutensor=_has_cutensor(),
             has_triton=major >= 8 and find_spec("triton") is not None,
         )
     )
@@ -44,3 +45,12 @@ def _cublas_version() -> int:
         raise BackendError(
             f"cuBLAS cannot be loaded ({error}). Install it: pip install '.[cu13]' or '.[cu12]'."
         ) from error
+
+
+def _has_cutensor() -> bool:
+    from nvmath.bindings import cutensor
+
+    try:
+        return bool(cutensor.get_version() >= 20000)
+    except RuntimeError:
+        return False

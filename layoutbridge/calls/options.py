@@ -15,7 +15,7 @@ from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.registry import adapter_named, adapter_of
 from layoutbridge.planning.problem import Factor, Settings
 
-PRECISIONS = ("full", "tf32")
+PRECISIONS = ("full", "split", "tf32")
 BACKEND_NAMES = ("blas", "cublas", "cutensor", "kernel")
 OPERATIONS = ("add", "multiply", "max", "min")
 

@@ -9,8 +9,10 @@ from functools import partial
 from layoutbridge.errors import BackendError
 from layoutbridge.planning.cublas import Cublas, gemm_types
 from layoutbridge.planning.cuda_device import INT32_MAX, LAUNCH_SECONDS, CudaDevice
+from layoutbridge.planning.cutensor import add_contraction, add_elementwise, add_reduction
 from layoutbridge.planning.draft import Draft, Job, Route
 from layoutbridge.planning.gemm_routes import gemm_routes
+from layoutbridge.planning.kernel_routes import kernel_routes, sum_route
 from layoutbridge.planning.steps import Axis, Combine, Fill, volume
 from layoutbridge.planning.tiling import add_tiled_combine
 from layoutbridge.planning.transform import add_transforms, forwards
@@ -24,25 +26,50 @@ class CudaModel:
 
     @property
     def backends(self) -> Mapping[str, str | None]:
-        return {"cublas": None}
+        remedy = f"Install the CUDA extra: {_INSTALL}."
+        return {
+            "cublas": None,
+            "cutensor": None if self.device.has_cutensor else remedy,
+            "kernel": None
+            if self.device.has_triton
+            else f"It needs Triton on Ampere or newer. {remedy}",
+        }
 
     def product_routes(self, draft: Draft, job: Job) -> Iterator[Route]:
-        if job.work.is_exact:
-            raise BackendError(f"cuBLAS has no {job.work} product. Pass a floating-point dtype=.")
-        for types in gemm_types(job):
-            yield from gemm_routes(draft, job, Cublas(self.device), types)
+        if draft.allows("cublas"):
+            for types in gemm_types(job):
+                yield from gemm_routes(draft, job, Cublas(self.device), types)
+        if draft.allows("cutensor") and not job.work.is_exact:
+            yield partial(add_contraction, job=job, device=self.device)
+        if draft.allows("kernel"):
+            yield from kernel_routes(draft, job, self.device)
+        elif job.work.is_exact:
+            yield partial(_refuse_integers, job=job)
 
     def sum_routes(self, draft: Draft, job: Job) -> Iterator[Route]:
-        yield from ()
+        if draft.allows("cutensor"):
+            yield partial(add_reduction, job=job, device=self.device)
+        if draft.allows("kernel"):
+            yield sum_route(job, self.device)
 
     def add_combine(self, draft: Draft, step: Combine) -> None:
-        routes: list[Route] = [partial(add_transforms, step=step, device=self.device)]
-        if self.device.has_triton:
-            routes.append(partial(add_tiled_combine, step=step, device=self.device))
+        engines = {
+            "cublas": add_transforms,
+            "cutensor": add_elementwise,
+            "kernel": add_tiled_combine,
+        }
+        # A forced backend does an elementwise call itself. Copies round a product are free.
+        forced = draft.settings.backend if len(step.inputs) > 1 and draft.settings.op else None
+        routes: list[Route] = [
+            partial(add, step=step, device=self.device)
+            for name, add in engines.items()
+            if self.backends[name] is None and forced in (None, name)
+        ]
         try:
             draft.choose_engine(routes)
         except BackendError as error:
-            raise BackendError(f"{error} Install Triton for this: {_INSTALL}.") from None
+            remedy = "Omit backend=." if forced else self.backends["kernel"]
+            raise BackendError(f"{error} {remedy}") from None
 
     def add_fill(self, draft: Draft, step: Fill) -> None:
         """The driver's memset takes one run of elements and one pitch. A loop covers the rest."""
@@ -60,3 +87,8 @@ class CudaModel:
         seconds = volume(loops) * LAUNCH_SECONDS + moving
         axes = (*loops, pitched, run)
         draft.steps.append(replace(step, out=out, axes=axes, engine="driver", seconds=seconds))
+
+
+def _refuse_integers(draft: Draft, job: Job) -> None:
+    remedy = draft.model.backends["kernel"] or "Omit backend=."
+    raise BackendError(f"Only the kernel backend has {job.work} products on a GPU. {remedy}")

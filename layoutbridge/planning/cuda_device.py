@@ -26,6 +26,7 @@ class CudaDevice:
 
     capability: tuple[int, int] = (9, 0)
     multiprocessors: int = 132
+    shared_bytes: int = 227 << 10
     cublas_version: int = 130100
     has_cutensor: bool = True
     has_triton: bool = True

@@ -174,7 +174,7 @@ class Draft:
         a, b, out, work, alpha, c, beta = job[:7]
         if c is not None and (
             c.strides != out.strides
-            or c.buffer.dtype != out.buffer.dtype
+            or (c.buffer.dtype, c.buffer.unit) != (out.buffer.dtype, out.buffer.unit)
             or c.buffer.conjugated
             or c.buffer.irregularity
         ):
@@ -215,7 +215,7 @@ class Draft:
     def adopt(self, trial: Draft) -> None:
         """Append what ``attempt`` found."""
         self.steps += trial.steps
-        self.scratch = trial.scratch
+        self.scratch, self.extents = trial.scratch, trial.extents
         self.notes += trial.notes
 
     def choose_engine(self, routes: Iterable[Route]) -> None:

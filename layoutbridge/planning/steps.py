@@ -35,6 +35,12 @@ class Buffer(NamedTuple):
             return "its elements are not aligned to their size"
         return None
 
+    def part(self, which: int) -> Buffer:
+        """The real (0) or imaginary (1) parts as they lie in memory, with strides in parts."""
+        dtype = self.dtype.component
+        real = self._replace(dtype=dtype, unit=dtype.itemsize, conjugated=False)
+        return real.shifted(which * dtype.itemsize)
+
     def shifted(self, offset: int) -> Buffer:
         alignment = alignment_of(self.alignment, offset)
         return self._replace(offset=self.offset + offset, alignment=alignment)

@@ -72,18 +72,19 @@ def add_transforms(draft: Draft, step: Combine, device: CudaDevice) -> None:
     )
     real = replace(
         step,
-        inputs=(_part(source, 0),),
-        out=_part(out, 0),
+        inputs=(source.part(0),),
+        out=out.part(0),
         axes=axes,
+        work=step.work.component,
         scales=(scale._replace(position=0),),
     )
     _add(draft, real, device)
     if source.dtype.kind == "c":
         sign = real.scales[0].negated(source.conjugated != out.conjugated)
-        imaginary = replace(real, inputs=(_part(source, 1),), out=_part(out, 1), scales=(sign,))
+        imaginary = replace(real, inputs=(source.part(1),), out=out.part(1), scales=(sign,))
         _add(draft, replace(imaginary, copied_bytes=0), device)
     else:
-        draft.model.add_fill(draft, Fill(_part(out, 1), _of_output(axes, 1), 0))
+        draft.model.add_fill(draft, Fill(out.part(1), _of_output(axes, 1), 0))
     if scale.position:
         scales = (ONE._replace(position=scale.position),)
         _add(draft, Combine((out,), out, _of_output(step.axes, 2), scales, out.dtype), device)
@@ -97,12 +98,6 @@ def _scale_through_workspace(draft: Draft, step: Combine, device: CudaDevice) ->
     back = tuple(Axis(n, strides[::-1]) for n, strides in there)
     _add(draft, replace(step, out=spare, axes=there), device)
     _add(draft, Combine((spare,), step.out, back, (ONE,), step.work), device)
-
-
-def _part(buffer: Buffer, part: int) -> Buffer:
-    dtype = buffer.dtype.component
-    real = buffer._replace(dtype=dtype, unit=dtype.itemsize, conjugated=False)
-    return real.shifted(part * dtype.itemsize)
 
 
 def _of_output(axes: Axes, copies: int) -> Axes:

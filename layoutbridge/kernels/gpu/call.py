@@ -19,6 +19,7 @@ from layoutbridge.planning.steps import Axes, Axis, Buffer, Scale, reach, volume
 
 _NARROW_LIMIT = 2**31 - 2**20
 _VECTOR_BYTES = 16
+_FLOAT8_CODES = {"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
 
 
 class Integer(NamedTuple):
@@ -50,6 +51,8 @@ class KernelCall(NamedTuple):
 def type_code(dtype: DType) -> str:
     """Triton's name for the parts of a type. Bool is kept in bytes."""
     part = dtype.component
+    if part in _FLOAT8_CODES:
+        return _FLOAT8_CODES[part]
     prefix = "bf" if part == "bfloat16" else {"f": "fp", "i": "i"}.get(part.kind, "u")
     return f"{prefix}{8 * part.itemsize}"
 
@@ -88,14 +91,18 @@ class Indexing:
         """An integer that no specialisation depends on."""
         return Integer(value, 1, self.wide)
 
-    def group(self, axes: Axes) -> tuple[Any, ...]:
-        """``(volume, extents, strides of each buffer...)``, with the fastest axis first."""
+    def group(self, axes: Axes, scalar: bool = False) -> tuple[Any, ...]:
+        """``(volume, extents, strides of each buffer...)``, with the fastest axis first.
+
+        A ``scalar`` group is indexed one element at a time, so its extents are of no interest.
+        """
+        extent = self.count if scalar and axes else self.integer
         axes = axes[::-1] or (Axis(1, (0,) * len(self._buffers)),)
         strides = (
             tuple(self.integer(self._parts(i, axis.strides[i])) for axis in axes)
             for i in range(len(self._buffers))
         )
-        return self.integer(volume(axes)), tuple(self.integer(a.extent) for a in axes), *strides
+        return extent(volume(axes)), tuple(extent(axis.extent) for axis in axes), *strides
 
 
 def leaves(

@@ -38,14 +38,14 @@ def offsets(index: tl.tensor, group: tl.tuple, TENSOR: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def load(at: tl.tensor, mask: tl.tensor, KIND: tl.constexpr, WORK: tl.constexpr) -> tl.tuple:
-    real = tl.load(at, mask, 0)
+    real = tl.load(at, mask, 0.0)
     if KIND == BOOLEAN:
         real = real != 0
     real = real.to(WORK)
     if KIND == COMPLEX:
-        imaginary = tl.load(at + 1, mask, 0).to(WORK)
+        imaginary = tl.load(at + 1, mask, 0.0).to(WORK)
     elif KIND == CONJUGATED:
-        imaginary = -tl.load(at + 1, mask, 0).to(WORK)
+        imaginary = -tl.load(at + 1, mask, 0.0).to(WORK)
     else:
         imaginary = tl.zeros_like(real)
     return real, imaginary

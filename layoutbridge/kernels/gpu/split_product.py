@@ -1,0 +1,108 @@
+"""A float32 GEMM from float16 pieces: three tensor-core products for each step along k."""
+
+import triton
+import triton.language as tl
+
+from layoutbridge.kernels.gpu.call import Indexing, KernelCall, scale_arguments
+from layoutbridge.kernels.gpu.elements import kind_of, offsets, program
+from layoutbridge.kernels.gpu.products import finish_tile
+from layoutbridge.kernels.gpu.split import (
+    LEAST_EXPONENT,
+    TOP_EXPONENT,
+    TRAILING_SCALE,
+    power_of_two,
+)
+from layoutbridge.kernels.gpu.tiled import gather, locate
+from layoutbridge.planning.split import K_MULTIPLE, SplitProduct
+from layoutbridge.planning.tiled import along_k, out_along_m
+
+_PLAIN_DEPTH = tl.constexpr(16)
+
+
+@triton.jit
+def split_product(
+    tensors: tl.tuple,
+    prepared: tl.tuple,
+    scales: tl.tuple,
+    KINDS: tl.tuple,
+    depth: tl.tensor,
+    batch: tl.tuple,
+    m: tl.tuple,
+    n: tl.tuple,
+    k: tl.tuple,
+    A_ALONG_K: tl.constexpr,
+    B_ALONG_K: tl.constexpr,
+    OUT_ALONG_M: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    down, across = (m[0] + ROWS - 1) // ROWS, (n[0] + COLUMNS - 1) // COLUMNS
+    matrix, row, column = locate(program(WIDE), down, across)
+    rows, columns = row * ROWS + tl.arange(0, ROWS), column * COLUMNS + tl.arange(0, COLUMNS)
+    in_rows, in_columns = rows < m[0], columns < n[0]
+    # Lines past the edge repeat the last one, so the loop needs no mask.
+    a_lines = matrix * m[0] + tl.minimum(rows, m[0] - 1)
+    b_lines = matrix * n[0] + tl.minimum(columns, n[0] - 1)
+    marks = tl.max(tl.load(prepared[0] + batch[0] * m[0] + a_lines), 0)
+    marks |= tl.max(tl.load(prepared[2] + batch[0] * n[0] + b_lines), 0)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    if marks == 0:
+        steps = tl.arange(0, DEPTH)
+        xs = prepared[1] + (a_lines * (2 * depth))[:, None] + steps[None, :]
+        ys = prepared[3] + (b_lines * (2 * depth))[None, :] + steps[:, None]
+        for first in range(0, depth, DEPTH):
+            x, y = tl.load(xs + first), tl.load(ys + first)
+            part = tl.dot(x, tl.load(ys + (depth + first)))
+            part = tl.dot(tl.load(xs + (depth + first)), y, part)
+            # Tensor cores truncate as they add, so the long sum is kept outside them.
+            total += tl.dot(x, y, part * (1 / TRAILING_SCALE))
+        a_exponent = tl.maximum(tl.load(prepared[0] + a_lines) >> 23, LEAST_EXPONENT)
+        b_exponent = tl.maximum(tl.load(prepared[2] + b_lines) >> 23, LEAST_EXPONENT)
+        exponent = a_exponent[:, None] + b_exponent[None, :] - 2 * TOP_EXPONENT
+        # One factor alone could leave float32's range where the result does not.
+        total = total * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1))
+    else:
+        a = tensors[0] + offsets(matrix, batch, 0) + offsets(rows, m, 0)
+        b = tensors[1] + offsets(matrix, batch, 1) + offsets(columns, n, 1)
+        for start in range(0, k[0], _PLAIN_DEPTH):
+            terms = start + tl.arange(0, _PLAIN_DEPTH)
+            present = terms < k[0]
+            u = gather(
+                a, in_rows, offsets(terms, k, 0), present, KINDS[0], tl.float32, A_ALONG_K, True
+            )
+            v = gather(
+                b, in_columns, offsets(terms, k, 1), present, KINDS[1], tl.float32, B_ALONG_K, False
+            )
+            total = tl.dot(u, v, total, input_precision="ieee")
+    at = offsets(matrix, batch, 2) + offsets(rows, m, 2)
+    finish_tile(
+        tensors, scales, KINDS, at, in_rows, offsets(columns, n, 2), in_columns, total, OUT_ALONG_M
+    )
+
+
+def call_of(step: SplitProduct) -> KernelCall:
+    p, tile = step.product, step.tile
+    count, m, n, k = p.sizes
+    depth = k + -k % K_MULTIPLE
+    indexing = Indexing(p[:3], p.axes, [2 * count * max(m, n) * depth])
+    tensors = step.buffers[: -len(step.prepared)]
+    arguments = (
+        tensors,
+        step.prepared,
+        (scale_arguments(p.alpha, p.work), scale_arguments(p.beta, p.work)),
+        tuple(map(kind_of, tensors)),
+        indexing.count(depth)._replace(multiple=K_MULTIPLE),
+        indexing.group(p.batch, scalar=True),
+        *map(indexing.group, (p.m, p.n, p.k)),
+        along_k(p, 0),
+        along_k(p, 1),
+        out_along_m(p),
+        tile.rows,
+        tile.columns,
+        tile.depth,
+        indexing.wide,
+    )
+    programs = count * -(-m // tile.rows) * -(-n // tile.columns)
+    return KernelCall(split_product, arguments, programs, tile.warps, tile.stages)

@@ -1,0 +1,154 @@
+"""What cuTENSOR can do in place, what must be repacked for it, and what that costs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from layoutbridge.errors import BackendError
+from layoutbridge.planning.cuda_device import LAUNCH_SECONDS, CudaDevice
+from layoutbridge.planning.draft import Draft, Job, input_obstacle, output_obstacle, staging_type
+from layoutbridge.planning.modes import Term, axes_of, group
+from layoutbridge.planning.steps import (
+    ONE,
+    Axes,
+    Axis,
+    Buffer,
+    Combine,
+    Contract,
+    Product,
+    Reduce,
+    volume,
+)
+from layoutbridge.planning.transform import forwards
+
+# A call takes about twice the host time of one to cuBLAS.
+_CALL_SECONDS = 2.5 * LAUNCH_SECONDS
+_WIDENINGS = {("float16", "float32"), ("float32", "float64"), ("complex64", "complex128")}
+_CASTS = _WIDENINGS | {(wide, narrow) for narrow, wide in _WIDENINGS}
+
+
+def _stride_obstacle(steps: list[tuple[int, int]]) -> str | None:
+    """``steps`` holds the stride and extent of each mode that the tensor must have."""
+    filled = 1
+    for stride, extent in sorted(steps):
+        if stride <= 0:
+            return "cuTENSOR takes only positive strides"
+        if stride < filled:
+            return "cuTENSOR takes no strides that interleave"
+        filled = stride * extent
+    return None
+
+
+def _obstacle(draft: Draft, term: Term, modes: list[int]) -> str | None:
+    return _stride_obstacle([(term.strides.get(mode, 0), draft.extents[mode]) for mode in modes])
+
+
+def add_contraction(draft: Draft, job: Job, device: CudaDevice) -> None:
+    if job.work.is_exact:
+        raise BackendError(f"cuTENSOR has no {job.work} product.")
+    # All four tensors share one type.
+    dtype, groups = job.work, group(job.a, job.b, job.out.strides)
+    if output_obstacle(job, [dtype]) and job.c is not None:
+        dtype = dtype.accumulator
+    terms = []
+    for term, other, own in ((job.a, job.b, groups.m), (job.b, job.a, groups.n)):
+        # A zero stride becomes a mode left out, which works only if the other operand has it.
+        shared = [
+            mode
+            for mode in groups.batch
+            if term.strides.get(mode) or (term is job.a and not other.strides.get(mode))
+        ]
+        modes = [*shared, *own, *groups.k]
+        reason = input_obstacle(term, dtype) or _obstacle(draft, term, modes)
+        terms.append(draft.pack(term, dtype, reason, term.ordered(modes)) if reason else term)
+    modes = job.out.ordered(job.out.strides)
+    reason = output_obstacle(job, [dtype]) or _obstacle(draft, job.out, modes)
+    out = draft.temporary("out'", staging_type(job, [dtype]), modes) if reason else job.out
+    a, b = terms
+    product = draft.product(job._replace(a=a, b=b, out=out, work=dtype), group(a, b, modes))
+    draft.steps.append(Contract(product, engine="cutensor", seconds=_seconds(product, device)))
+    if reason:
+        draft.unstage(out, job.out, reason)
+
+
+def _seconds(product: Product, device: CudaDevice) -> float:
+    count, m, n, k = product.sizes
+    tiled = (m + -m % 32) * (n + -n % 32) * (k + -k % 8) / (m * n * k)
+    slowdown = 2.2 if product.a.dtype.itemsize == 2 else 1.25
+    computing = (
+        slowdown * tiled * product.flops / device.flop_rate(product.a.dtype, product.precision)
+    )
+    return _CALL_SECONDS + max(computing, 2.5 * product.nbytes / device.bandwidth, count * 2e-9)
+
+
+def _require_readable(buffers: tuple[Buffer, ...], axes: Axes, required: int) -> None:
+    """The buffer at position ``required`` must have every axis; the others may broadcast."""
+    for i, buffer in enumerate(buffers):
+        steps = [(a.strides[i], a.extent) for a in axes if a.strides[i] or i == required]
+        obstacle = buffer.irregularity or _stride_obstacle(steps)
+        if obstacle or buffer.dtype.is_exact or buffer.dtype.itemsize == 1:
+            raise BackendError(f"cuTENSOR cannot use {buffer.name}: {obstacle or buffer.dtype}.")
+    if buffers[-1].conjugated:
+        raise BackendError("cuTENSOR cannot write a conjugated view.")
+
+
+def add_reduction(draft: Draft, job: Job, device: CudaDevice) -> None:
+    source, out = job.a.buffer, job.out.buffer
+    summed = [mode for mode in job.a.strides if mode not in job.out.strides]
+    kept_axes, summed_axes = (
+        axes_of(modes, job[:3:2], draft.extents) for modes in (job.out.strides, summed)
+    )
+    _require_readable((source, out), (*kept_axes, *summed_axes), 0)
+    if source.dtype != out.dtype or source.dtype != job.work or source.conjugated:
+        raise BackendError("cuTENSOR sums only within one type, and conjugates nothing.")
+    moving = volume(kept_axes) * volume(summed_axes) * source.unit / device.bandwidth
+    scale = job.alpha.negated(job.a.negated ^ job.out.negated)
+    draft.steps.append(
+        Reduce(
+            *(source, out, kept_axes, summed_axes, scale),
+            job.work.accumulator,
+            engine="cutensor",
+            seconds=_CALL_SECONDS + 2 * moving,
+        )
+    )
+
+
+def add_elementwise(draft: Draft, step: Combine, device: CudaDevice) -> None:
+    """A permutation, or a binary or trinary operation, whose last input is laid out as ``out``."""
+    buffers, axes = forwards(step.buffers, step.axes)
+    *inputs, out = buffers
+    _require_readable(buffers, axes, len(inputs))
+    casts = {(x.dtype, out.dtype) for x in inputs} - {(out.dtype, out.dtype)}
+    if casts - (_CASTS if len(inputs) == 1 else set()):
+        raise BackendError(f"cuTENSOR cannot cast {inputs[0].dtype} to {out.dtype}.")
+    # Its maximum and minimum drop NaN, so they run only where that was asked for by name.
+    if step.activation or (step.op in ("max", "min") and draft.settings.backend != "cutensor"):
+        raise BackendError(f"cuTENSOR's {step.activation or step.op} does not propagate NaN.")
+    order = sorted(
+        range(len(inputs)), key=lambda i: all(a.strides[i] == a.strides[-1] for a in axes)
+    )
+    if len(inputs) > 1 and any(axis.strides[order[-1]] != axis.strides[-1] for axis in axes):
+        _start_in_output(draft, step, device)
+        return
+    nbytes = volume(axes) * sum(buffer.dtype.itemsize for buffer in buffers)
+    draft.steps.append(
+        replace(
+            step,
+            inputs=tuple(inputs[i] for i in order),
+            out=out,
+            axes=tuple(a._replace(strides=tuple(a.strides[i] for i in (*order, -1))) for a in axes),
+            scales=tuple(step.scales[i] for i in order),
+            engine="cutensor",
+            seconds=_CALL_SECONDS + 1.4 * nbytes / device.bandwidth,
+        )
+    )
+
+
+def _start_in_output(draft: Draft, step: Combine, device: CudaDevice) -> None:
+    """Permute the last input into ``out``. No input is ``out``, as none has its strides."""
+    moves = tuple(Axis(extent, strides[-2:]) for extent, strides in step.axes)
+    add_elementwise(draft, Combine(step.inputs[-1:], step.out, moves, (ONE,), step.work), device)
+    axes = tuple(
+        Axis(extent, (*strides[:-2], strides[-1], strides[-1])) for extent, strides in step.axes
+    )
+    add_elementwise(draft, replace(step, inputs=(*step.inputs[:-1], step.out), axes=axes), device)

@@ -1,0 +1,172 @@
+"""The route through our direct kernel, which gives each result its own few threads.
+
+It reads any type and any strides, and suits products that reuse little: tiny matrices, vectors
+and sums.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from layoutbridge.dtypes import INT32, DType
+from layoutbridge.planning.cuda_device import LAUNCH_SECONDS, CudaDevice
+from layoutbridge.planning.draft import Draft
+from layoutbridge.planning.modes import fold
+from layoutbridge.planning.steps import ONE, Axes, Axis, Contract, Product, volume
+from layoutbridge.planning.tiling import power_of_two
+
+# Partial sums count as workspace, and stay well within its limit.
+_PARTIALS_BYTES = 16 << 20
+_LOADS_PER_SECOND = 2.5e10
+
+
+class Shares(NamedTuple):
+    """k is cut into ``number`` runs of ``length``, whose sums land ``stride`` elements apart."""
+
+    number: int
+    length: int
+    stride: int = 0
+
+
+class Lanes(NamedTuple):
+    """A program sums ``depth`` terms at a time for each of ``results`` results."""
+
+    results: int
+    depth: int
+    along_k: bool
+    warps: int = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Direct(Contract):
+    """``kept`` is every axis of the result, slowest first. With ``summing``, ``b`` is not read."""
+
+    kept: Axes
+    lanes: Lanes
+    shares: Shares
+    summing: bool = False
+    kernel: ClassVar[str] = "direct"
+
+    def __str__(self) -> str:
+        p = self.product
+        if self.summing:
+            return f"sum {p.a.name} over {volume(p.k)} terms into {p.out.name}"
+        return f"{Contract.__str__(self)}, {self.lanes.depth} thread(s) a result"
+
+
+def kernel_type(work: DType) -> DType:
+    """Narrow integers wrap alike whether they are summed in 32 bits or in their own."""
+    return INT32 if work.is_exact and work.itemsize < 4 else work.accumulator
+
+
+def fastest_stride(axes: Axes, position: int) -> float:
+    return min((abs(a.strides[position]) or 2**63 for a in axes), default=float("inf"))
+
+
+def ordered_for(axes: Axes, position: int) -> Axes:
+    """Slowest first in one buffer, with the axes that it lacks first of all."""
+    return tuple(sorted(axes, key=lambda axis: -(abs(axis.strides[position]) or 2**63)))
+
+
+def share_out(product: Product, wanted: int, depth: int) -> Shares:
+    """Cut k into at most ``wanted`` runs, each a multiple of ``depth`` terms."""
+    k, results = volume(product.k), product.elements(2)
+    room = _PARTIALS_BYTES // (results * product.work.itemsize)
+    count = max(min(wanted, room, k // (4 * depth)), 1)
+    length = -(-k // count)
+    length += -length % max(depth, 16)
+    return Shares(-(-k // length), length, results) if length < k else Shares(1, length)
+
+
+def into_partials(draft: Draft, product: Product, shares: Shares) -> tuple[Product, Product]:
+    """A product that writes one compact partial sum for each share, and their summation."""
+    partials = draft.reserve("partial sums", product.work, shares.number * shares.stride)
+    compact, stride = {}, 1
+    for axis in reversed(ordered_for((*product.batch, *product.m, *product.n), 2)):
+        compact[axis] = stride
+        stride *= axis.extent
+    batch, m, n = (
+        tuple(Axis(axis.extent, (*axis.strides[:2], compact[axis])) for axis in axes)
+        for axes in (product.batch, product.m, product.n)
+    )
+    first = product._replace(out=partials, c=None, batch=batch, m=m, n=n, alpha=ONE, beta=ONE)
+    kept = fold(Axis(axis.extent, (compact[axis], 0, axis.strides[2])) for axis in compact)
+    summed = (Axis(shares.number, (shares.stride, 0, 0)),)
+    return first, product._replace(a=partials, b=partials, batch=(), m=kept, n=(), k=summed)
+
+
+def add_direct(
+    draft: Draft,
+    product: Product,
+    device: CudaDevice,
+    *,
+    summing: bool = False,
+    lanes: Lanes | None = None,
+) -> None:
+    # Threads run along whichever tensor is largest.
+    leader = max((2, 0, 1), key=lambda i: product.elements(i) * (1.01 if i == 2 else 1))
+    source = 0 if product.elements(0) >= product.elements(1) else 1
+    product = product._replace(k=ordered_for(product.k, source))
+    results, k = product.elements(2), volume(product.k)
+    order = leader if k > 16 else 2
+    lanes = lanes or _lanes(product, source, device)
+    programs = -(-results // lanes.results)
+    shares = share_out(product, 8 * device.multiprocessors // programs, lanes.depth)
+    summation = None
+    if shares.number > 1:
+        product, summation = into_partials(draft, product, shares)
+    kept = ordered_for((*product.batch, *product.m, *product.n), order)
+    if k > 16 and order != 2:
+        # Results that share the large operand's elements are neighbours, so it is read once.
+        kept = tuple(sorted(kept, key=lambda axis: not axis.strides[order]))
+    seconds = _seconds(product, kept, lanes, device, summing)
+    draft.steps.append(
+        Direct(product, kept, lanes, shares, summing, engine="triton", seconds=seconds)
+    )
+    if summation is not None:
+        add_direct(draft, summation, device, summing=True)
+
+
+def _lanes(product: Product, source: int, device: CudaDevice) -> Lanes:
+    k, results = volume(product.k), product.elements(2)
+    kept = (*product.batch, *product.m, *product.n)
+    cells = 16384 // max(product[source].dtype.itemsize, 4)  # type: ignore[union-attr]
+    if k <= 16:
+        return Lanes(512, 1, False)
+    if fastest_stride(product.k, source) < fastest_stride(kept, source):
+        depth = 32 if k <= 48 else 128 if k <= 1024 else 1024
+        return Lanes(min(cells // depth, _bucket(results)), depth, True)
+    across = min(_bucket(results), 128)
+    return Lanes(across, min(cells // across, 32 if k < 1024 else cells), False)
+
+
+def _bucket(extent: int) -> int:
+    """One of few tile sizes, so that few shapes need a kernel of their own."""
+    return (
+        min(power_of_two(extent), 1024)
+        if extent <= 2
+        else 8
+        if extent <= 8
+        else 128
+        if extent > 32
+        else 32
+    )
+
+
+def _seconds(
+    product: Product, kept: Axes, lanes: Lanes, device: CudaDevice, summing: bool
+) -> float:
+    terms = volume(product.axes) * (2 if product.work.kind == "c" else 1)
+    loads = 0.0
+    for i in (0,) if summing else (0, 1):
+        # A warp's load costs more the more cache lines it touches.
+        axes = product.k if lanes.along_k else kept
+        near, stride = (axes[-1].extent, abs(axes[-1].strides[i])) if axes else (1, 0)
+        size = product.a.dtype.itemsize if i == 0 else product.b.dtype.itemsize
+        lines = min(max(stride * size / 4, 1), 32) if near >= 8 else 2
+        vector = 16 / size if stride == 1 and near * size % 16 == 0 else 1
+        loads += terms * lines / min(vector, 3)
+    waste = 1 + -volume(product.k) % lanes.depth / volume(product.k)
+    loading = loads * waste / (_LOADS_PER_SECOND * device.multiprocessors)
+    return LAUNCH_SECONDS + max(loading, 1.15 * product.nbytes / device.bandwidth)
