@@ -5,23 +5,19 @@ Going through NumPy shares its thread pool, so neither slows the other.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from itertools import product as grid
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from layoutbridge import dtypes, memory
+from layoutbridge import dtypes
 from layoutbridge.backends import Launch, Run
-from layoutbridge.layout import Layout, leading_dimension
-from layoutbridge.planning.gemm import matrices
+from layoutbridge.backends.numpy_gemm import gemm
+from layoutbridge.backends.numpy_views import blocks, viewer
 from layoutbridge.planning.steps import (
     GELU_CUBIC,
     GELU_SLOPE,
     ONE,
-    Axes,
-    Buffer,
     Combine,
     Fill,
     Gemm,
@@ -29,13 +25,10 @@ from layoutbridge.planning.steps import (
     Step,
 )
 
-Array = np.ndarray[Any, Any]
-Viewer = Callable[[list[int]], Array]
-
 # Elements in one block of workspace.
 _ELEMENTWISE_BLOCK = 1 << 16
-_GEMM_BLOCK = 1 << 20
-_GEMM_BLOCK_WIDTH = 1 << 11
+
+__all__ = ["prepare", "viewer"]
 
 _OPERATIONS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -47,38 +40,12 @@ _OPERATIONS: dict[str, np.ufunc] = {
 
 def prepare(step: Step, index: None) -> Launch:
     makers: dict[type, Callable[[Any], Run]] = {
-        Gemm: _gemm,
+        Gemm: gemm,
         Combine: _combine,
         Reduce: _reduce,
         Fill: _fill,
     }
     return Launch(makers[type(step)](step))
-
-
-def viewer(buffer: Buffer, axes: Axes, position: int, matrix: Layout | None = None) -> Viewer:
-    """A function from a call's addresses to the buffer's array: ``axes``, then ``matrix``."""
-    shape = tuple(axis.extent for axis in axes)
-    strides = tuple(axis.strides[position] for axis in axes)
-    if matrix is not None:
-        # NumPy hands a matrix to BLAS only if even its unused strides are legal.
-        by_rows = leading_dimension(matrix.T)
-        shape += matrix.shape
-        strides += (by_rows, 1) if by_rows else (1, leading_dimension(matrix) or 0)
-    dtype = dtypes.to_numpy(buffer.dtype)
-    dtype = dtype.newbyteorder() if buffer.byte_swapped else dtype
-    byte_strides = tuple(stride * buffer.unit for stride in strides)
-    slot, offset, view = buffer.slot, buffer.offset, memory.view
-    return lambda pointers: view(pointers[slot] + offset, shape, byte_strides, dtype)
-
-
-def blocks(shape: Sequence[int], size: int, width: int | None = None) -> Iterator[tuple[Any, ...]]:
-    """Indices that cover a shape in blocks of at most ``size`` elements and ``width`` columns."""
-    cuts: list[list[slice]] = []
-    for extent in reversed(shape):
-        side = min(extent, size if cuts or width is None else width)
-        cuts.append([slice(start, start + side) for start in range(0, extent, side)])
-        size = max(size // side, 1)
-    return ((..., *block) for block in grid(*reversed(cuts)))
 
 
 def _fill(step: Fill) -> Run:
@@ -138,53 +105,5 @@ def _reduce(step: Reduce) -> Run:
             if step.scale != ONE:
                 total *= dtypes.scalar(step.scale.value(scalars), step.work)
             target[block] = np.conjugate(total) if step.out.conjugated else total
-
-    return run
-
-
-def _conjugating_matmul(a: Array, b: Array, out: Array, conjugated: tuple[bool, bool]) -> None:
-    """NumPy cannot ask BLAS to conjugate. torch can, and only torch makes conjugated views."""
-    import torch
-
-    with torch.no_grad():
-        for index in np.ndindex(out.shape[:-2]):
-            x, y = torch.from_numpy(a[index]), torch.from_numpy(b[index])
-            x, y = x.conj() if conjugated[0] else x, y.conj() if conjugated[1] else y
-            torch.mm(x, y, out=torch.from_numpy(out[index]))
-
-
-def _gemm(step: Gemm) -> Run:
-    p = step.product
-    layouts = matrices(p)
-    a, b, out = (viewer(x, p.batch, i, layouts[i]) for i, x in enumerate(p[:3]))
-    c = None if p.c is None else viewer(p.c, p.batch, 2, layouts[2])
-    conjugated = p.a.conjugated, p.b.conjugated
-    multiply: Any = (
-        partial(_conjugating_matmul, conjugated=conjugated) if any(conjugated) else np.matmul
-    )
-    dtype = p.out.dtype
-
-    def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
-        x, y, z = a(pointers), b(pointers), out(pointers)
-        # Given interleaved arrays, NumPy would copy the whole result to be safe.
-        if c is None and not np.may_share_memory(z, x) and not np.may_share_memory(z, y):
-            multiply(x, y, z)
-            if p.alpha != ONE:
-                z *= dtypes.scalar(p.alpha.value(scalars), dtype)
-            return
-        for block in blocks(z.shape, _GEMM_BLOCK, _GEMM_BLOCK_WIDTH):
-            *batch, rows, columns = block
-            total = np.empty_like(z[block], order="C")
-            multiply(x[(*batch, rows, slice(None))], y[(*batch, slice(None), columns)], total)
-            if p.alpha != ONE:
-                total *= dtypes.scalar(p.alpha.value(scalars), dtype)
-            if c is not None:
-                addend = c(pointers)[block]
-                total += (
-                    addend
-                    if p.beta == ONE
-                    else addend * dtypes.scalar(p.beta.value(scalars), dtype)
-                )
-            z[block] = total
 
     return run

@@ -7,6 +7,7 @@ from typing import Any
 
 from layoutbridge.calls import dispatch
 from layoutbridge.calls.options import Request
+from layoutbridge.calls.runners import fixed_product
 from layoutbridge.errors import ExchangeError
 
 
@@ -15,6 +16,10 @@ def bound(
 ) -> Callable[[], Any]:
     tensors, addresses, holds = reading.tensors, reading.addresses, reading.holds
     run, scalars, stream = prepared.run, request.scalars, request.stream
+    # Work that is all on the host can have its arrays made once.
+    fixed = None
+    if stream is None and reading.guard is not None:
+        fixed = fixed_product(prepared.schedule, reading.result_adapter, tensors[-1], addresses)
     watched = [
         (reader, address, name)
         for name, adapter, tensor, address in zip(
@@ -29,6 +34,6 @@ def bound(
                 raise ExchangeError(
                     f"The memory of {name} has moved or been freed since bind. Bind the plan again."
                 )
-        return run(tensors, addresses.copy(), holds, scalars, stream)
+        return fixed() if fixed else run(tensors, addresses.copy(), holds, scalars, stream)
 
     return call

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -32,25 +33,48 @@ class Prepared(NamedTuple):
 # Oldest first. A hit reorders nothing, which keeps it to one look-up and free of locks.
 _cache: dict[tuple[Any, ...], Prepared] = {}
 _cache_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    # A child must not inherit the lock from a thread that it lacks.
+    os.register_at_fork(
+        before=_cache_lock.acquire,
+        after_in_parent=_cache_lock.release,
+        after_in_child=_cache_lock.release,
+    )
 
 
 def call(form: Form, operands: tuple[Any, ...], out: Any, request: Request | None) -> Any:
     """Compute ``form`` of the operands. ``request`` is ``None`` for default options."""
     scalars: tuple[complex, ...]
+    key: tuple[Any, ...]
     if request is None:
         tensors, choices, scalars, stream = operands, None, (1, 1, 0), None
     else:
         choices, scalars, extras, stream = request
         tensors = operands + extras
-    if out is not None:
-        tensors += (out,)
-    key: tuple[Any, ...] = (form, choices, out is None)
-    addresses, holds = [], []
     try:
-        for tensor in tensors:
-            adapter, probe = READERS[type(tensor)]
-            layout, address, held = probe(tensor)
+        # Nearly every call has two tensors besides out, and a loop would cost as much as they do.
+        if len(tensors) == 2:
+            a, b = tensors
+            a_adapter, probe = READERS[type(a)]
+            a_layout, a_address, a_held = probe(a)
+            b_adapter, probe = READERS[type(b)]
+            b_layout, b_address, b_held = probe(b)
+            addresses, holds = [a_address, b_address], [a_held, b_held]
+            offsets = a_address & _MISALIGNMENT, b_address & _MISALIGNMENT
+            key = (form, choices, a_adapter, a_layout, b_adapter, b_layout, offsets)
+        else:
+            key, addresses, holds = (form, choices, len(tensors)), [], []
+            for tensor in tensors:
+                adapter, probe = READERS[type(tensor)]
+                layout, address, held = probe(tensor)
+                key += (adapter, layout, address & _MISALIGNMENT)
+                addresses.append(address)
+                holds.append(held)
+        if out is not None:
+            adapter, probe = READERS[type(out)]
+            layout, address, held = probe(out)
             key += (adapter, layout, address & _MISALIGNMENT)
+            tensors += (out,)
             addresses.append(address)
             holds.append(held)
     except ExchangeError:
@@ -61,10 +85,9 @@ def call(form: Form, operands: tuple[Any, ...], out: Any, request: Request | Non
     if prepared is None:
         prepared = prepare(read(form, operands, out, request or Request()))
         _remember(key, prepared)
-    run, guard, _ = prepared
-    if guard is not None:
-        guard.check(out, holds[-1], addresses)
-    return run(tensors, addresses, holds, scalars, stream)
+    if out is not None:
+        prepared.guard.check(out, held, addresses)  # type: ignore[union-attr]
+    return prepared.run(tensors, addresses, holds, scalars, stream)
 
 
 def _remember(key: tuple[Any, ...], prepared: Prepared) -> None:

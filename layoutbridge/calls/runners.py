@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from contextvars import Context, copy_context
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from layoutbridge import backends
 from layoutbridge.errors import BackendError, LayoutBridgeError, OptionError, OutOfMemoryError
 from layoutbridge.exchange.adapter import Adapter
-from layoutbridge.exchange.numpy import address_of
+from layoutbridge.exchange.numpy import NumPyAdapter, address_of
 from layoutbridge.layout import cuda_index
 from layoutbridge.planning.planner import SCRATCH_ALIGNMENT, Schedule
+
+if TYPE_CHECKING:
+    from layoutbridge.backends.numpy_gemm import PlainProduct
 
 # Takes the tensors, their addresses (a list that it extends), what keeps those valid, the
 # scalars, and a stream or None. Returns the result.
@@ -46,10 +50,21 @@ def reraise(error: Exception) -> NoReturn:
     raise BackendError(f"A library failed during this call. {text}") from error
 
 
+def _quiet_context() -> Context:
+    with np.errstate(all="ignore"):
+        return copy_context()
+
+
+# NaN and infinity are results like any other, on every backend. NumPy keeps its error state in
+# a context variable, and entering a ready context costs a tenth of what ``errstate`` does.
+_quiet = Context().run(_quiet_context).copy
+
+
 def _host_runner(schedule: Schedule, result: Adapter, has_out: bool) -> Runner:
     allocate = None if has_out else result.allocator(schedule.problem.out)
     launches = [backends.prepare(step, None).run for step in schedule.steps]
     size, offsets = schedule.scratch_bytes, schedule.scratch_offsets
+    publish, mark_written = result.publish, result.mark_written
 
     def run(
         tensors: Sequence[Any],
@@ -71,15 +86,61 @@ def _host_runner(schedule: Schedule, result: Adapter, has_out: bool) -> Runner:
                 base = address_of(scratch)
                 base += -base % SCRATCH_ALIGNMENT
                 addresses += [base + offset for offset in offsets]
-            # NaN and infinity are results like any other, on every backend.
-            with np.errstate(all="ignore"):
-                for launch in launches:
-                    launch(addresses, scalars, 0)
+            for launch in launches:
+                _quiet().run(launch, addresses, scalars, 0)
             if allocate is not None:
-                return result.publish(out, None)
-            result.mark_written(out, None)
+                return publish(out, None)
+            mark_written(out, None)
             return out
         except Exception as error:
             reraise(error)
+
+    lone = None if has_out else _lone_product(schedule)
+    if lone is None or not isinstance(result, NumPyAdapter) or not lone.shapes_result:
+        return run
+    multiply, (a, b, _), (a_slot, b_slot, _) = lone.multiply, lone.views, lone.slots
+
+    def run_allocating(
+        tensors: Sequence[Any],
+        addresses: list[int],
+        held: Any,
+        scalars: tuple[complex, ...],
+        stream: int | None,
+    ) -> Any:
+        if stream is not None:
+            return run(tensors, addresses, held, scalars, stream)
+        try:
+            return _quiet().run(multiply, a(addresses[a_slot]), b(addresses[b_slot]))
+        except Exception as error:
+            reraise(error)
+
+    return run_allocating
+
+
+def _lone_product(schedule: Schedule) -> PlainProduct | None:
+    """The one NumPy call that does all of a schedule's work, if there is one."""
+    if len(schedule.steps) != 1 or schedule.steps[0].engine != "numpy":
+        return None
+    from layoutbridge.backends.numpy_gemm import plain_product
+
+    return plain_product(schedule.steps[0], schedule.problem.out.shape)
+
+
+def fixed_product(
+    schedule: Schedule, adapter: Adapter, out: Any, addresses: Sequence[int]
+) -> Callable[[], Any] | None:
+    """Run a schedule of one NumPy call on tensors that never move. Others give ``None``."""
+    lone = _lone_product(schedule)
+    if lone is None:
+        return None
+    x, y, z = (view(addresses[slot]) for view, slot in zip(lone.views, lone.slots, strict=True))
+    if np.may_share_memory(z, x) or np.may_share_memory(z, y):
+        return None
+    multiply, mark_written = lone.multiply, adapter.mark_written
+
+    def run() -> Any:
+        _quiet().run(multiply, x, y, z)
+        mark_written(out, None)
+        return out
 
     return run

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from layoutbridge.memory import WORDS
 # The data pointer follows the object header, which NumPy's C ABI fixes. Reading it there is
 # ten times cheaper than any attribute that gives it.
 _DATA_FIELD = object.__basicsize__
+_ndarray = np.ndarray
 
 
 def address_of(array: np.ndarray[Any, Any]) -> int:
@@ -40,7 +43,7 @@ class NumPyAdapter(Adapter):
     name = "numpy"
 
     def probe(self, x: Any) -> Probe:
-        if type(x) is not np.ndarray:
+        if type(x) is not _ndarray:
             if isinstance(x, np.ma.MaskedArray) and x.dtype.names is None and np.ma.is_masked(x):
                 raise ExchangeError(
                     "it has masked elements, and the mask would be lost. Pass x.filled(value)."
@@ -56,7 +59,9 @@ class NumPyAdapter(Adapter):
         return None if x.flags.writeable and isinstance(x, np.ndarray) else "it is read-only"
 
     def address_reader(self, x: Any) -> Callable[[], int] | None:
-        return (lambda: address_of(x)) if isinstance(x, np.ndarray) else None
+        # The bound call holds ``x``, so the field that this reads stays alive.
+        reader: Any = partial(getitem, WORDS, (id(x) + _DATA_FIELD) >> 3)
+        return reader if isinstance(x, np.ndarray) else None
 
     def is_transposed(self, x: Any, layout: Layout) -> bool | None:
         base = x.base
@@ -75,7 +80,7 @@ class NumPyAdapter(Adapter):
 
         def allocate(stream: int) -> tuple[Any, int]:
             result = np.empty(shape, dtype)
-            return result, address_of(result)
+            return result, WORDS[(id(result) + _DATA_FIELD) >> 3]
 
         return allocate
 

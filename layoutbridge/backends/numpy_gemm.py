@@ -1,0 +1,105 @@
+"""Products that NumPy's BLAS reads in place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from layoutbridge import dtypes
+from layoutbridge.backends import Run
+from layoutbridge.backends.numpy_views import Array, blocks, view_at
+from layoutbridge.planning.gemm import matrices
+from layoutbridge.planning.steps import ONE, Gemm, Product, Step
+
+# Elements in one block of workspace, and in one of its rows.
+_GEMM_BLOCK = 1 << 20
+_GEMM_BLOCK_WIDTH = 1 << 11
+# ``dot`` starts in half the time of ``matmul``, but clears its result first.
+_DOT_ELEMENTS = 1 << 12
+
+
+class PlainProduct(NamedTuple):
+    """``multiply(a, b, out)`` on the ``views`` of three ``slots``.
+
+    With ``shapes_result``, ``multiply(a, b)`` gives the call's result as a new compact array.
+    """
+
+    multiply: Callable[..., Any]
+    views: tuple[Callable[[int], Array], ...]
+    slots: tuple[int, ...]
+    shapes_result: bool
+
+
+def plain_product(step: Step, result: tuple[int, ...] = ()) -> PlainProduct | None:
+    """The step as one NumPy call, if it has nothing to scale or add."""
+    if type(step) is not Gemm or step.product.c is not None or step.product.alpha != ONE:
+        return None
+    p, multiply = step.product, _multiplier(step.product)
+    out = matrices(p)[2]
+    direct = multiply in (np.matmul, np.ndarray.dot) and not p.batch and min(out.shape) > 1
+    shapes_result = direct and out == (result, (out.shape[1], 1))
+    return PlainProduct(multiply, _views(p), (p.a.slot, p.b.slot, p.out.slot), shapes_result)
+
+
+def _views(p: Product) -> tuple[Callable[[int], Array], ...]:
+    return tuple(view_at(p[i], p.batch, i, layout) for i, layout in enumerate(matrices(p)))  # type: ignore[arg-type]
+
+
+def _multiplier(p: Product) -> Callable[..., Any]:
+    if p.a.conjugated or p.b.conjugated:
+        return partial(_conjugating_matmul, conjugated=(p.a.conjugated, p.b.conjugated))
+    layouts, (count, m, n, k) = matrices(p), p.sizes
+    # ``dot`` would copy a padded matrix, and takes a lone element for a scalar.
+    compact = all(x.is_contiguous for x in layouts) and layouts[2].strides[1] == 1
+    small = count == 1 and min(m, n, k) > 1 and m * n <= _DOT_ELEMENTS
+    has_blas = p.a.dtype.kind in "fc" and p.a.dtype.itemsize > 2
+    return np.ndarray.dot if compact and small and has_blas else np.matmul
+
+
+def _conjugating_matmul(a: Array, b: Array, out: Array, conjugated: tuple[bool, bool]) -> None:
+    """NumPy cannot ask BLAS to conjugate. torch can, and only torch makes conjugated views."""
+    import torch
+
+    with torch.no_grad():
+        for index in np.ndindex(out.shape[:-2]):
+            x, y = torch.from_numpy(a[index]), torch.from_numpy(b[index])
+            x, y = x.conj() if conjugated[0] else x, y.conj() if conjugated[1] else y
+            torch.mm(x, y, out=torch.from_numpy(out[index]))
+
+
+def gemm(step: Gemm) -> Run:
+    p = step.product
+    a, b, out = _views(p)
+    c = None if p.c is None else view_at(p.c, p.batch, 2, matrices(p)[2])
+    a_slot, b_slot, out_slot, c_slot = (x.slot for x in (p.a, p.b, p.out, p.c or p.out))
+    multiply, dtype, scaled = _multiplier(p), p.out.dtype, p.alpha != ONE
+    # Given interleaved arrays, NumPy would copy the whole result to be safe. That is harmless
+    # only if the result is small.
+    small = p.elements(2) <= _DOT_ELEMENTS
+
+    def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
+        x, y, z = a(pointers[a_slot]), b(pointers[b_slot]), out(pointers[out_slot])
+        if c is None and (small or not (np.may_share_memory(z, x) or np.may_share_memory(z, y))):
+            multiply(x, y, z)
+            if scaled:
+                z *= dtypes.scalar(p.alpha.value(scalars), dtype)
+            return
+        for block in blocks(z.shape, _GEMM_BLOCK, _GEMM_BLOCK_WIDTH):
+            *batch, rows, columns = block
+            total = np.empty_like(z[block], order="C")
+            multiply(x[(*batch, rows, slice(None))], y[(*batch, slice(None), columns)], total)
+            if scaled:
+                total *= dtypes.scalar(p.alpha.value(scalars), dtype)
+            if c is not None:
+                addend = c(pointers[c_slot])[block]
+                total += (
+                    addend
+                    if p.beta == ONE
+                    else addend * dtypes.scalar(p.beta.value(scalars), dtype)
+                )
+            z[block] = total
+
+    return run
