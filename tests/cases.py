@@ -1,5 +1,6 @@
 """Random tensors in random layouts, and a judge of their products in higher precision."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,20 +55,32 @@ class Sample(NamedTuple):
     positions: Any = None
 
     def assert_surroundings_intact(self):
+        """Returns the tensor's present values, which reading its base gives at no more cost."""
         after = fetch(self.base).view(self.flat.dtype).copy()
+        values = np.asarray(after[self.positions])
         after[self.positions] = self.flat[self.positions]
         assert after.tobytes() == self.flat.tobytes(), "memory round the tensor was written"
+        return values
 
 
-def sample(rng, place, shape, dtype, *, writable=False):
+def positions_of(shape, strides, offset):
+    """Where in its buffer each element of a view lies."""
+    positions = np.array(offset)
+    for extent, stride in zip(shape, strides, strict=True):
+        positions = positions[..., None] + np.arange(extent) * stride
+    return positions
+
+
+def sample(rng, place, shape, dtype, *, writable=False, fill=None):
+    """``fill(shape, dtype)`` gives the values, if ``rng`` is to draw only the layout."""
+    fill = fill or partial(random_values, rng)
     if place.framework == "jax":
-        values = random_values(rng, shape, dtype)
+        values = fill(shape, dtype)
         return Sample(place.put(values), values)
     strides, offset, size = random_strides(
         rng, shape, negative=place.framework != "torch", zero=not writable
     )
-    flat = random_values(rng, size, dtype)
-    positions = offset + np.tensordot(np.array(strides, int), np.indices(shape), 1).astype(int)
+    flat, positions = fill(size, dtype), positions_of(shape, strides, offset)
     tensor, base = place.view(flat, shape, strides, offset)
     values = np.asarray(flat[positions])
     if place.framework == "torch" and not writable and rng.random() < 0.25:

@@ -1,0 +1,1 @@
+"""A random campaign against the whole library. Run it with ``python -m stress``."""

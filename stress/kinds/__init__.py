@@ -1,0 +1,15 @@
+"""The kinds of case: the module with the function of each name, and how often it is drawn."""
+
+KINDS = {
+    "matmul": ("products", 14),
+    "einsum": ("products", 12),
+    "tensordot": ("products", 2),
+    "planned": ("products", 3),
+    "cached": ("products", 24),
+    "elementwise": ("combinations", 7),
+    "overlap": ("overlaps", 8),
+    "descriptor": ("descriptors", 12),
+    "producer": ("producers", 4),
+    "subscripts": ("strings", 7),
+    "allocation": ("allocations", 0.3),
+}

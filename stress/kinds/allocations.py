@@ -1,0 +1,30 @@
+"""Calls whose result or scratch memory no machine has, made from tiny overlapping views."""
+
+from __future__ import annotations
+
+import numpy as np
+
+import layoutbridge as lb
+from stress.case import Case, refused
+from tests.places import fetch
+
+# Four axes of this extent make 2**48 elements, which is past what an address can reach.
+_EXTENT = 1 << 12
+
+
+def allocation(case: Case) -> None:
+    # JAX on a GPU waits ten seconds for memory before it gives up.
+    place = case.pick(case.places(writable=True))
+    flat = np.ones(4 * _EXTENT, case.pick(["float32", "float64"]))
+    if case.chance(0.5):
+        a, b = (place.view(flat, (_EXTENT, _EXTENT), (1, 1), 0)[0] for _ in "ab")
+        like = None if case.machine.is_gpu else case.pick(case.machine.places).framework
+        with refused(lb.OutOfMemoryError):
+            lb.einsum("ab,cd->abcd", a, b, like=like)
+    else:
+        x, out = place.view(flat, (_EXTENT,) * 4, (1,) * 4, 0)[0], place.put(flat[0])
+        with refused(lb.OutOfMemoryError):
+            lb.einsum("abcd,cdef,efab->", x, x, x, out=out)
+        assert fetch(out) == 1, "a call that ran out of memory wrote"
+    ones = place.put(flat[:5])
+    assert fetch(lb.matmul(ones, ones)) == 5, "the call after the failure is wrong"
