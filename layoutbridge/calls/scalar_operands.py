@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from layoutbridge.calls.options import Request, read_scalar
-from layoutbridge.dtypes import DType, named
+from layoutbridge.dtypes import BOOL, DType, named
 from layoutbridge.errors import DTypeError
 from layoutbridge.planning.problem import Factor
 from layoutbridge.planning.subscripts import (
@@ -44,10 +44,15 @@ def fold_scalars(
                 raise DTypeError(f"operand {number} is a {dtype} scalar, which is not supported.")
         else:
             types.append(next(t for t in (bool, int, float, complex) if isinstance(operand, t)))
-        alpha *= read_scalar(f"operand {number}", operand)[0]
+        if settings.factors[0] != Factor.ZERO:
+            alpha *= read_scalar(f"operand {number}", operand)[0]
     alpha, factor = read_scalar("alpha", alpha)
-    # A scalar must not hide that alpha itself does not fit the result.
-    factor = max(factor, settings.factors[0]) if factor != Factor.ZERO else factor
+    # A scalar must not hide that alpha itself does not fit the result. And unlike alpha=0, a
+    # zero operand leaves the others to be read, so that their NaNs appear.
+    if factor == Factor.ZERO != settings.factors[0] and not set(types) <= {bool, BOOL}:
+        factor = Factor.INTEGER
+    if factor != Factor.ZERO:
+        factor = max(factor, settings.factors[0])
     settings = settings._replace(factors=(factor, settings.factors[1]), scalar_types=tuple(types))
     kept = [i for i in range(len(operands)) if not scalar[i]]
     return (

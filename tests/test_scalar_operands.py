@@ -1,0 +1,22 @@
+"""A scalar among einsum's operands is an operand, though it travels with alpha."""
+
+import numpy as np
+import pytest
+
+import layoutbridge as lb
+
+
+@pytest.mark.parametrize("zero", [0, 0.0, np.float32(0), 0j])
+def test_a_zero_operand_does_not_hide_nan(zero):
+    x = np.float32([np.nan, np.inf, 2])
+    np.testing.assert_array_equal(np.isnan(lb.einsum(",i->i", zero, x)), [True, True, False])
+    assert np.isnan(lb.einsum("i,,i", x, zero, x))
+
+
+def test_alpha_of_zero_hides_a_nan_operand():
+    np.testing.assert_array_equal(lb.einsum(",i->i", np.nan, np.ones(2), alpha=0), [0, 0])
+
+
+def test_zero_operands_keep_exact_types():
+    for zero, x in ((0, np.int8([1, 2])), (False, np.ones(2, bool))):
+        np.testing.assert_array_equal(lb.einsum(",i->i", zero, x), zero * x, strict=True)
