@@ -10,7 +10,7 @@ import layoutbridge as lb
 from layoutbridge import dtypes
 from layoutbridge.testing.model import format_of
 from stress.case import Case
-from stress.kinds.products import allowing_copies, draw_placement
+from stress.kinds.products import draw_placement, relenting
 from tests.places import fetch
 from tests.products import draw_operands, draw_out, drawer, random_scalar, written
 
@@ -31,7 +31,7 @@ def elementwise(case: Case) -> None:
     scales = [random_scalar(rng, dtype) if case.chance(0.3) else 1 for _ in terms]
     out = draw_out(rng, places, shape, dtype, options)
     subscripts = f"{','.join(terms)}->{output}"
-    call = case.ordered(allowing_copies(lb.elementwise))
+    call = case.ordered(relenting(lb.elementwise))
     result = call(subscripts, *(x.tensor for x in operands), op=op, scales=scales, **options)
     got = fetch(written(result, out))
     assert (got.shape, got.dtype) == (shape, dtypes.to_numpy(dtype))

@@ -109,8 +109,8 @@ def draw_placement(case: Case, types: list[str]) -> dict[str, Any]:
     return options
 
 
-def allowing_copies(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Call again with copies if they were forbidden. A write by the refused call then shows."""
+def relenting(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Call again without an option that was refused. A write by the refused call then shows."""
 
     def call(*arguments: Any, **options: Any) -> Any:
         try:
@@ -118,7 +118,11 @@ def allowing_copies(function: Callable[..., Any]) -> Callable[..., Any]:
         except lb.CopyRequiredError:
             if options.pop("copy", None) is not False:
                 raise
-            return function(*arguments, **options)
+        except lb.BackendError as error:
+            # A backend may decline work, but may not fail at it.
+            if "Omit backend=" not in str(error) or not options.pop("backend", None):
+                raise
+        return call(*arguments, **options)
 
     return call
 
@@ -130,6 +134,6 @@ def _check(
     options = draw_placement(case, types)
     if case.chance(0.4 if case.compiles else 0.05):
         options["precision"] = case.pick(["tf32", "split"])
-    run = case.ordered(allowing_copies(run))
+    run = case.ordered(relenting(run))
     options |= {"fill": fill or case.values, "epilogue": False}
     check_product(case.rng, case.places(), types, subscripts, shapes, run, **options)
