@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from layoutbridge.dtypes import BFLOAT16
 from layoutbridge.errors import BackendError
+from layoutbridge.layout import PLAN_ALIGNMENT
 from layoutbridge.planning.cuda_device import LAUNCH_SECONDS, CudaDevice
 from layoutbridge.planning.draft import Draft, Job, input_obstacle, output_obstacle, staging_type
 from layoutbridge.planning.modes import Term, axes_of, group
@@ -40,7 +42,10 @@ def _stride_obstacle(steps: list[tuple[int, int]]) -> str | None:
 
 
 def _obstacle(draft: Draft, term: Term, modes: list[int]) -> str | None:
-    return _stride_obstacle([(term.strides.get(mode, 0), draft.extents[mode]) for mode in modes])
+    steps = [(term.strides.get(mode, 0), draft.extents[mode]) for mode in modes]
+    if term.buffer.dtype == BFLOAT16 and steps and min(steps)[0] > 1:
+        return "cuTENSOR needs an axis of stride 1 in bfloat16"
+    return _stride_obstacle(steps)
 
 
 def add_contraction(draft: Draft, job: Job, device: CudaDevice) -> None:
@@ -48,7 +53,8 @@ def add_contraction(draft: Draft, job: Job, device: CudaDevice) -> None:
         raise BackendError(f"cuTENSOR has no {job.work} product.")
     # All four tensors share one type.
     dtype, groups = job.work, group(job.a, job.b, job.out.strides)
-    if output_obstacle(job, [dtype]) and job.c is not None:
+    if job.c is not None:
+        # It would round a product to a half type before adding c.
         dtype = dtype.accumulator
     terms = []
     for term, other, own in ((job.a, job.b, groups.m), (job.b, job.a, groups.n)):
@@ -101,6 +107,8 @@ def add_reduction(draft: Draft, job: Job, device: CudaDevice) -> None:
     _require_readable((source, out), (*kept_axes, *summed_axes), 0)
     if source.dtype != out.dtype or source.dtype != job.work or source.conjugated:
         raise BackendError("cuTENSOR sums only within one type, and conjugates nothing.")
+    if min(source.alignment, out.alignment) < PLAN_ALIGNMENT:
+        raise BackendError("cuTENSOR's sums ignore the alignment that they are told of, and crash.")
     moving = volume(kept_axes) * volume(summed_axes) * source.unit / device.bandwidth
     scale = job.alpha.negated(job.a.negated ^ job.out.negated)
     draft.steps.append(
@@ -121,9 +129,8 @@ def add_elementwise(draft: Draft, step: Combine, device: CudaDevice) -> None:
     casts = {(x.dtype, out.dtype) for x in inputs} - {(out.dtype, out.dtype)}
     if casts - (_CASTS if len(inputs) == 1 else set()):
         raise BackendError(f"cuTENSOR cannot cast {inputs[0].dtype} to {out.dtype}.")
-    # Its maximum and minimum drop NaN, so they run only where that was asked for by name.
-    if step.activation or (step.op in ("max", "min") and draft.settings.backend != "cutensor"):
-        raise BackendError(f"cuTENSOR's {step.activation or step.op} does not propagate NaN.")
+    if step.activation:
+        raise BackendError(f"cuTENSOR is not used for {step.activation}.")
     order = sorted(
         range(len(inputs)), key=lambda i: all(a.strides[i] == a.strides[-1] for a in axes)
     )

@@ -116,7 +116,8 @@ class Draft:
                 strides[mode] = count
                 count *= self.extents[mode]
             count += -count % (unit * multiple)
-        return Term(self.reserve(name, dtype, count), strides, own=True)
+        spare = bool(padded) and padded[-1] * dtype.itemsize % PLAN_ALIGNMENT == 0
+        return Term(self.reserve(name, dtype, count)._replace(padded=spare), strides, own=True)
 
     def fill(self, out: Term, value: int) -> None:
         self.model.add_fill(

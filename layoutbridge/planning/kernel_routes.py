@@ -10,6 +10,7 @@ from layoutbridge.dtypes import FLOAT32
 from layoutbridge.planning.cuda_device import CudaDevice
 from layoutbridge.planning.direct import add_direct, kernel_type
 from layoutbridge.planning.draft import Draft, Job, Route
+from layoutbridge.planning.held import add_held
 from layoutbridge.planning.modes import group
 from layoutbridge.planning.split import add_split
 from layoutbridge.planning.steps import Product
@@ -22,6 +23,7 @@ def kernel_routes(draft: Draft, job: Job, device: CudaDevice) -> Iterator[Route]
     yield partial(through_kernel, job=job, device=device, kernel=add_direct)
     if job.work.kind != "c":
         yield partial(through_kernel, job=job, device=device, kernel=add_tiled)
+        yield partial(through_kernel, job=job, device=device, kernel=add_held)
     if draft.settings.precision == "split" and job.work.component == FLOAT32:
         yield partial(add_split, job=job, device=device)
 

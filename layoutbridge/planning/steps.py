@@ -14,7 +14,8 @@ class Buffer(NamedTuple):
     """Where a step reads or writes: ``offset`` bytes past the address in ``slot``.
 
     ``unit`` is the bytes in one step of a stride. A ``conjugated`` buffer holds the conjugates
-    of the values that are read from it or written to it.
+    of the values that are read from it or written to it. Each row of a ``padded`` one has
+    spare room up to a multiple of 16 bytes.
     """
 
     name: str
@@ -25,6 +26,7 @@ class Buffer(NamedTuple):
     offset: int = 0
     conjugated: bool = False
     byte_swapped: bool = False
+    padded: bool = False
 
     @property
     def irregularity(self) -> str | None:

@@ -65,6 +65,7 @@ def add_tiled_combine(draft: Draft, step: Combine, device: CudaDevice) -> None:
             *(buffers[:-1], buffers[-1], (*down, *axes[split:]), step.scales),
             step.work,
             step.op,
+            step.activation,
             across=len(axes) - split,
             tile=(rows, columns),
             turned=turned,

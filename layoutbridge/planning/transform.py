@@ -39,7 +39,7 @@ def forwards(buffers: tuple[Buffer, ...], axes: Axes) -> tuple[tuple[Buffer, ...
 
 def add_transforms(draft: Draft, step: Combine, device: CudaDevice) -> None:
     source, out = step.inputs[0], step.out
-    if len(step.inputs) > 1 or source.dtype.is_exact or out.dtype.is_exact:
+    if len(step.inputs) > 1 or step.activation or any(x.dtype.is_exact for x in step.buffers):
         raise BackendError("cuBLAS only copies one floating-point tensor.")
     pair = {source.dtype.component, out.dtype.component}
     if len(pair) > 1 and (FLOAT32 not in pair or FLOAT64 in pair):

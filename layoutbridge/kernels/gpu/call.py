@@ -1,7 +1,7 @@
 """A kernel's arguments as data, and their compilation for a named GPU.
 
-A kernel is specialised on types, on which integers are 0, 1 or a multiple of the vector width,
-and on tile sizes. It is never specialised on an extent, so few shapes need a new compilation.
+A kernel is specialised on types, on which integers are 0 or 1, on which tensors allow vector
+loads, and on tile sizes. It is never specialised on an extent, so few shapes need a new one.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from layoutbridge.dtypes import DType
-from layoutbridge.planning.steps import Axes, Axis, Buffer, Scale, reach, volume
+from layoutbridge.planning.steps import Axes, Axis, Buffer, Contract, Scale, reach, volume
 
 _NARROW_LIMIT = 2**31 - 2**20
 _VECTOR_BYTES = 16
@@ -26,8 +26,8 @@ class Integer(NamedTuple):
     """An integer passed at launch, known to the compiler only as a multiple of ``multiple``."""
 
     value: int
-    multiple: int
     wide: bool
+    multiple: int = 1
 
 
 class Scalar(NamedTuple):
@@ -46,6 +46,8 @@ class KernelCall(NamedTuple):
     programs: int
     warps: int = 4
     stages: int = 1
+    # The argument, if any, whose buffers are all scratch memory on a vector boundary.
+    aligned: int | None = None
 
 
 def type_code(dtype: DType) -> str:
@@ -73,8 +75,7 @@ class Indexing:
     """Turns the loops of one step into arguments. Strides count real parts, not elements."""
 
     def __init__(self, buffers: Sequence[Buffer], axes: Axes, counts: Iterable[int]) -> None:
-        self._buffers = buffers
-        self._vector = _VECTOR_BYTES // min(buffer.dtype.itemsize for buffer in buffers)
+        self._buffers, self._axes = buffers, axes
         spans = (self._parts(i, reach(axes, i)) for i in range(len(buffers)))
         self.wide = max(*spans, *counts) >= _NARROW_LIMIT
 
@@ -83,26 +84,34 @@ class Indexing:
         return stride * buffer.unit // buffer.dtype.component.itemsize
 
     def integer(self, value: int) -> Integer | int:
-        if value in (0, 1):
-            return value
-        return Integer(value, self._vector if value % self._vector == 0 else 1, self.wide)
+        return value if value in (0, 1) else Integer(value, self.wide)
 
-    def count(self, value: int) -> Integer:
-        """An integer that no specialisation depends on."""
-        return Integer(value, 1, self.wide)
-
-    def group(self, axes: Axes, scalar: bool = False) -> tuple[Any, ...]:
-        """``(volume, extents, strides of each buffer...)``, with the fastest axis first.
-
-        A ``scalar`` group is indexed one element at a time, so its extents are of no interest.
-        """
-        extent = self.count if scalar and axes else self.integer
+    def group(self, axes: Axes) -> tuple[Any, ...]:
+        """``(volume, extents, strides of each buffer...)``, with the fastest axis first."""
         axes = axes[::-1] or (Axis(1, (0,) * len(self._buffers)),)
         strides = (
             tuple(self.integer(self._parts(i, axis.strides[i])) for axis in axes)
             for i in range(len(self._buffers))
         )
-        return extent(volume(axes)), tuple(extent(axis.extent) for axis in axes), *strides
+        return self.integer(volume(axes)), tuple(self.integer(a.extent) for a in axes), *strides
+
+    def vector(self, position: int, along: Axes, side: int) -> int:
+        """How many elements of a buffer one instruction may move, in a tile's run of ``side``."""
+        buffer = self._buffers[position]
+        width = _VECTOR_BYTES // buffer.dtype.itemsize
+        if not along or buffer.dtype.kind == "c" or buffer.alignment < _VECTOR_BYTES:
+            return 1
+        extent, strides = along[-1]
+        whole = extent % width == 0 or (buffer.padded and len(along) == 1)
+        others = (axis.strides[position] for axis in self._axes if axis != along[-1])
+        fits = whole and strides[position] == 1 and not any(stride % width for stride in others)
+        return min(width, side) if fits else 1
+
+    def result_vector(self, step: Contract, along: Axes, side: int) -> int:
+        """The same for a product's ``out`` and ``c``, which are written up to their edge only."""
+        p = step.product
+        aligned = p.c is None or p.c.alignment == _VECTOR_BYTES
+        return self.vector(2, along, side) if aligned and not p.out.padded else 1
 
 
 def leaves(
@@ -142,7 +151,7 @@ class Variant(NamedTuple):
 def variant_of(call: KernelCall) -> Variant:
     constants, multiples = [], []
     for path, leaf in leaves(call.arguments):
-        if isinstance(leaf, Buffer) and leaf.alignment == _VECTOR_BYTES:
+        if isinstance(leaf, Buffer) and path[0] == call.aligned:
             multiples.append((path, _VECTOR_BYTES))
         elif isinstance(leaf, Integer) and leaf.multiple > 1:
             multiples.append((path, leaf.multiple))
@@ -163,5 +172,5 @@ def compile_variant(variant: Variant, capability: tuple[int, int]) -> Any:
         {path: [["tt.divisibility", multiple]] for path, multiple in variant.multiples},
     )
     target = GPUTarget("cuda", capability[0] * 10 + capability[1], 32)
-    options = {"num_warps": variant.warps, "num_stages": variant.stages}
+    options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": True}
     return triton.compile(source, target=target, options=options)

@@ -5,16 +5,24 @@ import triton.language as tl
 
 from layoutbridge.kernels.gpu.call import Indexing, KernelCall, scale_arguments, triton_type
 from layoutbridge.kernels.gpu.elements import (
+    gather,
     kind_of,
-    load,
     multiply,
     offsets,
     program,
     scaled,
     store,
+    vectors,
 )
-from layoutbridge.planning.steps import volume
+from layoutbridge.planning.steps import GELU_CUBIC, GELU_SLOPE, volume
 from layoutbridge.planning.tiling import TiledCombine
+
+_GELU_SLOPE, _GELU_CUBIC = tl.constexpr(GELU_SLOPE), tl.constexpr(GELU_CUBIC)
+
+
+@triton.jit
+def round_up(count: tl.tensor, MULTIPLE: tl.constexpr) -> tl.tensor:
+    return (count + MULTIPLE - 1) // MULTIPLE * MULTIPLE
 
 
 @triton.jit
@@ -24,10 +32,11 @@ def combine(
     down: tl.tuple,
     across: tl.tuple,
     KINDS: tl.tuple,
-    TURNED: tl.tuple,
+    WAYS: tl.tuple,
     WORK: tl.constexpr,
     IS_COMPLEX: tl.constexpr,
     OP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     WIDE: tl.constexpr,
@@ -36,17 +45,12 @@ def combine(
     tiles_across = (across[0] + COLUMNS - 1) // COLUMNS
     rows = tile // tiles_across * ROWS + tl.arange(0, ROWS)
     columns = tile % tiles_across * COLUMNS + tl.arange(0, COLUMNS)
-    in_rows, in_columns = rows < down[0], columns < across[0]
-    mask = in_rows[:, None] & in_columns[None, :]
     for i in tl.static_range(len(scales)):
+        # A padded buffer has room for whole vectors, so its edge is rounded up to one.
+        in_rows = rows < (down[0] if WAYS[i][0] else round_up(down[0], WAYS[i][1]))
+        in_columns = columns < (round_up(across[0], WAYS[i][1]) if WAYS[i][0] else across[0])
         y, x = offsets(rows, down, i), offsets(columns, across, i)
-        if TURNED[i]:
-            # Threads run along a tile's last axis, so load it the way that it lies.
-            turned_mask = in_columns[:, None] & in_rows[None, :]
-            v, vi = load(tensors[i] + x[:, None] + y[None, :], turned_mask, KINDS[i], WORK)
-            v, vi = tl.trans(v), tl.trans(vi)
-        else:
-            v, vi = load(tensors[i] + y[:, None] + x[None, :], mask, KINDS[i], WORK)
+        v, vi = gather(tensors[i], y, in_rows, x, in_columns, KINDS[i], WORK, WAYS[i])
         v, vi = scaled(v, vi, scales[i], IS_COMPLEX)
         if i == 0:
             real, imaginary = v, vi
@@ -58,8 +62,16 @@ def combine(
             real = tl.maximum(real, v, tl.PropagateNan.ALL)
         else:
             real = tl.minimum(real, v, tl.PropagateNan.ALL)
+    if ACTIVATION == "relu":
+        real = tl.maximum(real, tl.zeros_like(real), tl.PropagateNan.ALL)
+    elif ACTIVATION == "gelu":
+        # (1 + tanh(z)) / 2 is the logistic function of 2z.
+        slope, cubic = tl.full((), _GELU_SLOPE, WORK), tl.full((), _GELU_CUBIC, WORK)
+        real = real / (1 + tl.exp(-2 * slope * (real + cubic * real * real * real)))
     OUT: tl.constexpr = len(scales)
-    at = tensors[OUT] + offsets(rows, down, OUT)[:, None] + offsets(columns, across, OUT)[None, :]
+    y, x = offsets(rows, down, OUT)[:, None], offsets(columns, across, OUT)[None, :]
+    in_rows, in_columns = rows < down[0], columns < round_up(across[0], WAYS[OUT][1])
+    at, mask = vectors(tensors[OUT], y, in_rows[:, None], x, in_columns[None, :], WAYS[OUT][1])
     store(at, mask, real, imaginary, KINDS[OUT])
 
 
@@ -68,16 +80,23 @@ def call_of(step: TiledCombine) -> KernelCall:
     down, across = step.axes[:split], step.axes[split:]
     rows, columns = step.tile
     indexing = Indexing(step.buffers, step.axes, [volume(down), volume(across)])
+    ways = tuple(
+        (False, indexing.vector(i, down, rows))
+        if turned
+        else (True, indexing.vector(i, across, columns))
+        for i, turned in enumerate((*step.turned, False))
+    )
     arguments = (
         step.buffers,
         tuple(scale_arguments(scale, step.work) for scale in step.scales),
         indexing.group(down),
         indexing.group(across),
         tuple(map(kind_of, step.buffers)),
-        step.turned,
+        ways,
         triton_type(step.work),
         step.work.kind == "c",
         step.op,
+        step.activation or "",
         rows,
         columns,
         indexing.wide,

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from layoutbridge.kernels.gpu.call import KernelCall, triton_type
-from layoutbridge.kernels.gpu.elements import load, multiply, offsets, program
+from layoutbridge.kernels.gpu.elements import gather, multiply, offsets, program
 from layoutbridge.kernels.gpu.products import finish, leading_arguments
 from layoutbridge.planning.direct import Direct
 from layoutbridge.planning.steps import volume
@@ -23,7 +23,7 @@ def direct(
     SUMMING: tl.constexpr,
     RESULTS: tl.constexpr,
     DEPTH: tl.constexpr,
-    K_AXIS: tl.constexpr,
+    WAYS: tl.tuple,
     WIDE: tl.constexpr,
 ) -> None:
     tile = program(WIDE)
@@ -31,32 +31,46 @@ def direct(
     share = tile // tiles
     results = tile % tiles * RESULTS + tl.arange(0, RESULTS)
     wanted = results < kept[0]
-    # Threads run along the last axis, which is k if K_AXIS is 1.
-    a = tensors[0] + tl.expand_dims(offsets(results, kept, 0), K_AXIS)
-    b = tensors[1] + tl.expand_dims(offsets(results, kept, 1), K_AXIS)
-    real = tl.zeros((RESULTS, DEPTH) if K_AXIS else (DEPTH, RESULTS), WORK)
+    lines_of_a, lines_of_b = offsets(results, kept, 0), offsets(results, kept, 1)
+    real = tl.zeros((RESULTS, DEPTH), WORK)
     imaginary = real
     start = share * shares[0]
     for first in range(start, tl.minimum(start + shares[0], k[0]), DEPTH):
         terms = first + tl.arange(0, DEPTH)
-        mask = tl.expand_dims(wanted, K_AXIS)
-        if DEPTH > 1:
-            mask &= tl.expand_dims(terms < k[0], 1 - K_AXIS)
-        x, xi = load(a + tl.expand_dims(offsets(terms, k, 0), 1 - K_AXIS), mask, KINDS[0], WORK)
+        present = terms < k[0]
+        x, xi = gather(
+            tensors[0], lines_of_a, wanted, offsets(terms, k, 0), present, KINDS[0], WORK, WAYS[0]
+        )
         if not SUMMING:
-            y, yi = load(b + tl.expand_dims(offsets(terms, k, 1), 1 - K_AXIS), mask, KINDS[1], WORK)
+            y, yi = gather(
+                tensors[1],
+                lines_of_b,
+                wanted,
+                offsets(terms, k, 1),
+                present,
+                KINDS[1],
+                WORK,
+                WAYS[1],
+            )
             x, xi = multiply(x, xi, y, yi, IS_COMPLEX)
         real += x
         if IS_COMPLEX:
             imaginary += xi
-    real, imaginary = tl.sum(real, K_AXIS), tl.sum(imaginary, K_AXIS)
-    at = share * shares[1] + offsets(results, kept, 2)
-    finish(tensors, scales, KINDS, at, wanted, real, imaginary, IS_COMPLEX)
+    real, imaginary = tl.sum(real, 1)[None, :], tl.sum(imaginary, 1)[None, :]
+    at = offsets(results, kept, 2)[None, :]
+    down = tl.full((1, 1), 0, at.dtype) + share * shares[1]
+    finish(tensors, scales, KINDS, down, True, at, wanted[None, :], real, imaginary, IS_COMPLEX, 1)
 
 
 def call_of(step: Direct) -> KernelCall:
     p, lanes = step.product, step.lanes
     indexing, leading = leading_arguments(step, step.shares)
+    # With one thread for each result, vectors would differ between a and b and cost shuffles.
+    run = (
+        (p.k, lanes.depth)
+        if lanes.along_k
+        else (step.kept, lanes.results if lanes.depth > 1 else 1)
+    )
     arguments = (
         *leading,
         indexing.group(step.kept),
@@ -66,7 +80,7 @@ def call_of(step: Direct) -> KernelCall:
         step.summing,
         lanes.results,
         lanes.depth,
-        int(lanes.along_k),
+        tuple((lanes.along_k, indexing.vector(i, *run)) for i in (0, 1)),
         indexing.wide,
     )
     programs = -(-volume(step.kept) // lanes.results) * step.shares.number

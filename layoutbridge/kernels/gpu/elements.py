@@ -29,11 +29,66 @@ def offsets(index: tl.tensor, group: tl.tuple, TENSOR: tl.constexpr) -> tl.tenso
     """Where the ``index``-th element of a group of axes lies in one tensor."""
     extents = group[1]
     strides = group[2 + TENSOR]
+    # Unsigned division takes half the instructions.
+    SIGNED: tl.constexpr = (index * 1).dtype
+    UNSIGNED: tl.constexpr = tl.uint64 if tl.int64 == SIGNED else tl.uint32
     total = index * 0
     for i in tl.static_range(len(extents) - 1):
-        total += (index % extents[i]) * strides[i]
-        index = index // extents[i]
+        above = (index.to(UNSIGNED) // extents[i].to(UNSIGNED)).to(SIGNED)
+        total += (index - above * extents[i]) * strides[i]
+        index = above
     return total + index * strides[len(extents) - 1]
+
+
+@triton.jit
+def vectors(
+    base: tl.tensor,
+    down: tl.tensor,
+    in_down: tl.tensor,
+    across: tl.tensor,
+    in_across: tl.tensor,
+    VECTOR: tl.constexpr,
+) -> tl.tuple:
+    """The addresses and mask of a tile whose threads run across, ``VECTOR`` elements at a time.
+
+    The compiler cannot see through ``offsets``, so it is told what the planner knows.
+    """
+    at = (base + down) + across
+    mask = in_down & in_across
+    if VECTOR > 1:
+        BYTES: tl.constexpr = VECTOR * base.dtype.element_ty.primitive_bitwidth // 8
+        at = tl.multiple_of(tl.max_contiguous(at, (1, VECTOR)), (1, BYTES))
+        mask = tl.max_constancy(mask, (1, VECTOR))
+    elif across.shape[1] > 1:
+        # With no alignment to go with it, this only makes neighbouring threads run across.
+        at = tl.multiple_of(tl.max_contiguous(at, (1, 2)), (1, 1))
+    return at, mask
+
+
+@triton.jit
+def gather(
+    base: tl.tensor,
+    rows: tl.tensor,
+    in_rows: tl.tensor,
+    columns: tl.tensor,
+    in_columns: tl.tensor,
+    KIND: tl.constexpr,
+    DTYPE: tl.constexpr,
+    WAY: tl.tuple,
+) -> tl.tuple:
+    """Load a tile the way that it lies: ``WAY`` is whether along rows, and the vector width."""
+    if WAY[0]:
+        at, mask = vectors(
+            base, rows[:, None], in_rows[:, None], columns[None, :], in_columns[None, :], WAY[1]
+        )
+        real, imaginary = load(at, mask, KIND, DTYPE)
+    else:
+        at, mask = vectors(
+            base, columns[:, None], in_columns[:, None], rows[None, :], in_rows[None, :], WAY[1]
+        )
+        real, imaginary = load(at, mask, KIND, DTYPE)
+        real, imaginary = tl.trans(real), tl.trans(imaginary)
+    return real, imaginary
 
 
 @triton.jit

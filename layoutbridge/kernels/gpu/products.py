@@ -5,10 +5,11 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from layoutbridge.kernels.gpu.call import Indexing, scale_arguments
-from layoutbridge.kernels.gpu.elements import kind_of, load, scaled, store
+from layoutbridge.kernels.gpu.call import Indexing, Integer, scale_arguments
+from layoutbridge.kernels.gpu.elements import kind_of, load, scaled, store, vectors
 from layoutbridge.planning.direct import Shares
-from layoutbridge.planning.steps import Contract, volume
+from layoutbridge.planning.steps import Axes, Contract, volume
+from layoutbridge.planning.tiled import along_k, out_along_m
 
 
 def leading_arguments(step: Contract, shares: Shares) -> tuple[Indexing, tuple[Any, ...]]:
@@ -17,8 +18,7 @@ def leading_arguments(step: Contract, shares: Shares) -> tuple[Indexing, tuple[A
     counts = p.elements(2) * shares.number * 2, volume(p.k) + shares.length
     indexing = Indexing(p[:3], p.axes, counts)
     scales = scale_arguments(p.alpha, p.work), scale_arguments(p.beta, p.work)
-    # Every length is a multiple of 16, so saying so adds no variant.
-    length = indexing.count(shares.length)._replace(multiple=16)
+    length = Integer(shares.length, indexing.wide)
     stride = indexing.integer(shares.stride * (2 if p.out.dtype.kind == "c" else 1))
     return indexing, (step.buffers, scales, tuple(map(kind_of, step.buffers)), (length, stride))
 
@@ -28,19 +28,24 @@ def finish(
     tensors: tl.tuple,
     scales: tl.tuple,
     KINDS: tl.tuple,
-    at: tl.tensor,
-    mask: tl.tensor,
+    down: tl.tensor,
+    in_down: tl.tensor,
+    across: tl.tensor,
+    in_across: tl.tensor,
     real: tl.tensor,
     imaginary: tl.tensor,
     IS_COMPLEX: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> None:
-    """Write ``alpha * sum + beta * c``, rounding once."""
+    """Write ``alpha * sum + beta * c``, rounding once. Positions are as ``vectors`` takes them."""
     real, imaginary = scaled(real, imaginary, scales[0], IS_COMPLEX)
     if len(tensors) == 4:
-        c, ci = load(tensors[3] + at, mask, KINDS[3], real.dtype)
+        at, mask = vectors(tensors[3], down, in_down, across, in_across, VECTOR)
+        c, ci = load(at, mask, KINDS[3], real.dtype)
         c, ci = scaled(c, ci, scales[1], IS_COMPLEX)
         real, imaginary = real + c, imaginary + ci
-    store(tensors[2] + at, mask, real, imaginary, KINDS[2])
+    at, mask = vectors(tensors[2], down, in_down, across, in_across, VECTOR)
+    store(at, mask, real, imaginary, KINDS[2])
 
 
 @triton.jit
@@ -53,12 +58,29 @@ def finish_tile(
     columns: tl.tensor,
     in_columns: tl.tensor,
     total: tl.tensor,
-    OUT_ALONG_M: tl.constexpr,
+    WAY: tl.tuple,
 ) -> None:
-    """Finish a real tile, given the offsets of its rows and columns, the way that ``out`` lies."""
-    if OUT_ALONG_M:
-        mask, total = in_columns[:, None] & in_rows[None, :], tl.trans(total)
-        finish(tensors, scales, KINDS, columns[:, None] + rows[None, :], mask, total, total, False)
+    """Finish a real tile the way that ``out`` lies. ``WAY`` is as ``gather`` takes it."""
+    if WAY[0]:
+        down, in_down, across, in_across = rows, in_rows, columns, in_columns
     else:
-        mask = in_rows[:, None] & in_columns[None, :]
-        finish(tensors, scales, KINDS, rows[:, None] + columns[None, :], mask, total, total, False)
+        down, in_down, across, in_across = columns, in_columns, rows, in_rows
+        total = tl.trans(total)
+    finish(
+        tensors, scales, KINDS, down[:, None], in_down[:, None], across[None, :],
+        in_across[None, :], total, total, False, WAY[1],
+    )  # fmt: skip
+
+
+def ways_of(
+    step: Contract, indexing: Indexing, m: Axes, run: Axes, sides: tuple[int, int, int, int]
+) -> tuple[tuple[bool, int], ...]:
+    """How tiles of a, b and out lie. ``sides`` are a tile's along m, ``run``, n and k."""
+    p, (rows, side, columns, depth) = step.product, sides
+    a_by_k, b_by_k, out_by_m = along_k(p, 0), along_k(p, 1), out_along_m(p)
+    out_rows = (run, side) if run else (m, rows)
+    return (
+        (a_by_k, indexing.vector(0, *((p.k, depth) if a_by_k else (m, rows)))),
+        (not b_by_k, indexing.vector(1, *((p.k, depth) if b_by_k else (p.n, columns)))),
+        (not out_by_m, indexing.result_vector(step, *(out_rows if out_by_m else (p.n, columns)))),
+    )

@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 
 from layoutbridge.kernels.gpu.call import Indexing, KernelCall
-from layoutbridge.kernels.gpu.elements import kind_of, offsets, program
-from layoutbridge.kernels.gpu.tiled import gather
+from layoutbridge.kernels.gpu.elements import gather, kind_of, offsets, program, vectors
 from layoutbridge.planning.split import K_MULTIPLE, Split, runs_along_k
 from layoutbridge.planning.steps import volume
 
@@ -31,7 +30,7 @@ def split(
     lines: tl.tuple,
     k: tl.tuple,
     KIND: tl.constexpr,
-    ALONG_K: tl.constexpr,
+    WAY: tl.tuple,
     LINES: tl.constexpr,
     DEPTH: tl.constexpr,
     WIDE: tl.constexpr,
@@ -41,8 +40,8 @@ def split(
     rows = tile // across * LINES + tl.arange(0, LINES)
     terms = tile % across * DEPTH + tl.arange(0, DEPTH)
     wanted = rows < lines[0]
-    starts = tensors[0] + offsets(rows, lines, 0)
-    x = gather(starts, wanted, offsets(terms, k, 0), terms < k[0], KIND, tl.float32, ALONG_K, True)
+    starts, steps = offsets(rows, lines, 0), offsets(terms, k, 0)
+    x, _ = gather(tensors[0], starts, wanted, steps, terms < k[0], KIND, tl.float32, WAY)
     peaks = tensors[1] + rows
     if len(tensors) == 2:
         # As integers, magnitudes keep their order, and infinity and NaN come last.
@@ -54,9 +53,11 @@ def split(
         x *= power_of_two(TOP_EXPONENT - tl.maximum(exponent, LEAST_EXPONENT))[:, None]
         leading = x.to(tl.float16)
         trailing = ((x - leading.to(tl.float32)) * TRAILING_SCALE).to(tl.float16)
-        at = tensors[2] + (rows * (2 * across * DEPTH))[:, None] + terms[None, :]
-        tl.store(at, leading, wanted[:, None])
-        tl.store(at + across * DEPTH, trailing, wanted[:, None])
+        down = (rows * (2 * across * DEPTH))[:, None]
+        for piece in tl.static_range(2):
+            plane = tensors[2] + piece * across * DEPTH
+            at, mask = vectors(plane, down, wanted[:, None], terms[None, :], terms[None, :] >= 0, 8)
+            tl.store(at, trailing if piece else leading, mask)
         small = (tl.abs(x) < _SMALLEST) & nonzero
         loss = tl.sum(tl.where(small, _SMALLEST / tl.abs(x), 0.0), 1)
         marked = (loss > _TOLERATED) | (exponent == 255)
@@ -66,12 +67,13 @@ def split(
 def call_of(step: Split) -> KernelCall:
     lines, depth = volume(step.lines), -(-volume(step.k) // K_MULTIPLE)
     indexing = Indexing([step.source], (*step.lines, *step.k), [2 * lines * depth * K_MULTIPLE])
+    by_k = runs_along_k(step)
     arguments = (
         step.buffers,
         indexing.group(step.lines),
         indexing.group(step.k),
         kind_of(step.source),
-        runs_along_k(step),
+        (by_k, indexing.vector(0, step.k if by_k else step.lines, _LINES)),
         _LINES,
         K_MULTIPLE,
         indexing.wide,

@@ -3,18 +3,17 @@
 import triton
 import triton.language as tl
 
-from layoutbridge.kernels.gpu.call import Indexing, KernelCall, scale_arguments
-from layoutbridge.kernels.gpu.elements import kind_of, offsets, program
-from layoutbridge.kernels.gpu.products import finish_tile
+from layoutbridge.kernels.gpu.call import Indexing, Integer, KernelCall, scale_arguments
+from layoutbridge.kernels.gpu.elements import gather, kind_of, offsets, program
+from layoutbridge.kernels.gpu.products import finish_tile, ways_of
 from layoutbridge.kernels.gpu.split import (
     LEAST_EXPONENT,
     TOP_EXPONENT,
     TRAILING_SCALE,
     power_of_two,
 )
-from layoutbridge.kernels.gpu.tiled import gather, locate
+from layoutbridge.kernels.gpu.tiled import locate
 from layoutbridge.planning.split import K_MULTIPLE, SplitProduct
-from layoutbridge.planning.tiled import along_k, out_along_m
 
 _PLAIN_DEPTH = tl.constexpr(16)
 
@@ -30,9 +29,7 @@ def split_product(
     m: tl.tuple,
     n: tl.tuple,
     k: tl.tuple,
-    A_ALONG_K: tl.constexpr,
-    B_ALONG_K: tl.constexpr,
-    OUT_ALONG_M: tl.constexpr,
+    WAYS: tl.tuple,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -64,21 +61,17 @@ def split_product(
         # One factor alone could leave float32's range where the result does not.
         total = total * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1))
     else:
-        a = tensors[0] + offsets(matrix, batch, 0) + offsets(rows, m, 0)
-        b = tensors[1] + offsets(matrix, batch, 1) + offsets(columns, n, 1)
+        a, b = tensors[0] + offsets(matrix, batch, 0), tensors[1] + offsets(matrix, batch, 1)
+        a_rows, b_columns = offsets(rows, m, 0), offsets(columns, n, 1)
         for start in range(0, k[0], _PLAIN_DEPTH):
             terms = start + tl.arange(0, _PLAIN_DEPTH)
-            present = terms < k[0]
-            u = gather(
-                a, in_rows, offsets(terms, k, 0), present, KINDS[0], tl.float32, A_ALONG_K, True
-            )
-            v = gather(
-                b, in_columns, offsets(terms, k, 1), present, KINDS[1], tl.float32, B_ALONG_K, False
-            )
+            a_steps, b_steps, present = offsets(terms, k, 0), offsets(terms, k, 1), terms < k[0]
+            u, _ = gather(a, a_rows, in_rows, a_steps, present, KINDS[0], tl.float32, WAYS[0])
+            v, _ = gather(b, b_steps, present, b_columns, in_columns, KINDS[1], tl.float32, WAYS[1])
             total = tl.dot(u, v, total, input_precision="ieee")
     at = offsets(matrix, batch, 2) + offsets(rows, m, 2)
     finish_tile(
-        tensors, scales, KINDS, at, in_rows, offsets(columns, n, 2), in_columns, total, OUT_ALONG_M
+        tensors, scales, KINDS, at, in_rows, offsets(columns, n, 2), in_columns, total, WAYS[2]
     )
 
 
@@ -93,16 +86,13 @@ def call_of(step: SplitProduct) -> KernelCall:
         step.prepared,
         (scale_arguments(p.alpha, p.work), scale_arguments(p.beta, p.work)),
         tuple(map(kind_of, tensors)),
-        indexing.count(depth)._replace(multiple=K_MULTIPLE),
-        indexing.group(p.batch, scalar=True),
-        *map(indexing.group, (p.m, p.n, p.k)),
-        along_k(p, 0),
-        along_k(p, 1),
-        out_along_m(p),
+        Integer(depth, indexing.wide, K_MULTIPLE),
+        *map(indexing.group, (p.batch, p.m, p.n, p.k)),
+        ways_of(step, indexing, p.m, (), (tile.rows, 1, tile.columns, _PLAIN_DEPTH.value)),
         tile.rows,
         tile.columns,
         tile.depth,
         indexing.wide,
     )
     programs = count * -(-m // tile.rows) * -(-n // tile.columns)
-    return KernelCall(split_product, arguments, programs, tile.warps, tile.stages)
+    return KernelCall(split_product, arguments, programs, tile.warps, tile.stages, aligned=1)

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 
 from layoutbridge.kernels.gpu.call import KernelCall, triton_type
-from layoutbridge.kernels.gpu.elements import load, offsets, program
-from layoutbridge.kernels.gpu.products import finish_tile, leading_arguments
+from layoutbridge.kernels.gpu.elements import gather, offsets, program
+from layoutbridge.kernels.gpu.products import finish_tile, leading_arguments, ways_of
 from layoutbridge.planning.steps import volume
-from layoutbridge.planning.tiled import Tiled, along_k, out_along_m
+from layoutbridge.planning.tiled import Tiled
 
 _BAND = tl.constexpr(8)
 
@@ -20,31 +20,6 @@ def locate(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
     height = tl.minimum(down - top, _BAND)
     within = within % (_BAND * across)
     return tile // (down * across), top + within % height, within // height
-
-
-@triton.jit
-def gather(
-    lines: tl.tensor,
-    wanted: tl.tensor,
-    steps: tl.tensor,
-    present: tl.tensor,
-    KIND: tl.constexpr,
-    DTYPE: tl.constexpr,
-    ALONG_K: tl.constexpr,
-    K_LAST: tl.constexpr,
-) -> tl.tensor:
-    """Load a tile the way that it lies in memory, and turn it the way that it is needed."""
-    if ALONG_K:
-        x, _ = load(
-            lines[:, None] + steps[None, :], wanted[:, None] & present[None, :], KIND, DTYPE
-        )
-    else:
-        x, _ = load(
-            lines[None, :] + steps[:, None], wanted[None, :] & present[:, None], KIND, DTYPE
-        )
-    if ALONG_K != K_LAST:
-        x = tl.trans(x)
-    return x
 
 
 @triton.jit
@@ -62,9 +37,7 @@ def tiled(
     SUM: tl.constexpr,
     WORK: tl.constexpr,
     PRECISION: tl.constexpr,
-    A_ALONG_K: tl.constexpr,
-    B_ALONG_K: tl.constexpr,
-    OUT_ALONG_M: tl.constexpr,
+    WAYS: tl.tuple,
     ROWS: tl.constexpr,
     RUN: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -81,22 +54,20 @@ def tiled(
     rows, sides = top + lanes % ROWS, side + lanes // ROWS
     columns = column * COLUMNS + tl.arange(0, COLUMNS)
     in_rows, in_columns = (rows < m[0]) & (sides < run[0]), columns < n[0]
-    a = tensors[0] + offsets(matrix, batch, 0) + offsets(rows, m, 0) + offsets(sides, run, 0)
-    b = tensors[1] + offsets(matrix, batch, 1) + offsets(columns, n, 1)
+    a, b = tensors[0] + offsets(matrix, batch, 0), tensors[1] + offsets(matrix, batch, 1)
+    a_rows, b_columns = offsets(rows, m, 0) + offsets(sides, run, 0), offsets(columns, n, 1)
     total = tl.zeros((RUN * ROWS, COLUMNS), SUM)
     start = share * shares[0]
     for first in range(start, tl.minimum(start + shares[0], k[0]), DEPTH):
+        terms = first + tl.arange(0, DEPTH)
+        present = terms < k[0]
+        x, _ = gather(a, a_rows, in_rows, offsets(terms, k, 0), present, KINDS[0], DTYPE, WAYS[0])
+        y, _ = gather(
+            b, offsets(terms, k, 1), present, b_columns, in_columns, KINDS[1], DTYPE, WAYS[1]
+        )
         if DEPTH == 1:
-            x, _ = load(a[:, None] + offsets(first, k, 0), in_rows[:, None], KINDS[0], DTYPE)
-            y, _ = load(b[None, :] + offsets(first, k, 1), in_columns[None, :], KINDS[1], DTYPE)
             total += x * y
         else:
-            terms = first + tl.arange(0, DEPTH)
-            present = terms < k[0]
-            x = gather(a, in_rows, offsets(terms, k, 0), present, KINDS[0], DTYPE, A_ALONG_K, True)
-            y = gather(
-                b, in_columns, offsets(terms, k, 1), present, KINDS[1], DTYPE, B_ALONG_K, False
-            )
             total = tl.dot(x, y, total, input_precision=PRECISION, out_dtype=SUM)
     total = total.to(WORK)
     if RUN > 1:
@@ -109,7 +80,7 @@ def tiled(
         share * shares[1] + offsets(matrix, batch, 2) + offsets(rows, m, 2) + offsets(sides, run, 2)
     )
     across = offsets(columns, n, 2)
-    finish_tile(tensors, scales, KINDS, at, in_rows, across, in_columns, total, OUT_ALONG_M)
+    finish_tile(tensors, scales, KINDS, at, in_rows, across, in_columns, total, WAYS[2])
 
 
 def call_of(step: Tiled) -> KernelCall:
@@ -121,15 +92,12 @@ def call_of(step: Tiled) -> KernelCall:
     rows = tile.rows // side
     arguments = (
         *leading,
-        indexing.group(p.batch, scalar=True),
-        *map(indexing.group, (m, run, p.n, p.k)),
+        *map(indexing.group, (p.batch, m, run, p.n, p.k)),
         triton_type(tile.dtype),
         triton_type(max(tile.dtype, p.work, key=lambda dtype: dtype.itemsize)),
         triton_type(p.work),
         "tf32" if p.precision == "tf32" and tile.dtype == "float32" else "ieee",
-        along_k(p, 0),
-        along_k(p, 1),
-        out_along_m(p),
+        ways_of(step, indexing, m, run, (rows, side, tile.columns, tile.depth)),
         rows,
         side,
         tile.columns,
