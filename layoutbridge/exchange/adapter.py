@@ -8,12 +8,15 @@ from typing import Any
 
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange import dlpack, tensor
-from layoutbridge.layout import Layout, TensorSpec, cuda_index
+from layoutbridge.layout import Layout, TensorSpec
 
 # A key that fixes the tensor's spec, its address, and whatever keeps that address valid.
 Probe = tuple[Hashable, int, Any]
 # Takes the stream of the work; gives a new tensor and its address.
 Allocator = Callable[[int], tuple[Any, int]]
+
+_CUDA_KINDS = (dlpack.DEVICE_CUDA, dlpack.DEVICE_MANAGED)
+EXPORTS_A_COPY = "its producer exports a copy, so a write would be lost"
 
 
 class Adapter:
@@ -24,9 +27,9 @@ class Adapter:
     def export(self, x: Any) -> Any:
         """A capsule of ``x``, for reading its layout. Refuse here what DLPack would misstate."""
         if not hasattr(x, "__dlpack__"):
-            raise ExchangeError(
-                f"a {type(x).__name__} has no __dlpack__ method. Pass an array or a tensor."
-            )
+            from layoutbridge.exchange import array_interface
+
+            return array_interface.export(x)
         if self.device_index(x) is None:
             return dlpack.request(x)
         try:
@@ -39,7 +42,8 @@ class Adapter:
         if not hasattr(x, "__dlpack_device__"):
             return None
         try:
-            return cuda_index(dlpack.device_name(*x.__dlpack_device__()))
+            kind, index = x.__dlpack_device__()
+            return int(index) if kind in _CUDA_KINDS else None
         except Exception as error:
             raise ExchangeError(f"it cannot name its device: {error}") from error
 
@@ -62,11 +66,15 @@ class Adapter:
         """Why ``x`` cannot be an output, if it cannot. ``held`` comes from ``probe``."""
         reading, _ = held
         if reading.copied:
-            return "its producer exports a copy, so a write would be lost"
+            return EXPORTS_A_COPY
         return "it is flagged read-only" if reading.readonly else None
 
     def mark_written(self, x: Any, stream: int | None) -> None:
         """Tell the framework that ``x`` was overwritten: on ``stream``, or on the host."""
+        if stream is not None and not hasattr(x, "__dlpack__"):
+            from layoutbridge.exchange import array_interface
+
+            array_interface.follow(x, stream)
 
     def address_reader(self, x: Any) -> Callable[[], int] | None:
         """A cheap way to read the address again, if the memory of ``x`` can move."""
@@ -101,7 +109,12 @@ class Adapter:
 
     def precede(self, x: Any, stream: int) -> None:
         """Make ``stream`` wait for the values of ``x``. Used if there is no current stream."""
-        dlpack.request(x, stream)
+        if hasattr(x, "__dlpack__"):
+            dlpack.request(x, stream)
+        else:
+            from layoutbridge.exchange import array_interface
+
+            array_interface.precede(x, stream)
 
     def using_stream(self, stream: int, index: int) -> AbstractContextManager[Any]:
         """A context in which the framework allocates for ``stream``."""
@@ -130,6 +143,27 @@ class TensorAdapter(Adapter):
 
     def precede(self, x: tensor.Tensor, stream: int) -> None:
         x.precede(stream)
+
+
+class CapsuleAdapter(Adapter):
+    """Serves bare capsules, and leaves them unconsumed.
+
+    A capsule names no stream, so its values are taken to belong to the legacy default one.
+    """
+
+    def export(self, x: Any) -> Any:
+        return x
+
+    def mark_written(self, x: Any, stream: int | None) -> None:
+        if stream:
+            from layoutbridge.cuda import streams
+
+            streams.order(stream, 0)
+
+    def precede(self, x: Any, stream: int) -> None:
+        from layoutbridge.cuda import streams
+
+        streams.order(0, stream)
 
 
 def transposes(view: Layout, base: Layout) -> bool:

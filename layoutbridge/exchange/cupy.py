@@ -44,10 +44,11 @@ class CuPyAdapter(Adapter):
     def allocator(self, spec: TensorSpec) -> Allocator:
         if spec.device == CPU:
             raise DeviceError("CuPy cannot hold a result on cpu. Name another framework in like=.")
-        shape, dtype = spec.shape, to_numpy(spec.dtype)
+        shape, dtype, size = spec.shape, to_numpy(spec.dtype), spec.nbytes
 
         def allocate(stream: int) -> tuple[Any, int]:
-            result = cupy.ndarray(shape, dtype)
+            # CuPy holds float8 in memory that it is given, but will not allocate for it.
+            result = cupy.ndarray(shape, dtype, cupy.cuda.alloc(size))
             return result, result.data.ptr
 
         return allocate

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from collections.abc import Callable
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
@@ -19,20 +20,30 @@ VERSION = (1, 1)
 DEVICE_CPU, DEVICE_CUDA, DEVICE_PINNED, DEVICE_MANAGED = 1, 2, 3, 13
 NO_ORDERING, LEGACY_STREAM = -1, 1
 
-# DLTensor: data, device type and id, rank, type code, bits and lanes, shape, strides, offset.
-_TENSOR = struct.Struct("QiiiBBHQQQ")
+# DLTensor: data, device, rank, type, shape, strides, offset. Every call reads these, so the
+# device and the type stay packed until a new layout needs them.
+_TENSOR = struct.Struct("Q8si4sQQQ")
+_DEVICE = struct.Struct("ii")
+# Type code, bits and lanes.
+_DTYPE = struct.Struct("BBH")
 # What DLManagedTensorVersioned puts before it: version, context, deleter, flags.
 _HEADER = struct.Struct("IIQQQ")
-_INTEGERS = [struct.Struct(f"{rank}q") for rank in range(MAX_RANK + 1)]
+_INTEGERS = {rank: struct.Struct(f"{rank}q").unpack_from for rank in range(MAX_RANK + 1)}
 _READ_ONLY, _COPIED = 1, 2
 # No operating system maps the first page, so an address in it is NULL plus an offset.
 _FIRST_PAGE = 4096
+_LAST_ADDRESS = memory.ADDRESS_LIMIT // 2
+_BYTES, _unpack_tensor = memory.BYTES, _TENSOR.unpack_from
 
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
+
+def capsule_function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    """One of Python's ``PyCapsule_`` functions, with a prototype that no other library shares."""
+    return ctypes.PYFUNCTYPE(result, *arguments)((f"PyCapsule_{name}", ctypes.pythonapi))
+
+
+_capsule_name = capsule_function("GetName", ctypes.c_char_p, ctypes.py_object)
+_capsule_pointer = capsule_function(
+    "GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
 )
 CapsuleType: type = type(np.empty(0).__dlpack__())
 
@@ -61,11 +72,13 @@ def device_code(device: str) -> tuple[int, int]:
 
 def request(producer: Any, stream: int | None = None) -> Any:
     """Ask for a capsule: versioned if the producer can, and ordered before ``stream``."""
-    keywords = {} if stream is None else {"stream": stream or LEGACY_STREAM}
     try:
         try:
-            return producer.__dlpack__(max_version=VERSION, **keywords)
+            if stream is None:
+                return producer.__dlpack__(max_version=VERSION)
+            return producer.__dlpack__(max_version=VERSION, stream=stream or LEGACY_STREAM)
         except TypeError:
+            keywords = {} if stream is None else {"stream": stream or LEGACY_STREAM}
             return producer.__dlpack__(**keywords)
     except LayoutBridgeError:
         raise
@@ -79,69 +92,74 @@ def read_capsule(capsule: Any) -> Reading:
     if type(capsule) is not CapsuleType:
         raise ExchangeError(f"__dlpack__ returned a {type(capsule).__name__}, not a capsule.")
     name = _capsule_name(capsule)
-    if name == b"dltensor":
-        return read_tensor(_capsule_pointer(capsule, name))
-    if name != b"dltensor_versioned":
+    if name == b"dltensor_versioned":
+        pointer = _capsule_pointer(capsule, name)
+        major, minor, _, _, flags = _HEADER.unpack_from(_BYTES, pointer)
+        if major != VERSION[0]:
+            raise ExchangeError(f"the capsule holds DLPack {major}.{minor}; only 1.x can be read.")
+        spec, address = read_tensor(pointer + _HEADER.size)
+    elif name == b"dltensor":
+        flags = 0
+        spec, address = read_tensor(_capsule_pointer(capsule, name))
+    else:
         raise ExchangeError(
             f"the capsule is named {name!r}, so it is used up or is not DLPack. Export it again."
         )
-    pointer = _capsule_pointer(capsule, name)
-    major, minor, _, _, flags = _HEADER.unpack_from(memory.BYTES, pointer)
-    if major != VERSION[0]:
-        raise ExchangeError(f"the capsule holds DLPack {major}.{minor}; only 1.x can be read.")
-    spec, address, _, _ = read_tensor(pointer + _HEADER.size)
-    return Reading(spec, address, bool(flags & _READ_ONLY), bool(flags & _COPIED))
+    # This skips the Python-level constructor, which costs as much as reading the descriptor.
+    return tuple.__new__(Reading, (spec, address, flags & _READ_ONLY != 0, flags & _COPIED != 0))
 
 
-def read_tensor(pointer: int) -> Reading:
-    """Read the ``DLTensor`` at an address, refusing one that cannot describe real memory."""
-    data, device_type, device_id, rank, code, bits, lanes, shape_at, strides_at, offset = (
-        _TENSOR.unpack_from(memory.BYTES, pointer)
-    )
-    if not 0 <= rank <= MAX_RANK:
+def read_tensor(pointer: int) -> tuple[TensorSpec, int]:
+    """The spec and address in a ``DLTensor``, unless it cannot describe real memory."""
+    if pointer < _FIRST_PAGE:
+        raise ExchangeError("the pointer to its descriptor is NULL.")
+    data, device, rank, dtype, shape_at, strides_at, offset = _unpack_tensor(_BYTES, pointer)
+    if (integers := _INTEGERS.get(rank)) is None:
         raise ExchangeError(f"the descriptor's rank is {rank}; it must be 0 to {MAX_RANK}.")
-    shape = _read_integers(shape_at, rank, "shape")
-    strides = _read_integers(strides_at, rank, "strides") if strides_at else None
-    spec, span = _spec(shape, strides, code, bits, lanes, device_type, device_id)
-    require_addressable(data + offset if data else 0, span)
-    return Reading(spec, data + offset)
-
-
-def _read_integers(address: int, count: int, field: str) -> tuple[int, ...]:
-    if count == 0:
-        return ()
-    if not _FIRST_PAGE <= address < memory.ADDRESS_LIMIT // 2:
-        raise ExchangeError(f"the descriptor's {field} pointer is {address:#x}.")
-    return _INTEGERS[count].unpack_from(memory.BYTES, address)
+    if rank == 0:
+        shape = strides = ()
+    elif not _FIRST_PAGE <= shape_at < _LAST_ADDRESS:
+        raise ExchangeError(f"the descriptor's shape pointer is {shape_at:#x}.")
+    elif not strides_at:
+        shape, strides = integers(_BYTES, shape_at), None
+    elif _FIRST_PAGE <= strides_at < _LAST_ADDRESS:
+        shape, strides = integers(_BYTES, shape_at), integers(_BYTES, strides_at)
+    else:
+        raise ExchangeError(f"the descriptor's strides pointer is {strides_at:#x}.")
+    spec, lowest, highest = _spec(shape, strides, dtype, device)
+    address = data + offset
+    if not (data and lowest <= address < highest):
+        require_addressable(address if data else 0, spec)
+    return spec, address
 
 
 @lru_cache(maxsize=1024)
 def _spec(
-    shape: tuple[int, ...],
-    strides: tuple[int, ...] | None,
-    code: int,
-    bits: int,
-    lanes: int,
-    device_type: int,
-    device_id: int,
-) -> tuple[TensorSpec, tuple[int, int]]:
+    shape: tuple[int, ...], strides: tuple[int, ...] | None, packed_dtype: bytes, device: bytes
+) -> tuple[TensorSpec, int, int]:
     if min(shape, default=0) < 0 or prod(filter(None, shape)) >= memory.ADDRESS_LIMIT:
         raise ExchangeError(f"the descriptor's shape {shape} is impossible.")
-    dtype = from_dlpack_code(code, bits, lanes)
+    dtype = from_dlpack_code(*_DTYPE.unpack(packed_dtype))
     if strides is None:
         strides = compact_strides(shape)
     # CuPy before 14.3 divides negative byte strides as unsigned numbers, and its wrappers pass
     # them on. Wrapping the byte stride to 64 bits undoes that, as pointer arithmetic would.
     size = dtype.itemsize
     strides = tuple(s - 2**64 // size if 2**63 <= s * size < 2**64 else s for s in strides)
-    spec = TensorSpec(shape, strides, dtype, device_name(device_type, device_id))
-    return spec, spec.span
+    spec = TensorSpec(shape, strides, dtype, device_name(*_DEVICE.unpack(device)))
+    return spec, *_possible_addresses(spec)
 
 
-def require_addressable(address: int, span: tuple[int, int]) -> None:
+def _possible_addresses(spec: TensorSpec) -> tuple[int, int]:
+    low, high = spec.span
+    return _FIRST_PAGE - low, _LAST_ADDRESS - high
+
+
+def require_addressable(address: int, spec: TensorSpec) -> None:
     """Refuse a non-empty tensor whose bytes would lie outside the address space."""
-    low, high = span
-    if high and not (address + low >= _FIRST_PAGE and address + high < memory.ADDRESS_LIMIT // 2):
+    lowest, highest = _possible_addresses(spec)
+    if spec.nbytes and not lowest <= address < highest:
+        low, high = spec.span
         raise ExchangeError(
             f"it has no memory: its elements would span bytes {low:,} to {high:,} "
             f"from address {address:#x}."
@@ -151,30 +169,46 @@ def require_addressable(address: int, span: tuple[int, int]) -> None:
 class _Carrier(np.ndarray[Any, Any]):
     """An empty array that keeps alive what its capsule points to."""
 
-    held: object
+    __slots__ = ("integers", "owner")
+    integers: object
+    owner: object
+
+
+@lru_cache(maxsize=1024)
+def exporter(
+    spec: TensorSpec, readonly: bool = False, versioned: bool = False
+) -> Callable[[int, object], Any]:
+    """A function from an address, and the owner that keeps it valid, to a capsule.
+
+    NumPy makes the capsule and we rewrite its descriptor. The deleter is then NumPy's C
+    function, which is safe on any thread and at interpreter exit, as a Python one is not.
+    """
+    rank, byte, pack = len(spec.shape), np.dtype(np.uint8), _TENSOR.pack_into
+    integers = (ctypes.c_int64 * (2 * rank + 1))(*spec.shape, *spec.strides)
+    shape_at = ctypes.addressof(integers)
+    strides_at = shape_at + 8 * rank
+    device = _DEVICE.pack(*device_code(spec.device))
+    dtype = _DTYPE.pack(spec.dtype.code, spec.dtype.itemsize * 8, 1)
+    # NumPy flags a capsule read-only if the array's buffer is.
+    nothing = b"" if readonly and versioned else bytearray()
+
+    def export(address: int, owner: object) -> Any:
+        carrier = _Carrier(0, byte, nothing)
+        carrier.owner, carrier.integers = owner, integers
+        if versioned:
+            capsule = carrier.__dlpack__(max_version=VERSION)
+            pointer = _capsule_pointer(capsule, b"dltensor_versioned") + _HEADER.size
+        else:
+            capsule = carrier.__dlpack__()
+            pointer = _capsule_pointer(capsule, b"dltensor")
+        pack(_BYTES, pointer, address, device, rank, dtype, shape_at, strides_at, 0)
+        return capsule
+
+    return export
 
 
 def make_capsule(
     spec: TensorSpec, address: int, owner: object, *, readonly: bool, versioned: bool
 ) -> Any:
-    """Export memory that ``owner`` keeps alive.
-
-    NumPy makes the capsule and we rewrite its descriptor. The deleter is then NumPy's C
-    function, which is safe on any thread and at interpreter exit, as a Python one is not.
-    """
-    rank = len(spec.shape)
-    integers = (ctypes.c_int64 * (2 * rank + 1))(*spec.shape, *spec.strides)
-    carrier = _Carrier(0, np.uint8)
-    carrier.held = owner, integers
-    if versioned:
-        carrier.flags.writeable = not readonly
-        capsule = carrier.__dlpack__(max_version=VERSION)
-        pointer = _capsule_pointer(capsule, b"dltensor_versioned") + _HEADER.size
-    else:
-        capsule = carrier.__dlpack__()
-        pointer = _capsule_pointer(capsule, b"dltensor")
-    shape_at = ctypes.addressof(integers)
-    dtype = spec.dtype.code, spec.dtype.itemsize * 8, 1
-    fields = address, *device_code(spec.device), rank, *dtype, shape_at, shape_at + 8 * rank, 0
-    _TENSOR.pack_into(memory.BYTES, pointer, *fields)
-    return capsule
+    """Export memory that ``owner`` keeps alive."""
+    return exporter(spec, readonly, versioned)(address, owner)

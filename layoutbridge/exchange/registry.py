@@ -7,7 +7,8 @@ from importlib import import_module
 from typing import Any
 
 from layoutbridge.errors import BackendError, OptionError
-from layoutbridge.exchange.adapter import Adapter, Probe, TensorAdapter
+from layoutbridge.exchange.adapter import Adapter, CapsuleAdapter, Probe, TensorAdapter
+from layoutbridge.exchange.dlpack import CapsuleType
 from layoutbridge.exchange.tensor import Tensor
 
 FRAMEWORKS = ("numpy", "torch", "cupy", "jax", "tvm")
@@ -27,7 +28,7 @@ _MAX_TYPES = 1024
 
 _GENERIC = Adapter()
 _by_name: dict[str, Adapter] = {_GENERIC.name: _GENERIC}
-_registered: dict[type, Adapter] = {Tensor: TensorAdapter()}
+_registered: dict[type, Adapter] = {Tensor: TensorAdapter(), CapsuleType: CapsuleAdapter()}
 
 
 class _Readers(dict[type, tuple[Adapter, Callable[[Any], Probe]]]):

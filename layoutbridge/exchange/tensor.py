@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from layoutbridge.dtypes import DType
+from layoutbridge.dtypes import DType, to_numpy
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange import dlpack
 from layoutbridge.layout import TensorSpec, cuda_index
@@ -89,6 +89,20 @@ class Tensor:
         return dlpack.make_capsule(
             self.spec, self.address, self.owner, readonly=self.readonly, versioned=versioned
         )
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if cuda_index(self.device) is None:
+            raise AttributeError("A tensor in host memory has no __cuda_array_interface__.")
+        self.precede(0)
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "strides": self.spec.byte_layout.strides,
+            "typestr": to_numpy(self.dtype).str,
+            "data": (self.address if self.spec.nbytes else 0, self.readonly),
+            "stream": None if self.ready is None else dlpack.LEGACY_STREAM,
+        }
 
     def __reduce__(self) -> Any:
         raise TypeError("A layoutbridge Tensor is an address. Give it to a framework to pickle it.")

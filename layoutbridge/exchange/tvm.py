@@ -2,43 +2,62 @@
 
 from __future__ import annotations
 
-import sys
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import tvm_ffi
 
-from layoutbridge.dtypes import named
-from layoutbridge.exchange import dlpack
+from layoutbridge.errors import BackendError
 from layoutbridge.exchange.adapter import Adapter, Probe
+from layoutbridge.exchange.dlpack import read_tensor
 from layoutbridge.exchange.tensor import Tensor
-from layoutbridge.layout import TensorSpec
+from layoutbridge.layout import cuda_index
+from layoutbridge.memory import WORDS
+
+# A tensor's last field points to its DLTensor. __dlpack__ crashes the process on the tensor that
+# a compiled module lends a callback, and the attributes are slow and cannot name complex types.
+_DESCRIPTOR_FIELD = tvm_ffi.core.Tensor.__basicsize__ - 8
+
+
+def _require_known_fields() -> None:
+    """The descriptor of a tensor that TVM owns lies just after the header of its handle."""
+    sample = tvm_ffi.from_dlpack(np.empty(1))
+    if not 0 < WORDS[(id(sample) + _DESCRIPTOR_FIELD) >> 3] - sample.__chandle__() <= 64:
+        raise BackendError(
+            f"tvm-ffi {tvm_ffi.__version__} lays its tensors out in a way that layoutbridge does "
+            "not know. Install apache-tvm-ffi 0.1.16, or a newer layoutbridge."
+        )
+
+
+@cache
+def _device(index: int) -> Any:
+    return tvm_ffi.device("cuda", index)
 
 
 class TvmAdapter(Adapter):
     name = "tvm"
 
     def probe(self, x: Any) -> Probe:
-        if x.__chandle__():
-            reading = dlpack.read_capsule(dlpack.request(x))
-            return reading.spec, reading.address, None
-        # __dlpack__ crashes the process on the tensor that a compiled module lends a callback.
-        return (tuple(x.shape), x.strides, x.dtype, x.__dlpack_device__()), x.data_ptr(), None
-
-    def describe(self, key: Any) -> TensorSpec:
-        if isinstance(key, TensorSpec):
-            return key
-        shape, strides, dtype, device = key
-        return TensorSpec(shape, tuple(strides), named(str(dtype)), dlpack.device_name(*device))
+        spec, address = read_tensor(WORDS[(id(x) + _DESCRIPTOR_FIELD) >> 3])
+        return spec, address, x
 
     def why_unwritable(self, x: Any, held: Any) -> str | None:
         return None
 
     def wrap(self, result: Tensor) -> Any:
-        runtime = sys.modules.get("tvm.runtime", tvm_ffi)
-        return runtime.from_dlpack(result)
+        if (index := cuda_index(result.device)) is not None:
+            from layoutbridge.cuda.handover import Loan
+
+            # Our pool frees on the default stream, which knows nothing of the work on TVM's.
+            result.owner = Loan(result.owner, index, partial(self.current_stream, index))
+        # This makes the default stream wait for the result too. tvm-ffi ignores the stream that a
+        # later consumer names, so nothing else would order that consumer.
+        return tvm_ffi.from_dlpack(result)
 
     def current_stream(self, index: int) -> int:
-        return int(tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", index)))
+        return int(tvm_ffi.get_raw_stream(_device(index)))
 
 
+_require_known_fields()
 ADAPTER = TvmAdapter()

@@ -1,0 +1,78 @@
+"""JAX takes only aligned memory with no gaps, and narrows 64-bit types unless told not to."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+from layoutbridge.errors import DeviceError
+from layoutbridge.exchange import dlpack
+from layoutbridge.exchange.consumers import Consumer, Importer, misalignment, with_tame_strides
+from layoutbridge.exchange.jax import ADAPTER, require_representable
+from layoutbridge.exchange.tensor import HOST_ALIGNMENT
+from layoutbridge.layout import CPU, TensorSpec, compact_strides
+
+# XLA imports any device address, but refuses to compute on one aligned less than this.
+_DEVICE_ALIGNMENT = 16
+
+
+class _Offer:
+    """JAX accepts no bare capsule, and takes the values for ready on a stream that it names."""
+
+    __slots__ = ("_capsule", "_device")
+
+    def __init__(self, capsule: Any, device: tuple[int, int]) -> None:
+        self._capsule, self._device = capsule, device
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._device
+
+    def __dlpack__(self, stream: int | None = None, **_: Any) -> Any:
+        kind, index = self._device
+        if kind == dlpack.DEVICE_CUDA:
+            from layoutbridge.cuda.handover import order
+
+            order(ADAPTER.current_stream(index), stream or 0, index)
+        return self._capsule
+
+
+class JaxConsumer(Consumer):
+    title = "JAX"
+    keeps_read_only = True
+
+    def require(self, spec: TensorSpec) -> None:
+        try:
+            jax.local_devices(backend=CPU if spec.device == CPU else "cuda")
+        except RuntimeError as error:
+            raise DeviceError(f"JAX cannot hold a tensor on {spec.device}: {error}") from error
+        require_representable(spec.dtype)
+
+    def obstacle(self, spec: TensorSpec) -> str | None:
+        if reason := super().obstacle(spec):
+            return reason
+        if not spec.layout.is_contiguous or min(spec.canonical().strides, default=0) < 0:
+            return "JAX takes no gaps, repeats or negative strides"
+        needed = HOST_ALIGNMENT if spec.device == CPU else _DEVICE_ALIGNMENT
+        return misalignment(spec, needed, self.title)
+
+    def importer(self, spec: TensorSpec) -> Importer:
+        compact = spec._replace(strides=compact_strides(spec.shape))
+        # JAX reads an axis order even from strides that mean nothing, and compiles anew for it.
+        in_order = compact.canonical() == spec.canonical()
+        export = dlpack.exporter(compact if in_order else with_tame_strides(spec))
+        device, wide = dlpack.device_code(spec.device), spec.dtype.component.itemsize == 8
+
+        def take(address: int, owner: object, readonly: bool) -> Any:
+            if wide:
+                # 64-bit mode can change between two calls with the same layout.
+                require_representable(spec.dtype)
+            return jax.dlpack.from_dlpack(_Offer(export(address, owner), device))
+
+        return take
+
+    def address_of(self, result: Any) -> int:
+        return result.unsafe_buffer_pointer()
+
+
+CONSUMER = JaxConsumer

@@ -1,0 +1,33 @@
+"""TVM holds any layout, but its compiled code crashes on memory that is not aligned."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import tvm_ffi
+
+from layoutbridge.exchange import dlpack
+from layoutbridge.exchange.consumers import Consumer, Importer, misalignment
+from layoutbridge.exchange.tensor import HOST_ALIGNMENT
+from layoutbridge.layout import TensorSpec
+
+
+class TvmConsumer(Consumer):
+    title = "TVM"
+    address_of = staticmethod(tvm_ffi.core.Tensor.data_ptr)
+
+    def obstacle(self, spec: TensorSpec) -> str | None:
+        # A compiled module checks the strides of its arguments, and trusts their addresses.
+        return super().obstacle(spec) or misalignment(spec, HOST_ALIGNMENT, self.title)
+
+    def importer(self, spec: TensorSpec) -> Importer:
+        export, from_dlpack = dlpack.exporter(spec), tvm_ffi.from_dlpack
+        return lambda address, owner, readonly: from_dlpack(export(address, owner))
+
+    def keep_stream(self, index: int) -> Callable[[], int | None]:
+        # TVM has only a handle, whose stream may be destroyed once it is no longer current.
+        return partial(self.adapter.current_stream, index)
+
+
+CONSUMER = TvmConsumer

@@ -1,0 +1,37 @@
+"""Products for TVM, and for other runtimes that call an outside GEMM on DLPack tensors.
+
+Only ``register`` and ``offload_matmul`` need TVM.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+from layoutbridge.errors import BackendError
+from layoutbridge.tvm.c_api import gemm_pointer, last_error, last_error_pointer
+from layoutbridge.tvm.functions import register
+from layoutbridge.tvm.gemm import call_gemm
+
+__all__ = [
+    "call_gemm",
+    "gemm_pointer",
+    "last_error",
+    "last_error_pointer",
+    "offload_matmul",
+    "register",
+]
+
+
+def offload_matmul() -> Any:
+    """A Relax pass that sends ``matmul`` to layoutbridge, and folds ``permute_dims`` into it.
+
+    Apply it before legalisation. The process that runs the module must call ``register``.
+    """
+    try:
+        relax = import_module(f"{__name__}.relax")
+    except ImportError as error:
+        raise BackendError(
+            f"Relax cannot be imported ({error}). Install it: pip install '.[tvm]'."
+        ) from error
+    return relax.OFFLOAD_MATMUL

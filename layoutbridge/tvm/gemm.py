@@ -1,0 +1,83 @@
+"""GEMM as runtimes call it: with flags that swap axes, whatever the strides are."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from layoutbridge.calls import dispatch
+from layoutbridge.calls.options import Request, read_options
+from layoutbridge.errors import ExchangeError, ShapeError
+from layoutbridge.exchange.info import inspect
+from layoutbridge.planning.equation import matmul_equation
+from layoutbridge.planning.problem import Form
+from layoutbridge.planning.subscripts import Subscripts
+
+Shape = tuple[int, ...]
+_PLAIN = (int, float)
+
+
+def call_gemm(
+    a: Any,
+    b: Any,
+    c: Any,
+    transa: bool = False,
+    transb: bool = False,
+    alpha: complex = 1,
+    beta: complex = 0,
+    *,
+    stream: Any = None,
+) -> Any:
+    """Write ``alpha * op(a) @ op(b) + beta * c`` to ``c``, and return ``c``.
+
+    A flag swaps the last two axes of its operand. Strides alone say how a tensor is stored.
+    """
+    if c is None:
+        raise ExchangeError("c is None, but call_gemm writes its result there. Pass a tensor.")
+    form = _flagged(_shape(a), _shape(b), not transa, not transb) if transa or transb else None
+    return dispatch.call(form, (a, b), c, _request(alpha, beta, stream))
+
+
+def permuted_matmul(a: Any, b: Any, a_axes: Sequence[int], b_axes: Sequence[int], c: Any) -> None:
+    """Write ``permute_dims(a, a_axes) @ permute_dims(b, b_axes)`` to ``c``."""
+    dispatch.call(_permuted(_shape(a), _shape(b), tuple(a_axes), tuple(b_axes)), (a, b), c, None)
+
+
+def _request(alpha: complex, beta: complex, stream: Any) -> Request | None:
+    if (
+        stream is None
+        and type(alpha) in _PLAIN
+        and type(beta) in _PLAIN
+        and (alpha, beta) == (1, 0)
+    ):
+        return None
+    return read_options({"alpha": alpha, "beta": beta, "stream": stream}, True)
+
+
+def _shape(x: Any) -> Shape:
+    shape = getattr(x, "shape", None)
+    return shape if isinstance(shape, tuple) else inspect(x).shape
+
+
+@lru_cache(maxsize=1024)
+def _flagged(a: Shape, b: Shape, a_as_is: bool, b_as_is: bool) -> Form:
+    def axes(rank: int, as_is: bool) -> Shape:
+        return tuple(range(rank)) if as_is or rank < 2 else (*range(rank - 2), rank - 1, rank - 2)
+
+    return _permuted(a, b, axes(len(a), a_as_is), axes(len(b), b_as_is))
+
+
+@lru_cache(maxsize=1024)
+def _permuted(a: Shape, b: Shape, a_axes: Shape, b_axes: Shape) -> Form:
+    """Subscripts that do the permuting, so that no view is made and no framework is needed."""
+    for name, shape, axes in (("a", a, a_axes), ("b", b, b_axes)):
+        if sorted(axes) != list(range(len(shape))):
+            raise ShapeError(f"{axes} is no order of the axes of {name}, whose shape is {shape}.")
+    # This checks the shapes by matmul's rules: einsum's would let an inner extent of 1 broadcast.
+    equation = matmul_equation(tuple(a[i] for i in a_axes), tuple(b[i] for i in b_axes))
+    inputs = (
+        tuple(modes[axes.index(axis)] for axis in range(len(axes)))
+        for modes, axes in zip(equation.inputs, (a_axes, b_axes), strict=True)
+    )
+    return Subscripts(tuple(inputs), tuple(equation.output))
