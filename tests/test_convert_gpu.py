@@ -105,18 +105,20 @@ def test_a_pending_jax_computation_is_ordered_first():
 
 
 def test_the_producer_cannot_reuse_memory_that_the_consumer_still_reads():
+    import cupy
+
+    def overwrite_free_blocks():
+        return [cupy.zeros(1024, "f4") for _ in range(8)]
+
     side, x = torch.cuda.Stream(), CUPY.put(np.ones(1024, "f4"))
     with torch.cuda.stream(side):
         ones(1024).mul(3)
-        CUPY.put(np.zeros(1024, "f4"))
+        overwrite_free_blocks()
         torch.cuda.synchronize()
         stall()
-        view = lb.convert(x, "torch")
-        result = view * 3
-    address = x.data.ptr
-    del x, view
-    # CuPy's pool would hand the same block straight out again.
-    assert CUPY.put(np.zeros(1024, "f4")).data.ptr != address
+        result = lb.convert(x, "torch") * 3
+    del x
+    overwrite_free_blocks()
     assert not side.query()
     side.synchronize()
     assert (result == 3).all()

@@ -102,7 +102,7 @@ def make(place, layout, name):
     else:
         x = np.ndarray(shape, dtype, block.numpy(), offset * size, byte_strides)
         if framework == "strict":
-            array_api_strict = pytest.importorskip("array_api_strict")
+            import array_api_strict
 
             if not standard or name == "float16":
                 return None
@@ -149,7 +149,9 @@ def check_cell(place, to, layout, name, source, values, address):
         x = source()
         strides = lb.inspect(x).strides
         result = lb.convert(x, to, allow_writable=True)
-        for extent, ours, theirs in zip(values.shape, lb.inspect(result).strides, strides, strict=True):
+        for extent, ours, theirs in zip(
+            values.shape, lb.inspect(result).strides, strides, strict=True
+        ):
             assert ours == theirs or extent == 1 or not values.size
     else:
         with pytest.raises(ERRORS[verdict]):

@@ -10,7 +10,7 @@ import numpy as np
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange import dlpack
 from layoutbridge.exchange.numpy import spec_from_bytes
-from layoutbridge.layout import compact_strides
+from layoutbridge.layout import MAX_RANK, compact_strides
 
 
 def export(x: Any) -> Any:
@@ -37,12 +37,8 @@ def export(x: Any) -> Any:
         )
     if interface.get("mask") is not None:
         raise ExchangeError(f"this {name} has a mask, which would be lost. Pass it filled in.")
-    if (
-        spec.byte_strides
-        or spec.byte_swapped
-        or spec.dtype.kind == "?"
-        or len(strides) != len(shape)
-    ):
+    whole = not (spec.byte_strides or spec.byte_swapped or spec.dtype.kind == "?")
+    if not (whole and dlpack.is_possible(shape) and len(strides) == len(shape) <= MAX_RANK):
         raise ExchangeError(
             f"this {name} ({dtype.str}, shape {shape}, byte strides {tuple(strides)}) has no "
             "DLPack layout. Pass a compact copy of a native numeric type."

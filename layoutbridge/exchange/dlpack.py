@@ -137,7 +137,7 @@ def read_tensor(pointer: int) -> tuple[TensorSpec, int]:
 def _spec(
     shape: tuple[int, ...], strides: tuple[int, ...] | None, packed_dtype: bytes, device: bytes
 ) -> tuple[TensorSpec, int, int]:
-    if min(shape, default=0) < 0 or prod(filter(None, shape)) >= memory.ADDRESS_LIMIT:
+    if not is_possible(shape):
         raise ExchangeError(f"the descriptor's shape {shape} is impossible.")
     dtype = from_dlpack_code(*_DTYPE.unpack(packed_dtype))
     if strides is None:
@@ -148,6 +148,10 @@ def _spec(
     strides = tuple(s - 2**64 // size if 2**63 <= s * size < 2**64 else s for s in strides)
     spec = TensorSpec(shape, strides, dtype, device_name(*_DEVICE.unpack(device)))
     return spec, *_possible_addresses(spec)
+
+
+def is_possible(shape: tuple[int, ...]) -> bool:
+    return min(shape, default=0) >= 0 and prod(filter(None, shape)) < memory.ADDRESS_LIMIT
 
 
 def _possible_addresses(spec: TensorSpec) -> tuple[int, int]:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 from itertools import islice
-from math import prod
 from numbers import Integral
 from operator import index
 from typing import Any
 
 import numpy as np
 
-from layoutbridge.dtypes import as_dtype
+from layoutbridge.dtypes import DType, as_dtype
 from layoutbridge.errors import DTypeError, ExchangeError, ShapeError
 from layoutbridge.exchange import dlpack
 from layoutbridge.exchange.devices import ANY_CUDA, read_device
@@ -36,12 +35,9 @@ def from_pointer(
     ``strides`` count elements, and default to compact row-major. ``owner`` stays alive as long
     as the tensor or any view of it.
     """
-    address, device, element = _read_address(address), read_device(device), as_dtype(dtype)
-    # A type's name does not show its byte order.
-    if element.kind == "?" or not getattr(_as_numpy(dtype), "isnative", True):
-        raise DTypeError(f"dtype={dtype!r} has no DLPack code. Pass a native numeric type.")
+    address, device, element = _read_address(address), read_device(device), _read_dtype(dtype)
     extents = _read_integers("shape", shape)
-    if min(extents, default=0) < 0 or prod(filter(None, extents)) >= ADDRESS_LIMIT:
+    if not dlpack.is_possible(extents):
         raise ShapeError(f"shape={extents} is impossible.")
     steps = compact_strides(extents) if strides is None else _read_integers("strides", strides)
     if len(steps) != len(extents) or any(abs(step) >= ADDRESS_LIMIT // 16 for step in steps):
@@ -61,11 +57,17 @@ def from_pointer(
     return Tensor(spec, address, owner, readonly=bool(readonly))
 
 
-def _as_numpy(dtype: Any) -> np.dtype[Any] | None:
+def _read_dtype(dtype: Any) -> DType:
+    element = as_dtype(dtype)
     try:
-        return np.dtype(dtype)
+        # A type's name does not show its byte order.
+        native = np.dtype(dtype).isnative
     except TypeError:
-        return None
+        native = True
+    # NumPy would take None for float64.
+    if dtype is None or element.kind == "?" or not native:
+        raise DTypeError(f"dtype={dtype!r} has no DLPack code. Pass a native numeric type.")
+    return element
 
 
 def _read_address(address: Any) -> int:
