@@ -24,6 +24,7 @@ _ROLES: dict[str, Callable[..., Any]] = {
     "tensordot": lambda x, left, right, out: lb.tensordot(x, right, 1, out=out),
     "plan": lambda x, left, right, out: lb.plan(left, x, out=out)(left, x, out=out),
     "new result": lambda x, left, right, out: lb.matmul(left, x),
+    "convert": lambda x, left, right, out: lb.convert(x, "torch", copy=None),
     "out": lambda x, left, right, out: lb.matmul(left, out * 0, out=x, beta=1),
 }
 

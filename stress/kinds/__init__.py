@@ -7,6 +7,7 @@ KINDS = {
     "planned": ("products", 3),
     "cached": ("products", 24),
     "elementwise": ("combinations", 7),
+    "conversion": ("conversions", 9),
     "overlap": ("overlaps", 8),
     "descriptor": ("descriptors", 12),
     "producer": ("producers", 4),
