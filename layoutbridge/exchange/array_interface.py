@@ -32,7 +32,7 @@ def export(x: Any) -> Any:
         ) from error
     if interface is None:
         raise ExchangeError(
-            f"a {name} has neither __dlpack__ nor __cuda_array_interface__. "
+            f"a {name} has no __dlpack__ method and no __cuda_array_interface__. "
             "Pass an array or a tensor."
         )
     if interface.get("mask") is not None:
