@@ -63,6 +63,7 @@ _LAZY = {
     "from_pointer": "layoutbridge.exchange.raw",
     "options": "layoutbridge.scopes",
     "trace": "layoutbridge.scopes",
+    "transpose": "layoutbridge.integrations.opt_einsum",
 }
 
 

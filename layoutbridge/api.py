@@ -5,38 +5,45 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Unpack
 
+from numpy import ndarray
+
 from layoutbridge.calls import dispatch
 from layoutbridge.calls.options import (
     Options,
     PlacementOptions,
-    Request,
     read_elementwise_options,
     read_options,
 )
 from layoutbridge.calls.plan import Plan, make_plan
-from layoutbridge.calls.scalar_operands import SCALAR_TYPES, fold_scalars
-from layoutbridge.errors import ShapeError
+from layoutbridge.errors import LayoutBridgeError, ShapeError
+from layoutbridge.integrations.routing import claimant, one_graph_node, recorded, route
 from layoutbridge.planning.single_gemm import single_gemm
 from layoutbridge.planning.steps import GemmArgs
 from layoutbridge.planning.subscripts import Subscripts, from_interleaved, tensordot_subscripts
+from layoutbridge.scopes import LIVE, with_defaults
 
 _call = dispatch.call
 
 
+@one_graph_node
 def matmul(a: Any, b: Any, /, out: Any = None, **options: Unpack[Options]) -> Any:
     """``alpha * (a @ b) + beta * c`` as ``numpy.matmul`` defines ``@``, for any tensors."""
-    return _call(None, (a, b), out, read_options(options, out is not None) if options else None)
+    if type(a) is not ndarray or options or LIVE:
+        return route(None, (a, b), out, options)
+    # A small NumPy product is over so soon that one more Python call would show.
+    try:
+        return _call(None, (a, b), out, None)
+    except LayoutBridgeError:
+        if (glue := claimant((a, b), out, options)) is None:
+            raise
+    return glue.call(None, (a, b), out, options)
 
 
+@one_graph_node
 def einsum(*arguments: Any, out: Any = None, **options: Unpack[Options]) -> Any:
     """``alpha * numpy.einsum(subscripts, *operands) + beta * c``, for any tensors."""
     form, operands = _split(arguments)
-    request = read_options(options, out is not None) if options else None
-    for operand in operands:
-        if isinstance(operand, SCALAR_TYPES):
-            form, operands, request = fold_scalars(form, operands, request or Request())
-            break
-    return _call(form, operands, out, request)
+    return route(form, operands, out, options)
 
 
 def _split(arguments: tuple[Any, ...]) -> tuple[str | Subscripts, tuple[Any, ...]]:
@@ -45,6 +52,7 @@ def _split(arguments: tuple[Any, ...]) -> tuple[str | Subscripts, tuple[Any, ...
     return from_interleaved(arguments)
 
 
+@one_graph_node
 def tensordot(
     a: Any, b: Any, /, axes: Any = 2, *, out: Any = None, **options: Unpack[Options]
 ) -> Any:
@@ -53,7 +61,7 @@ def tensordot(
     ``axes`` may instead be a pair that lists the axes of each operand.
     """
     form = tensordot_subscripts(dispatch.rank_of("a", a), dispatch.rank_of("b", b), axes)
-    return _call(form, (a, b), out, read_options(options, out is not None) if options else None)
+    return route(form, (a, b), out, options)
 
 
 def elementwise(
@@ -70,8 +78,9 @@ def elementwise(
     """
     if not isinstance(subscripts, str):
         raise ShapeError("elementwise takes subscripts first, such as 'ab,ba->ab'.")
-    request = read_elementwise_options(options, op, scales, len(operands))
-    return _call(subscripts, operands, out, request)
+    chosen = with_defaults(options, but="precision")
+    request = read_elementwise_options(chosen, op, scales, len(operands))
+    return recorded(subscripts, operands, out, request)
 
 
 def plan(*arguments: Any, out: Any = None, tune: bool = False, **options: Unpack[Options]) -> Plan:
@@ -83,7 +92,8 @@ def plan(*arguments: Any, out: Any = None, tune: bool = False, **options: Unpack
         isinstance(x, str | list | tuple) for x in arguments
     )
     form, operands = (None, arguments) if is_matmul else _split(arguments)
-    return make_plan(form, operands, out, read_options(options, out is not None), tune=tune)
+    request = read_options(with_defaults(options), out is not None)
+    return make_plan(form, operands, out, request, tune=tune)
 
 
 def gemm_args(a: Any, b: Any, out: Any = None, *, allow_transposed_out: bool = False) -> GemmArgs:

@@ -16,6 +16,9 @@ from layoutbridge.exchange.adapter import Adapter, Allocator
 from layoutbridge.exchange.tensor import Tensor
 from layoutbridge.layout import TensorSpec, cuda_index
 
+# jit traces again when this changes, so a block's defaults neither miss it nor stay behind in it.
+JIT_KEY = jax.make_user_context()
+
 
 def require_representable(dtype: DType) -> None:
     """Refuse a type that JAX would silently narrow."""
@@ -45,6 +48,20 @@ def _compute_stream(index: int) -> int:
     return seen[0]
 
 
+@lru_cache(maxsize=64)
+def _stream_of(sharding: Any) -> int | None:
+    """The stream for arrays placed so, which is much cheaper than asking each for its device."""
+    device, *others = sharding.device_set
+    if others:
+        raise ExchangeError(
+            f"it is spread over {len(others) + 1} devices, and would have to be gathered. "
+            "Call layoutbridge inside jax.shard_map."
+        )
+    on_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version
+    in_device = on_cuda and sharding.memory_kind != "pinned_host"
+    return _compute_stream(device.local_hardware_id) if in_device else None
+
+
 @lru_cache(maxsize=256)
 def _block_maker(index: int, size: int) -> Callable[[], Any]:
     return _compile_on(index, lambda: jax.lax.empty((size,), "uint8"))
@@ -64,8 +81,7 @@ class JaxAdapter(Adapter):
             raise ExchangeError("it is a JAX tracer, which has no memory. Pass a concrete array.")
         if x.is_deleted():
             raise ExchangeError("this JAX array was deleted or donated. Pass a live one.")
-        index = self.device_index(x)
-        return dlpack.request(x, None if index is None else _compute_stream(index))
+        return dlpack.request(x, _stream_of(x.sharding))
 
     def why_unwritable(self, x: Any, held: Any) -> str:
         return "JAX arrays are immutable"

@@ -4,22 +4,40 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from layoutbridge.dtypes import named
+from layoutbridge.dtypes import DType, named
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.adapter import Adapter, Allocator, Probe, transposes
 from layoutbridge.layout import CPU, Layout, TensorSpec
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 _Tensor = torch.Tensor
+_is_autocasting = torch._C._is_any_autocast_enabled
+# Dispatch modes are how torch's compilers, exporters and profilers watch each operation.
+modes_active = torch._C._len_torch_dispatch_stack
+_LOST_GRADIENT = (
+    "it requires grad, and the gradient would be lost. "
+    "Pass x.detach(), or call under torch.no_grad()."
+)
+
+
+@cache
+def dtype_of(dtype: Any) -> DType:
+    return named(str(dtype).removeprefix("torch."))
 
 
 class TorchAdapter(Adapter):
     name = "torch"
+
+    @staticmethod
+    def needs_glue(operands: tuple[Any, ...]) -> bool:
+        """Whether torch must see a call of which ``probe`` would refuse no operand."""
+        return _is_autocasting() or modes_active()
 
     def probe(self, x: Any) -> Probe:
         if type(x) is not _Tensor and type(x).__torch_dispatch__ is not _PLAIN_DISPATCH:
@@ -28,10 +46,7 @@ class TorchAdapter(Adapter):
                 "its values. Pass the plain tensor that it stands for."
             )
         if x.requires_grad and torch.is_grad_enabled():
-            raise ExchangeError(
-                "it requires grad, and the gradient would be lost. "
-                "Pass x.detach(), or call under torch.no_grad()."
-            )
+            raise ExchangeError(_LOST_GRADIENT)
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
             raise ExchangeError(
                 "it is a forward-mode dual, and its tangent would be lost. Pass its primal."
@@ -52,11 +67,12 @@ class TorchAdapter(Adapter):
 
     def describe(self, key: Any) -> TensorSpec:
         shape, strides, dtype, device, conjugated, negated = key
-        element = named(str(dtype).removeprefix("torch."))
+        if any(type(extent) is not int for extent in shape):
+            raise ExchangeError("torch is tracing this tensor, and would not see the call.")
         # ROCm builds call their devices "cuda" too.
         place = "rocm" if device.type == "cuda" and torch.version.hip else str(device)
         place = CPU if device.type == CPU else place
-        return TensorSpec(tuple(shape), strides, element, place, conjugated, negated)
+        return TensorSpec(tuple(shape), strides, dtype_of(dtype), place, conjugated, negated)
 
     def why_unwritable(self, x: Any, held: Any) -> str | None:
         return None
@@ -66,8 +82,15 @@ class TorchAdapter(Adapter):
         torch.autograd.graph.increment_version(x)
 
     def address_reader(self, x: Any) -> Callable[[], int]:
-        reader: Callable[[], int] = x.data_ptr
-        return reader
+        data_ptr = x.data_ptr
+
+        def read() -> int:
+            # A parameter may have been bound under no_grad, and be used outside it.
+            if x.requires_grad and torch.is_grad_enabled():
+                raise ExchangeError(f"Cannot use a bound tensor: {_LOST_GRADIENT}")
+            return data_ptr()
+
+        return read
 
     def is_transposed(self, x: Any, layout: Layout) -> bool:
         base = x._base

@@ -1,0 +1,1 @@
+"""Glue for tensors that are more than memory: differentiated, traced or distributed ones."""

@@ -1,0 +1,71 @@
+"""DTensor, shard_map and Dask against the unsharded result. All traffic stays on loopback."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import layoutbridge as lb
+from tests.differentiable import each_case
+from tests.test_package import python
+
+
+def test_two_dtensor_ranks(tmp_path, monkeypatch):
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
+
+    def rank(number):
+        return python("-m", "tests.programs.dtensor", number, tmp_path / "meeting")
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(rank, "01")) == ["ok\n"] * 2
+
+
+def test_shard_map_over_four_devices():
+    assert python("-m", "tests.programs.shard_map") == "ok\n"
+
+
+@pytest.fixture(scope="module")
+def da():
+    import dask.array
+    from distributed import Client, LocalCluster
+
+    cluster = LocalCluster(
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+    )
+    with cluster, Client(cluster):
+        yield dask.array
+
+
+@each_case
+def test_dask_blocks(case, da):
+    rng = np.random.default_rng(0)
+    values = [rng.normal(size=shape) for shape in case.shapes]
+    result = case.call(lb, *(da.from_array(x, chunks=2 + i) for i, x in enumerate(values)))
+    expected = case.call(np, *values)
+    assert (type(result), result.shape, result.dtype) == (da.Array, expected.shape, "float64")
+    np.testing.assert_allclose(result.compute(), expected)
+
+
+def test_dask_sums_blocks_as_one_product_would(da):
+    halves = da.from_array(np.repeat(np.float16([200, -200]), 64), chunks=64)
+    assert lb.matmul(halves, abs(halves)).compute() == np.float16(0)
+    for dtype in ("int8", "bool"):
+        x = np.arange(60).reshape(3, 20).astype(dtype)
+        result = lb.einsum("ik,jk", *[da.from_array(x, chunks=7)] * 2).compute()
+        np.testing.assert_array_equal(result, x @ x.T, strict=True)
+
+
+def test_a_dask_array_is_never_gathered(da):
+    x = da.ones((4, 4), chunks=2)
+    for call in (
+        lambda: lb.matmul(x, x, like="numpy"),
+        lambda: lb.matmul(x, x, out=np.empty((4, 4))),
+        lambda: lb.inspect(x),
+        lambda: lb.plan(x, x),
+    ):
+        with pytest.raises(lb.ExchangeError):
+            call()
+    with pytest.raises(lb.ShapeError, match="compute_chunk_sizes"):
+        lb.matmul(x[x[:, 0] > 0], x)

@@ -1,0 +1,146 @@
+"""Our calls under jit, grad and vmap, against jax.numpy's."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.test_util import check_grads
+
+import layoutbridge as lb
+from tests.differentiable import CASES, each_case, each_type
+from tests.places import JAX, JAX_GPU, each
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu_unless_marked(request):
+    with jax.default_device(
+        jax.devices("gpu" if request.node.get_closest_marker("gpu") else "cpu")[0]
+    ):
+        yield
+
+
+def arrays(shapes, dtype="float64", place=JAX):
+    rng = np.random.default_rng(0)
+    draws = (rng.normal(size=(2, *shape)) for shape in shapes)
+    return [place.put((x + 1j * y if "complex" in dtype else x).astype(dtype)) for x, y in draws]
+
+
+def with_gradients(function, tensors):
+    def both(*tensors):
+        result, pull = jax.vjp(function, *tensors)
+        return result, pull(jnp.cos(result))
+
+    return jax.jit(both)(*tensors)
+
+
+def assert_close(ours, theirs, tolerance=1e-10):
+    check = partial(np.testing.assert_allclose, rtol=tolerance, atol=tolerance, strict=True)
+    jax.tree.map(check, ours, theirs)
+
+
+def assert_like_jax(call, tensors):
+    assert_close(*(with_gradients(partial(call, xp), tensors) for xp in (lb, jnp)))
+
+
+@each_case
+def test_values_and_gradients(case):
+    assert_like_jax(case.call, arrays(case.shapes, "complex128"))
+
+
+@each_type
+@each([JAX, JAX_GPU])
+@pytest.mark.parametrize("name", ["conjugated", "broadcast"])
+def test_check_grads(name, dtype, place):
+    tensors = arrays(CASES[name].shapes, dtype, place)
+    check_grads(jax.jit(partial(CASES[name].call, lb)), tensors, order=1 if place.is_gpu else 2)
+
+
+def test_derivatives_without_jit():
+    a, b, c = arrays([(3, 4), (4, 5), (5,)], "complex128")
+    call = partial(lb.matmul, alpha=0.5 - 2j, beta=3j)
+    check_grads(lambda a, b, c: call(a, b, c=c), (a.real, b, c), order=1)
+    with jax.disable_jit():
+        assert_close(jax.jvp(lambda a: call(a, b, c=c), (a,), (a,))[1], (0.5 - 2j) * a @ b)
+
+
+@pytest.mark.parametrize("mapped", [(0, None), (None, 2), (1, 0)])
+def test_vmap(mapped):
+    pairs = zip(arrays([(2, 3, 4), (4, 5)]), mapped, strict=True)
+    tensors = [x if at is None else jnp.stack([x, x * x, -x], at) for x, at in pairs]
+    assert_like_jax(lambda xp, a, b: jax.vmap(xp.matmul, mapped)(a, b), tensors)
+
+
+def test_hessian_scan_and_remat():
+    def loss(xp, w):
+        step = jax.checkpoint(lambda x, _: (jnp.tanh(xp.matmul(x, w)), None))
+        return jax.lax.scan(step, w[0], length=3)[0].sum()
+
+    (w,) = arrays([(3, 3)])
+    assert_close(*(jax.jit(jax.hessian(partial(loss, xp)))(w) for xp in (lb, jnp)))
+
+
+def test_constants_scalars_and_integers():
+    (x,), constant = arrays([(4, 5)], "float32"), np.arange(12, dtype="i1").reshape(3, 4)
+    ours = with_gradients(lambda x: lb.einsum("ik,kj,", constant, x, 0.5), [x])
+    assert_close(ours, with_gradients(lambda x: constant @ x / 2, [x]), 1e-4)
+    assert jax.jit(lambda s: lb.einsum("ij,", x, s))(2.0).dtype == "float32"
+    product = jax.jit(partial(lb.matmul, dtype="int32"))(constant * 10, constant.T)
+    assert_close(product, (constant.astype("i4") * 10) @ constant.T)
+    assert jax.jit(lb.matmul)(jnp.ones((2, 0)), jnp.ones((0, 3))).tolist() == [[0] * 3] * 2
+
+
+@each([JAX, JAX_GPU])
+def test_nothing_is_copied_and_no_transpose_is_left_to_xla(place):
+    def both(q, k):
+        result, pull = jax.vjp(partial(CASES["transposed"].call, lb), q, k)
+        return pull(result)
+
+    tensors = arrays([(64, 32), (48, 64)], "float32", place)
+    forward = jax.jit(partial(CASES["heads"].call, lb))
+    program = forward.lower(*arrays(CASES["heads"].shapes, place=place)).compile().as_text()
+    assert " transpose(" not in program and " copy(" not in program
+    with lb.trace(quiet=True) as calls:
+        jax.block_until_ready(jax.jit(both)(*tensors))
+    assert sorted(call.site.gradient for call in calls) == [False, True, True]
+    assert {call.site.filename for call in calls} == {CASES["transposed"].call.__code__.co_filename}
+    assert calls.copied_bytes == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_products_are_ordered_among_xlas_own_kernels(dtype):
+    def chain(x, shift):
+        for _ in range(8):
+            x = lb.matmul(x + 1, shift)
+        return x
+
+    start = np.arange(2048 * 2048).reshape(2048, 2048) % 101
+    shift = jnp.roll(jnp.eye(2048, dtype=dtype), 1, axis=1)
+    result = jax.jit(chain)(jnp.asarray(start, dtype), shift)
+    np.testing.assert_array_equal(np.asarray(result).astype(int), np.roll(start + 8, 8, axis=1))
+
+
+@pytest.mark.parametrize(
+    ("error", "options"),
+    [
+        (lb.ExchangeError, {"like": "numpy"}),
+        (lb.ExchangeError, {"out": np.zeros((2, 2))}),
+        (lb.ShapeError, {"c": np.zeros(3), "beta": 1}),
+        (lb.CopyRequiredError, {"dtype": "float32", "copy": False}),
+        (lb.BackendError, {"backend": "cublas"}),
+        (lb.OptionError, {"stream": 0}),
+    ],
+)
+def test_refusals_under_jit_are_our_errors(error, options):
+    with pytest.raises(error):
+        jax.jit(lambda x: lb.matmul(x, x, **options))(jnp.eye(2))
+
+
+def test_defaults_neither_miss_a_jitted_function_nor_stay_in_it():
+    function, x = jax.jit(lambda x: lb.matmul(x, x)), jnp.eye(2)
+    assert function(x).dtype == "float64"
+    with lb.options(dtype="float32"):
+        assert function(x).dtype == "float32"
+    assert function(x).dtype == "float64"
