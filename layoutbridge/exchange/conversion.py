@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from layoutbridge.errors import (
     OptionError,
 )
 from layoutbridge.exchange import copying
-from layoutbridge.exchange.adapter import EXPORTS_A_COPY, Adapter
+from layoutbridge.exchange.adapter import EXPORTS_A_COPY, Adapter, Probe
 from layoutbridge.exchange.consumers import Consumer, consumer_of
 from layoutbridge.exchange.devices import ANY_CUDA, read_device
 from layoutbridge.exchange.registry import READERS, adapter_named, adapter_of
@@ -63,9 +64,7 @@ def convert(
     try:
         key, address, held = probe(x)
     except ExchangeError as error:
-        if source.name != "torch":
-            raise _unreadable(error) from error.__cause__
-        key, address, held = _probe_torch(x, source, target)
+        key, address, held = _probe_detached(x, source, target, error)
     if device is not None:
         device = _destination(device, source.describe(key).device)
     spec, consumer, share, address_of, obstacle = _route(
@@ -108,20 +107,12 @@ def _target(to: Any) -> Adapter:
     return adapter_of(to)
 
 
-def _unreadable(error: ExchangeError) -> ExchangeError:
-    return ExchangeError(f"Cannot convert x: {error}")
-
-
-def _probe_torch(x: Any, source: Adapter, target: Adapter) -> Any:
-    """Read again a tensor that may have been refused only because of what a product would do."""
-    from layoutbridge.exchange.torch_source import without_autocast
-
-    try:
-        with without_autocast():
-            # Within torch the result is x or torch's own copy of it, so no derivative is lost.
-            return source.probe(source.for_inspection(x) if source is target else x)
-    except ExchangeError as error:
-        raise _unreadable(error) from error.__cause__
+def _probe_detached(x: Any, source: Adapter, target: Adapter, error: ExchangeError) -> Probe:
+    """From torch to torch the result is ``x`` or torch's own copy, so no derivative is lost."""
+    if source is target and source.name == "torch":
+        with suppress(ExchangeError):
+            return source.probe(source.for_inspection(x))
+    raise ExchangeError(f"Cannot convert x: {error}") from error.__cause__
 
 
 def _destination(device: Any, origin: str) -> str:

@@ -90,7 +90,8 @@ def _precede(source: Source, stream: int) -> int | None:
 
 def _gather(source: Source, address: int, stream: int) -> None:
     """Repack on a GPU. Moving integers keeps every bit, whatever the type or the alignment."""
-    from layoutbridge.api import einsum
+    from layoutbridge.calls import dispatch
+    from layoutbridge.calls.options import Request
 
     spec = source.spec
     shape, strides = spec.canonical().byte_layout
@@ -98,12 +99,10 @@ def _gather(source: Source, address: int, stream: int) -> None:
     axes = [(n, stride // size) for n, stride in zip(shape, strides, strict=True) if n > 1]
     shape, strides = zip(*axes, (spec.dtype.itemsize // size, 1), strict=True)
     words = TensorSpec(shape, strides, named(f"int{8 * size}"), spec.device)
-    einsum(
-        "...->...",
-        tensor.Tensor(words, source.address, None),
-        out=tensor.Tensor(compact(words, spec.device), address, None),
-        stream=stream,
-    )
+    x = tensor.Tensor(words, source.address, None)
+    out = tensor.Tensor(compact(words, spec.device), address, None)
+    # Going below einsum keeps the caller's default options away from this copy.
+    dispatch.call("...->...", (x,), out, Request(stream=stream))
 
 
 def _move(source: Source, address: int, stream: int | None) -> None:

@@ -33,7 +33,9 @@ _READ_ONLY, _COPIED = 1, 2
 # No operating system maps the first page, so an address in it is NULL plus an offset.
 _FIRST_PAGE = 4096
 _LAST_ADDRESS = memory.ADDRESS_LIMIT // 2
-_BYTES, _unpack_tensor = memory.BYTES, _TENSOR.unpack_from
+_BYTES, _WORDS = memory.BYTES, memory.WORDS
+_unpack_tensor, _unpack_header, _HEADER_SIZE = _TENSOR.unpack_from, _HEADER.unpack_from, _HEADER.size
+_new_tuple = tuple.__new__
 
 
 def capsule_function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
@@ -46,6 +48,17 @@ _capsule_pointer = capsule_function(
     "GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
 )
 CapsuleType: type = type(np.empty(0).__dlpack__())
+
+
+def _pointer_field() -> int:
+    """The word of a capsule that holds its pointer. Reading it costs a fifth of asking for it."""
+    sample = np.empty(0).__dlpack__()
+    first = id(sample) >> 3
+    words = _WORDS[first : first + CapsuleType.__basicsize__ // 8].tolist()
+    return words.index(_capsule_pointer(sample, b"dltensor"))
+
+
+_POINTER_FIELD = _pointer_field()
 
 
 class Reading(NamedTuple):
@@ -91,22 +104,21 @@ def read_capsule(capsule: Any) -> Reading:
     """Read a capsule without consuming it. The memory lives as long as the capsule does."""
     if type(capsule) is not CapsuleType:
         raise ExchangeError(f"__dlpack__ returned a {type(capsule).__name__}, not a capsule.")
-    name = _capsule_name(capsule)
+    name, pointer = _capsule_name(capsule), _WORDS[(id(capsule) >> 3) + _POINTER_FIELD]
     if name == b"dltensor_versioned":
-        pointer = _capsule_pointer(capsule, name)
-        major, minor, _, _, flags = _HEADER.unpack_from(_BYTES, pointer)
+        major, minor, _, _, flags = _unpack_header(_BYTES, pointer)
         if major != VERSION[0]:
             raise ExchangeError(f"the capsule holds DLPack {major}.{minor}; only 1.x can be read.")
-        spec, address = read_tensor(pointer + _HEADER.size)
+        spec, address = read_tensor(pointer + _HEADER_SIZE)
     elif name == b"dltensor":
         flags = 0
-        spec, address = read_tensor(_capsule_pointer(capsule, name))
+        spec, address = read_tensor(pointer)
     else:
         raise ExchangeError(
             f"the capsule is named {name!r}, so it is used up or is not DLPack. Export it again."
         )
     # This skips the Python-level constructor, which costs as much as reading the descriptor.
-    return tuple.__new__(Reading, (spec, address, flags & _READ_ONLY != 0, flags & _COPIED != 0))
+    return _new_tuple(Reading, (spec, address, flags & _READ_ONLY != 0, flags & _COPIED != 0))
 
 
 def read_tensor(pointer: int) -> tuple[TensorSpec, int]:
@@ -193,18 +205,15 @@ def exporter(
     strides_at = shape_at + 8 * rank
     device = _DEVICE.pack(*device_code(spec.device))
     dtype = _DTYPE.pack(spec.dtype.code, spec.dtype.itemsize * 8, 1)
+    header = _HEADER_SIZE if versioned else 0
     # NumPy flags a capsule read-only if the array's buffer is.
     nothing = b"" if readonly and versioned else bytearray()
 
     def export(address: int, owner: object) -> Any:
         carrier = _Carrier(0, byte, nothing)
         carrier.owner, carrier.integers = owner, integers
-        if versioned:
-            capsule = carrier.__dlpack__(max_version=VERSION)
-            pointer = _capsule_pointer(capsule, b"dltensor_versioned") + _HEADER.size
-        else:
-            capsule = carrier.__dlpack__()
-            pointer = _capsule_pointer(capsule, b"dltensor")
+        capsule = carrier.__dlpack__(max_version=VERSION) if versioned else carrier.__dlpack__()
+        pointer = _WORDS[(id(capsule) >> 3) + _POINTER_FIELD] + header
         pack(_BYTES, pointer, address, device, rank, dtype, shape_at, strides_at, 0)
         return capsule
 

@@ -1,8 +1,7 @@
-"""What converting from torch needs: derivatives, autocast, lazy signs and movable storage."""
+"""What converting from torch needs: derivatives, lazy signs and movable storage."""
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,11 +10,6 @@ import torch
 def fix_storage(storage: Any) -> None:
     """Make ``resize_`` refuse to move host memory from under a view, as ``numpy()`` does."""
     torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
-
-
-def without_autocast() -> AbstractContextManager[Any]:
-    """Autocast bears on products, not on what a tensor's memory holds."""
-    return torch._C._DisableAutocast()
 
 
 def resolved(x: Any) -> Any:
