@@ -64,10 +64,10 @@ class Adapter:
 
     def why_unwritable(self, x: Any, held: Any) -> str | None:
         """Why ``x`` cannot be an output, if it cannot. ``held`` comes from ``probe``."""
-        reading, _ = held
-        if reading.copied:
+        flags = held[0].flags
+        if flags & dlpack.COPIED:
             return EXPORTS_A_COPY
-        return "it is flagged read-only" if reading.readonly else None
+        return "it is flagged read-only" if flags & dlpack.READ_ONLY else None
 
     def mark_written(self, x: Any, stream: int | None) -> None:
         """Tell the framework that ``x`` was overwritten: on ``stream``, or on the host."""

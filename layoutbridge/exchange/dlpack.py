@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -29,13 +29,13 @@ _DTYPE = struct.Struct("BBH")
 # What DLManagedTensorVersioned puts before it: version, context, deleter, flags.
 _HEADER = struct.Struct("IIQQQ")
 _INTEGERS = {rank: struct.Struct(f"{rank}q").unpack_from for rank in range(MAX_RANK + 1)}
-_READ_ONLY, _COPIED = 1, 2
+# Flags. COPIED means that the memory is not the producer's own.
+READ_ONLY, COPIED = 1, 2
 # No operating system maps the first page, so an address in it is NULL plus an offset.
 _FIRST_PAGE = 4096
 _LAST_ADDRESS = memory.ADDRESS_LIMIT // 2
 _BYTES, _WORDS = memory.BYTES, memory.WORDS
 _unpack_tensor, _unpack_header, _HEADER_SIZE = _TENSOR.unpack_from, _HEADER.unpack_from, _HEADER.size
-_new_tuple = tuple.__new__
 
 
 def capsule_function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
@@ -61,13 +61,15 @@ def _pointer_field() -> int:
 _POINTER_FIELD = _pointer_field()
 
 
-class Reading(NamedTuple):
-    """What a capsule says. ``copied`` means that the memory is not the producer's own."""
+class Reading:
+    """What a capsule says. A plain class is much cheaper to make than a named tuple."""
 
-    spec: TensorSpec
-    address: int
-    readonly: bool = False
-    copied: bool = False
+    __slots__ = ("address", "flags", "spec")
+
+    def __init__(self, spec: TensorSpec, address: int, flags: int) -> None:
+        self.spec = spec
+        self.address = address
+        self.flags = flags
 
 
 def device_name(device_type: int, device_id: int) -> str:
@@ -117,8 +119,7 @@ def read_capsule(capsule: Any) -> Reading:
         raise ExchangeError(
             f"the capsule is named {name!r}, so it is used up or is not DLPack. Export it again."
         )
-    # This skips the Python-level constructor, which costs as much as reading the descriptor.
-    return _new_tuple(Reading, (spec, address, flags & _READ_ONLY != 0, flags & _COPIED != 0))
+    return Reading(spec, address, flags)
 
 
 def read_tensor(pointer: int) -> tuple[TensorSpec, int]:

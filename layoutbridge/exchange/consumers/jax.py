@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import jax
+from jax.dlpack import from_dlpack
 
 from layoutbridge.errors import DeviceError
 from layoutbridge.exchange import dlpack
@@ -67,7 +68,7 @@ class JaxConsumer(Consumer):
             if wide:
                 # 64-bit mode can change between two calls with the same layout.
                 require_representable(spec.dtype)
-            return jax.dlpack.from_dlpack(_Offer(export(address, owner), device))
+            return from_dlpack(_Offer(export(address, owner), device))
 
         return take
 

@@ -36,7 +36,7 @@ class NumPyConsumer(Consumer):
         return None
 
     def importer(self, spec: TensorSpec) -> Importer:
-        dtype = to_numpy(spec.dtype)
+        dtype, asarray = to_numpy(spec.dtype), np.asarray
         # The interface has no names for the types of ml_dtypes.
         named = dtype.isbuiltin == 1
         shape, strides = spec.byte_layout
@@ -48,7 +48,7 @@ class NumPyConsumer(Consumer):
             base.owner = owner
             base.__array_interface__ = interface = fixed.copy()
             interface["data"] = address, readonly
-            return np.asarray(base) if named else np.asarray(base).view(dtype)
+            return asarray(base) if named else asarray(base).view(dtype)
 
         return take
 
