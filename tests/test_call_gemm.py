@@ -48,6 +48,13 @@ def test_the_output_is_guarded():
             lb.tvm.call_gemm(x, x, out, transb=True)
 
 
+def test_default_options_apply():
+    a, b, out = values(4, 6)[::2, ::2], values(5, 3, dtype="float64"), np.empty((2, 5))
+    with lb.options(copy=False), pytest.raises(lb.CopyRequiredError):
+        lb.tvm.call_gemm(a, b, out, transb=True)
+    np.testing.assert_array_equal(lb.tvm.call_gemm(a, b, out, transb=True), a @ b.T)
+
+
 def test_it_needs_no_tvm():
     code = """
 import sys

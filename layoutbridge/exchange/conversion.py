@@ -8,6 +8,8 @@ from functools import lru_cache
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from layoutbridge.calls.runners import reraise
 from layoutbridge.errors import (
     CopyRequiredError,
@@ -59,7 +61,7 @@ def convert(
     """
     source, probe = READERS[type(x)]
     target = adapter_named(to) if type(to) is str else _target(to)
-    if copy is not False and copy is not None and copy not in (True, False):
+    if copy is not False and copy is not None and not isinstance(copy, int | np.bool):
         raise OptionError(f"copy={copy!r} is not valid. Pass False, None or True.")
     try:
         key, address, held = probe(x)

@@ -35,7 +35,11 @@ READ_ONLY, COPIED = 1, 2
 _FIRST_PAGE = 4096
 _LAST_ADDRESS = memory.ADDRESS_LIMIT // 2
 _BYTES, _WORDS = memory.BYTES, memory.WORDS
-_unpack_tensor, _unpack_header, _HEADER_SIZE = _TENSOR.unpack_from, _HEADER.unpack_from, _HEADER.size
+_unpack_tensor, _unpack_header, _HEADER_SIZE = (
+    _TENSOR.unpack_from,
+    _HEADER.unpack_from,
+    _HEADER.size,
+)
 
 
 def capsule_function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from layoutbridge.calls import dispatch
-from layoutbridge.calls.options import Request, read_options
 from layoutbridge.errors import ExchangeError, ShapeError
 from layoutbridge.exchange.info import inspect
+from layoutbridge.integrations.routing import on_memory
 from layoutbridge.planning.equation import matmul_equation
 from layoutbridge.planning.problem import Form
 from layoutbridge.planning.subscripts import Subscripts
 
 Shape = tuple[int, ...]
-_PLAIN = (int, float)
+_REAL = (int, float)
 
 
 def call_gemm(
@@ -36,23 +35,17 @@ def call_gemm(
     if c is None:
         raise ExchangeError("c is None, but call_gemm writes its result there. Pass a tensor.")
     form = _flagged(_shape(a), _shape(b), not transa, not transb) if transa or transb else None
-    return dispatch.call(form, (a, b), c, _request(alpha, beta, stream))
+    # Reading options would slow a small call, and runtimes seldom pass any.
+    plain = type(alpha) in _REAL and type(beta) in _REAL and alpha == 1 and beta == 0
+    options = {} if plain else {"alpha": alpha, "beta": beta}
+    if stream is not None:
+        options["stream"] = stream
+    return on_memory(form, (a, b), c, options)
 
 
 def permuted_matmul(a: Any, b: Any, a_axes: Sequence[int], b_axes: Sequence[int], c: Any) -> None:
     """Write ``permute_dims(a, a_axes) @ permute_dims(b, b_axes)`` to ``c``."""
-    dispatch.call(_permuted(_shape(a), _shape(b), tuple(a_axes), tuple(b_axes)), (a, b), c, None)
-
-
-def _request(alpha: complex, beta: complex, stream: Any) -> Request | None:
-    if (
-        stream is None
-        and type(alpha) in _PLAIN
-        and type(beta) in _PLAIN
-        and (alpha, beta) == (1, 0)
-    ):
-        return None
-    return read_options({"alpha": alpha, "beta": beta, "stream": stream}, True)
+    on_memory(_permuted(_shape(a), _shape(b), tuple(a_axes), tuple(b_axes)), (a, b), c, {})
 
 
 def _shape(x: Any) -> Shape:
