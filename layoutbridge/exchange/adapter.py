@@ -39,12 +39,12 @@ class Adapter:
 
     def device_index(self, x: Any) -> int | None:
         """The CUDA device that holds ``x``, if one does."""
-        if not hasattr(x, "__dlpack_device__"):
-            return None
         try:
             kind, index = x.__dlpack_device__()
             return int(index) if kind in _CUDA_KINDS else None
         except Exception as error:
+            if not hasattr(x, "__dlpack_device__"):
+                return None
             raise ExchangeError(f"it cannot name its device: {error}") from error
 
     def probe(self, x: Any) -> Probe:

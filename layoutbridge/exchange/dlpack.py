@@ -212,7 +212,7 @@ def exporter(
     dtype = _DTYPE.pack(spec.dtype.code, spec.dtype.itemsize * 8, 1)
     header = _HEADER_SIZE if versioned else 0
     # NumPy flags a capsule read-only if the array's buffer is.
-    nothing = b"" if readonly and versioned else bytearray()
+    nothing = b"" if readonly and versioned else None
 
     def export(address: int, owner: object) -> Any:
         carrier = _Carrier(0, byte, nothing)

@@ -61,6 +61,8 @@ def adapter_of(x: object) -> Adapter:
 
 def adapter_named(name: str) -> Adapter:
     """The adapter of a framework named in any letter case."""
+    if name in _by_name:
+        return _by_name[name]
     name = name.strip().lower()
     if name not in _by_name:
         if name not in FRAMEWORKS:
