@@ -14,6 +14,7 @@ SUITES = {
     "tccg32": "benchmarks.products:tccg32",
     "tccg64": "benchmarks.products:tccg64",
     "calls": "benchmarks.calls:run",
+    "epilogues": "benchmarks.epilogues:run",
     "exchange": "benchmarks.exchange:run",
     "neighbours": "benchmarks.neighbours:run",
     "training": "benchmarks.training:run",

@@ -62,23 +62,25 @@ def prepare(step: Any, index: int) -> Launch:
     write_addresses = struct.Struct(f"{len(buffers)}Q").pack_into
     programs, threads, launch = call.programs, 32 * call.warps, cu.cuLaunchKernel
     # The launch releases the GIL, so each thread in flight needs a parameter block of its own.
-    idle: list[tuple[Any, int]] = []
+    idle: list[tuple[Any, int, list[int]]] = []
 
-    def new_block() -> tuple[Any, int]:
-        """One little-endian word for each parameter, then the address of each word."""
+    def new_block() -> tuple[Any, int, list[int]]:
+        """One little-endian word for each parameter, the address of each, and what they hold."""
         words = (ctypes.c_int64 * (2 * len(fixed)))(*fixed)
         start, size = ctypes.addressof(words), len(fixed) * _WORD
         words[len(fixed) :] = [*range(start, start + size, _WORD)]
-        return words, start + size
+        return words, start + size, []
 
     def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
         try:
             block = idle.pop()
         except IndexError:
             block = new_block()
-        words, table = block
-        addresses = map(pointers.__getitem__, slots)
-        write_addresses(words, 0, *(map(int.__add__, addresses, offsets) if shifted else addresses))
+        words, table, written = block
+        if written != pointers:
+            written[:] = pointers
+            starts = map(pointers.__getitem__, slots)
+            write_addresses(words, 0, *(map(int.__add__, starts, offsets) if shifted else starts))
         for at, scalar in varying:
             value = scalar.scale.value(scalars)
             part = dtypes.scalar(

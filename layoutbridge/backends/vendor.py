@@ -25,6 +25,8 @@ DATA_TYPES = {
     "complex128": 5,
     "int32": 10,
     "bfloat16": 14,
+    "float8_e4m3fn": 28,
+    "float8_e5m2": 29,
 }
 
 

@@ -26,7 +26,11 @@ def cuda_runner(
     frameworks = list(dict.fromkeys([result, *adapters]))
     one_stream = len(frameworks) == 1 and not streamless
     context, current_context = int(driver.context(index)), driver.cu.cuCtxGetCurrent
-    current_stream, publish = result.current_stream, result.publish
+    current_stream, publish, mark_written = (
+        result.current_stream,
+        result.publish,
+        result.mark_written,
+    )
 
     def run(
         tensors: Sequence[Any],
@@ -44,8 +48,10 @@ def cuda_runner(
                 stream = asked
                 with result.using_stream(stream, index):
                     out, scratch = reserve(tensors, addresses, stream)
-            else:
+            elif size or allocate:
                 out, scratch = reserve(tensors, addresses, stream)
+            else:
+                out, scratch = tensors[-1], None
             if one_stream and stream == own:
                 for launch in launches:
                     launch(addresses, scalars, stream)
@@ -56,7 +62,7 @@ def cuda_runner(
             del scratch
             if allocate is not None:
                 return publish(out, stream)
-            result.mark_written(out, stream)
+            mark_written(out, stream)
             return out
         except Exception as error:
             reraise(error)
@@ -81,8 +87,10 @@ def cuda_runner(
         stream: int,
         rejoin: bool,
     ) -> None:
-        currents = (adapter.current_stream(index) for adapter in frameworks)
-        others = {other for other in currents if other is not None and other != stream}
+        others = []
+        for adapter in frameworks:
+            if (other := adapter.current_stream(index)) is not None and other != stream:
+                others.append(other)
         for other in others:
             streams.order(other, stream)
         for i in streamless:

@@ -17,6 +17,7 @@ from layoutbridge.planning.problem import Factor, Settings
 
 PRECISIONS = ("full", "split", "tf32")
 BACKEND_NAMES = ("blas", "cublas", "cutensor", "kernel")
+ACTIVATIONS = ("relu", "gelu")
 OPERATIONS = ("add", "multiply", "max", "min")
 
 
@@ -38,6 +39,10 @@ class Options(PlacementOptions, total=False):
     beta: complex
     c: Any
     precision: str
+    bias: Any
+    activation: str | None
+    scale_a: Any
+    scale_b: Any
 
 
 _PLACEMENT = frozenset(PlacementOptions.__annotations__)
@@ -73,7 +78,12 @@ def read_options(options: Mapping[str, Any], has_out: bool) -> Request:
         raise OptionError("c is given, but beta is 0 by default and would ignore it. Pass beta=1.")
     if beta and c is None and not has_out:
         raise OptionError(f"beta={beta} has nothing to scale. Pass c=, or out= to add to it.")
-    extras = {} if c is None else {"c": c}
+    extras = {name: tensor for name in ("c", "bias") if (tensor := get(name)) is not None}
+    for name in ("scale_a", "scale_b"):
+        if isinstance(scale := get(name), Number):
+            alpha, alpha_factor = read_scalar("alpha", alpha * read_scalar(name, scale)[0])
+        elif scale is not None:
+            extras[name] = scale
     factors = alpha_factor, beta_factor
     return _request(options, factors, (1, alpha, beta), extras, None)
 
@@ -109,7 +119,14 @@ def _request(
 ) -> Request:
     get = options.get
     like, stream = get("like"), get("stream")
-    named = get("dtype"), get("copy"), get("precision"), get("backend"), get("allow_transposed_out")
+    named = (
+        get("dtype"),
+        get("copy"),
+        get("precision"),
+        get("backend"),
+        get("allow_transposed_out"),
+        get("activation"),
+    )
     try:
         choices = _choices(
             factors, op, None if like is None else _like(like), tuple(extras), *named
@@ -132,6 +149,7 @@ def _choices(
     precision: Any,
     backend: Any,
     allow_transposed_out: Any,
+    activation: Any,
 ) -> Choices:
     if copy not in (None, False):
         raise OptionError(
@@ -145,6 +163,7 @@ def _choices(
         backend=None if backend is None else _one_of("backend", backend, BACKEND_NAMES),
         allow_transposed_out=bool(allow_transposed_out),
         op=op,
+        activation=None if activation is None else _one_of("activation", activation, ACTIVATIONS),
     )
     return Choices(settings, like, extras)
 

@@ -4,29 +4,71 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from layoutbridge.dtypes import FLOAT32
+from layoutbridge.dtypes import FLOAT16, FLOAT32, INT8, INT32, promote
 from layoutbridge.errors import BackendError
 from layoutbridge.layout import PLAN_ALIGNMENT, alignment_of
-from layoutbridge.planning.cuda_device import INT32_MAX, LAUNCH_SECONDS, CudaDevice
+from layoutbridge.planning.cuda_device import INT32_MAX, LAUNCH_SECONDS, CudaDevice, overlapped
 from layoutbridge.planning.draft import Job
 from layoutbridge.planning.gemm_routes import GemmTypes
-from layoutbridge.planning.steps import Gemm, GemmArgs, Product, volume
+from layoutbridge.planning.steps import ONE, Gemm, GemmArgs, Product, volume
 
 # Tables of up to 1 MiB reach the device without the host waiting for the stream.
 MAX_POINTER_BATCH = (1 << 20) // 32
 _POINTER_ARRAYS_SINCE = 120900
+_CALL_SECONDS = 1.7 * LAUNCH_SECONDS
 
 
-def gemm_types(job: Job) -> list[GemmTypes]:
+def gemm_types(job: Job, device: CudaDevice) -> list[GemmTypes]:
     """The kinds of GEMM that do a job's arithmetic."""
     a, b, work = job.a.buffer.dtype, job.b.buffer.dtype, job.work
     if work.is_exact:
-        return []
-    reads = a if a == b and a.accumulator == work else work
+        plain = job.alpha == ONE and (job.c is None or job.beta == ONE)
+        fits = a == b == INT8 and work == INT32 and plain and device.capability >= (8, 0)
+        return [GemmTypes(INT8, (INT32,), vector=16, along_k=True)] if fits else []
+    reads = promote(a, b) if a.kind == b.kind == "f" and work == FLOAT32 else work
+    found = []
+    if a.kind == b.kind == "f" and a.itemsize == b.itemsize == 1 and work.accumulator == FLOAT32:
+        reads = FLOAT16 if work == FLOAT32 else work
+        if device.capability >= (8, 9) and "float8_e4m3fn" in (a, b):
+            found.append(GemmTypes(a, (reads, FLOAT32), vector=16, along_k=True, b_reads=b))
     if reads.itemsize > 2:
         return [GemmTypes(reads, (reads,))]
-    through_float32 = [] if job.c is None else [GemmTypes(reads, (FLOAT32,), vector=8)]
-    return [GemmTypes(reads, (reads, FLOAT32), vector=8), *through_float32]
+    found.append(GemmTypes(reads, (reads, FLOAT32), vector=8))
+    return found if job.c is None else [*found, GemmTypes(reads, (FLOAT32,), vector=8)]
+
+
+def _require_narrow_layout(product: Product, g: GemmArgs) -> None:
+    """The kernels for 8-bit types take one order of operands, with whole vectors throughout."""
+    if product.a.dtype.itemsize > 1:
+        return
+    steps = g.k, g.lda, g.ldb, *(x * product.out.dtype.itemsize for x in (g.m, g.ldc))
+    aligned = alignment_of(*alignments(product), *steps) == PLAN_ALIGNMENT
+    signed = product.a.dtype.is_exact and -1 in (product.alpha.sign, product.beta.sign)
+    if (g.transa, g.transb) != ("T", "N") or not aligned or signed or len(product.batch) > 1:
+        raise BackendError(f"cuBLAS has no {product.a.dtype} kernel for {g}.")
+
+
+def _require_fusable(product: Product, g: GemmArgs, tables: bool) -> None:
+    if product.fused is None:
+        return
+    bias, bias_axis, _, scales = product.fused
+    dtype, narrow = product.out.dtype, product.a.dtype.itemsize == 1
+    steps = (x * dtype.itemsize for x in (g.m, g.ldc))
+    fusable = (
+        dtype.accumulator == FLOAT32
+        and not tables
+        and len(product.batch) <= 1
+        and not adds_to_half(product)
+        and alignment_of(*alignments(product), *steps) == PLAN_ALIGNMENT
+        and all(x is None or (narrow and x.dtype == FLOAT32) for x in scales)
+    )
+    if bias is not None:
+        # There is one bias for each row of BLAS's result, and those must be the last axis.
+        rows = product.n if g.swapped else product.m
+        fusable &= bias.dtype == dtype and bias.alignment == PLAN_ALIGNMENT
+        fusable &= rows == (bias_axis,) and not (narrow and dtype == FLOAT32)
+    if not fusable:
+        raise BackendError("cuBLAS cannot fuse this epilogue.")
 
 
 def adds_to_half(product: Product) -> bool:
@@ -73,17 +115,16 @@ class Cublas(NamedTuple):
             arguments = GemmArgs(
                 g.transa, g.transb, g.m, g.n, g.k, g.lda, g.ldb, g.ldc, 1, 0, 0, 0, g.swapped
             )
+        _require_narrow_layout(product, g)
+        _require_fusable(product, g, tables)
         launches = 2 if tables else volume(product.batch[:-1])
-        seconds = launches * LAUNCH_SECONDS * (1 if launches == 1 else 2) + self._seconds(
-            product, g
-        )
+        seconds = launches * _CALL_SECONDS + self._seconds(product, g)
         return Gemm(product, arguments, tables, engine="cublas", seconds=seconds)
 
     def _seconds(self, product: Product, g: GemmArgs) -> float:
         device, size = self.device, product.a.dtype.itemsize
         count, m, n, k = product.sizes
         rate, bandwidth = device.flop_rate(product.a.dtype, product.precision), device.bandwidth
-        tile, depth = (64, 32) if size == 2 else (32, 8)
         if size == 2:
             contiguous = (g.m if g.transa == "N" else g.k), (g.k if g.transb == "N" else g.n), g.m
             steps = (2 * extent for extent in (*contiguous, g.lda, g.ldb, g.ldc))
@@ -92,13 +133,15 @@ class Cublas(NamedTuple):
             bandwidth /= {16: 1, 2: 2.5}.get(alignment, 1.4)
         # Work is done in whole tiles, whose narrow side can shrink only so far.
         narrow, wide = sorted((m, n))
-        tiled = (narrow + -narrow % 8 if narrow <= 16 else narrow + -narrow % tile) * (
-            wide + -wide % tile
-        )
-        computing = product.flops * tiled / (m * n) * (k + -k % depth) / k / rate
+        side = 8 if narrow <= 16 else 32 if narrow <= 32 else 64
+        tiled = (narrow + -narrow % side) * (wide + -wide % (32 if wide <= 32 else 64))
+        rate *= 0.65 if size == 4 and narrow <= 32 else 1
+        # Starting and finishing a tile costs as much as so many more terms.
+        terms = k + -k % (32 if size <= 2 else 8) + {4: 28, 8: 80}.get(size, 32)
+        computing = product.flops * tiled / (m * n) * terms / k / rate
         # Each matrix of a batch reads a broadcast operand again, from the cache at best.
         rereading = count * (m * k + k * n + m * n) * size / (1.5 * bandwidth)
         moving = max(product.nbytes / bandwidth, rereading)
-        if size > 2 and 1 < narrow <= 16:
-            moving *= 1.6
+        if size > 2:
+            moving = overlapped(moving * (1.4 if 1 < narrow <= 16 else 1), computing)
         return max(computing, moving, count * 3e-9)

@@ -36,15 +36,19 @@ class CudaModel:
         }
 
     def product_routes(self, draft: Draft, job: Job) -> Iterator[Route]:
-        if draft.allows("cublas"):
-            for types in gemm_types(job):
-                yield from gemm_routes(draft, job, Cublas(self.device), types)
+        yield from self.fused_routes(draft, job)
         if draft.allows("cutensor") and not job.work.is_exact:
             yield partial(add_contraction, job=job, device=self.device)
         if draft.allows("kernel"):
             yield from kernel_routes(draft, job, self.device)
         elif job.work.is_exact:
             yield partial(_refuse_integers, job=job)
+
+    def fused_routes(self, draft: Draft, job: Job) -> Iterator[Route]:
+        """The routes through cuBLAS, which alone can do a job's epilogue within its GEMM."""
+        if draft.allows("cublas"):
+            for types in gemm_types(job, self.device):
+                yield from gemm_routes(draft, job, Cublas(self.device), types)
 
     def sum_routes(self, draft: Draft, job: Job) -> Iterator[Route]:
         if draft.allows("cutensor"):

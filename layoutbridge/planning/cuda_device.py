@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from layoutbridge.dtypes import FLOAT32, DType
+from layoutbridge.dtypes import FLOAT32, FLOAT64, DType
 from layoutbridge.planning.steps import Product
 
 LAUNCH_SECONDS = 4e-6
@@ -18,6 +18,11 @@ _RATES = {
     (10, 0): (1.1e13, 4.4e11, 2.5e11, 4.4e10),
 }
 _CONSUMER_RATES = (1.2e12, 4.0e11, 8.0e9, 7.5e9)
+
+
+def overlapped(first: float, second: float) -> float:
+    """The time of two kinds of work that hide one another only in part."""
+    return max(first, second) + 0.3 * min(first, second)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +46,23 @@ class CudaDevice:
             single = half / 2.5
         rate = {1: 2 * half, 2: half, 4: single, 8: double}[dtype.component.itemsize]
         return rate * self.multiprocessors
+
+    def scalar_rate(self, dtype: DType) -> float:
+        """Flops a second without tensor cores."""
+        single = self.flop_rate(FLOAT32)
+        if dtype.itemsize < 8:
+            return single / (2 if dtype.is_exact else 1)
+        return single / 8 if dtype.is_exact else min(self.flop_rate(FLOAT64), single / 2)
+
+    @property
+    def access_rate(self) -> float:
+        """Load and store instructions a second, each for a whole warp."""
+        return 4.3e8 * self.multiprocessors
+
+    @property
+    def has_float64_cores(self) -> bool:
+        """Whether float64 on tensor cores keeps up with float32 off them."""
+        return self.flop_rate(FLOAT64) > 0.9 * self.flop_rate(FLOAT32)
 
     def roofline(self, product: Product) -> float:
         computing = product.flops / self.flop_rate(product.a.dtype, product.precision)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from math import inf
 
 from layoutbridge.dtypes import BFLOAT16
 from layoutbridge.errors import BackendError
 from layoutbridge.layout import PLAN_ALIGNMENT
 from layoutbridge.planning.cuda_device import LAUNCH_SECONDS, CudaDevice
+from layoutbridge.planning.direct import fastest_stride
 from layoutbridge.planning.draft import Draft, Job, input_obstacle, output_obstacle, staging_type
 from layoutbridge.planning.modes import Term, axes_of, group
 from layoutbridge.planning.steps import (
@@ -80,11 +82,11 @@ def add_contraction(draft: Draft, job: Job, device: CudaDevice) -> None:
 def _seconds(product: Product, device: CudaDevice) -> float:
     count, m, n, k = product.sizes
     tiled = (m + -m % 32) * (n + -n % 32) * (k + -k % 8) / (m * n * k)
-    slowdown = 2.2 if product.a.dtype.itemsize == 2 else 1.25
+    slowdown = 2.2 if product.a.dtype.itemsize == 2 else 1.4
     computing = (
         slowdown * tiled * product.flops / device.flop_rate(product.a.dtype, product.precision)
     )
-    return _CALL_SECONDS + max(computing, 2.5 * product.nbytes / device.bandwidth, count * 2e-9)
+    return _CALL_SECONDS + max(computing, 4 * product.nbytes / device.bandwidth, count * 2e-9)
 
 
 def _require_readable(buffers: tuple[Buffer, ...], axes: Axes, required: int) -> None:
@@ -126,6 +128,10 @@ def add_elementwise(draft: Draft, step: Combine, device: CudaDevice) -> None:
     buffers, axes = forwards(step.buffers, step.axes)
     *inputs, out = buffers
     _require_readable(buffers, axes, len(inputs))
+    if len(inputs) > 1 and any(
+        fastest_stride(axes, i) not in (1, 2**63, inf) for i in range(len(buffers))
+    ):
+        raise BackendError("cuTENSOR combines only tensors that have an axis of stride 1.")
     casts = {(x.dtype, out.dtype) for x in inputs} - {(out.dtype, out.dtype)}
     if casts - (_CASTS if len(inputs) == 1 else set()):
         raise BackendError(f"cuTENSOR cannot cast {inputs[0].dtype} to {out.dtype}.")

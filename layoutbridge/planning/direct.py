@@ -6,19 +6,20 @@ and sums.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 from layoutbridge.dtypes import INT32, DType
-from layoutbridge.planning.cuda_device import LAUNCH_SECONDS, CudaDevice
+from layoutbridge.planning.cuda_device import LAUNCH_SECONDS, CudaDevice, overlapped
 from layoutbridge.planning.draft import Draft
 from layoutbridge.planning.modes import fold
 from layoutbridge.planning.steps import ONE, Axes, Axis, Contract, Product, volume
-from layoutbridge.planning.tiling import power_of_two
+from layoutbridge.planning.tiling import vector_width, warp_cost
 
 # Partial sums count as workspace, and stay well within its limit.
 _PARTIALS_BYTES = 16 << 20
-_LOADS_PER_SECOND = 2.5e10
+# One trip of a loop that waits for memory.
+ROUND_SECONDS = 3e-7
 
 
 class Shares(NamedTuple):
@@ -120,10 +121,8 @@ def add_direct(
     if k > 16 and order != 2:
         # Results that share the large operand's elements are neighbours, so it is read once.
         kept = tuple(sorted(kept, key=lambda axis: not axis.strides[order]))
-    seconds = _seconds(product, kept, lanes, device, summing)
-    draft.steps.append(
-        Direct(product, kept, lanes, shares, summing, engine="triton", seconds=seconds)
-    )
+    step = Direct(product, kept, lanes, shares, summing, engine="triton")
+    draft.steps.append(replace(step, seconds=_seconds(step, device)))
     if summation is not None:
         add_direct(draft, summation, device, summing=True)
 
@@ -143,30 +142,19 @@ def _lanes(product: Product, source: int, device: CudaDevice) -> Lanes:
 
 def _bucket(extent: int) -> int:
     """One of few tile sizes, so that few shapes need a kernel of their own."""
-    return (
-        min(power_of_two(extent), 1024)
-        if extent <= 2
-        else 8
-        if extent <= 8
-        else 128
-        if extent > 32
-        else 32
+    return 1 if extent == 1 else 16 if extent <= 32 else 128
+
+
+def _seconds(step: Direct, device: CudaDevice) -> float:
+    p, lanes = step.product, step.lanes
+    along = p.k if lanes.along_k else step.kept
+    accesses = sum(
+        warp_cost(along, i, buffer)
+        / (vector_width(buffer, i, p.axes, along) if lanes.depth > 1 else 1)
+        for i, buffer in enumerate([p.a] if step.summing else [p.a, p.b])
     )
-
-
-def _seconds(
-    product: Product, kept: Axes, lanes: Lanes, device: CudaDevice, summing: bool
-) -> float:
-    terms = volume(product.axes) * (2 if product.work.kind == "c" else 1)
-    loads = 0.0
-    for i in (0,) if summing else (0, 1):
-        # A warp's load costs more the more cache lines it touches.
-        axes = product.k if lanes.along_k else kept
-        near, stride = (axes[-1].extent, abs(axes[-1].strides[i])) if axes else (1, 0)
-        size = product.a.dtype.itemsize if i == 0 else product.b.dtype.itemsize
-        lines = min(max(stride * size / 4, 1), 32) if near >= 8 else 2
-        vector = 16 / size if stride == 1 and near * size % 16 == 0 else 1
-        loads += terms * lines / min(vector, 3)
-    waste = 1 + -volume(product.k) % lanes.depth / volume(product.k)
-    loading = loads * waste / (_LOADS_PER_SECOND * device.multiprocessors)
-    return LAUNCH_SECONDS + max(loading, 1.15 * product.nbytes / device.bandwidth)
+    results, rounds = volume(step.kept), -(-min(step.shares.length, volume(p.k)) // lanes.depth)
+    terms = (results + -results % lanes.results) * step.shares.number * rounds * lanes.depth
+    issuing = terms / 32 * accesses * (2 if p.work.kind == "c" else 1) / device.access_rate
+    working = max(issuing, rounds * ROUND_SECONDS)
+    return LAUNCH_SECONDS + overlapped(working, 1.05 * p.nbytes / device.bandwidth)

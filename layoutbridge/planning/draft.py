@@ -9,11 +9,22 @@ from typing import NamedTuple, Protocol
 
 from layoutbridge import dtypes
 from layoutbridge.dtypes import DType
-from layoutbridge.errors import BackendError, CopyRequiredError
+from layoutbridge.errors import BackendError, CopyRequiredError, ExchangeError
 from layoutbridge.layout import PLAN_ALIGNMENT
 from layoutbridge.planning.modes import Groups, Term, axes_of
 from layoutbridge.planning.problem import Settings
-from layoutbridge.planning.steps import ONE, Buffer, Combine, Fill, Product, Scale, Step
+from layoutbridge.planning.steps import (
+    ONE,
+    Axis,
+    Buffer,
+    Combine,
+    Contract,
+    Fill,
+    Fused,
+    Product,
+    Scale,
+    Step,
+)
 
 # The backend that each engine belongs to, by the names that ``backend=`` takes.
 BACKENDS = {
@@ -27,6 +38,16 @@ BACKENDS = {
 
 # Estimates are rough and copies take memory, so a route with copies must be clearly faster.
 _COPY_HANDICAP = 1.15
+# So must a GPU kernel of ours, since the libraries need no compiler.
+_KERNEL_HANDICAP = 1.05
+
+
+class Epilogue(NamedTuple):
+    """The product is multiplied by ``scales``; then ``bias`` is added, and the sum activated."""
+
+    bias: Term | None
+    activation: str | None
+    scales: tuple[Term | None, ...]
 
 
 class Job(NamedTuple):
@@ -39,6 +60,7 @@ class Job(NamedTuple):
     alpha: Scale = ONE
     c: Term | None = None
     beta: Scale = ONE
+    epilogue: Epilogue | None = None
 
 
 # Appends one way to do some work to a draft. It raises BackendError if it cannot.
@@ -137,10 +159,15 @@ class Draft:
         work: DType | None = None,
         op: str = "add",
         reason: str = "",
+        activation: str | None = None,
     ) -> None:
         """Write scaled inputs to ``out``. With a ``reason``, it counts as a copy."""
         terms = [term for term, _ in inputs]
         scales = [scale.negated(term.negated) for term, scale in inputs]
+        if out.negated and activation:
+            raise ExchangeError(
+                "out is a negated view, which takes no activation. Pass a plain one."
+            )
         if out.negated:
             signed = 1 if op == "multiply" else len(scales)
             scales[:signed] = [scale.negated(True) for scale in scales[:signed]]
@@ -152,6 +179,7 @@ class Draft:
             tuple(scales),
             work or out.buffer.dtype.accumulator,
             op,
+            activation,
             copied_bytes=self.volume(out.strides) * out.buffer.dtype.itemsize if reason else 0,
             reason=reason,
         )
@@ -167,7 +195,9 @@ class Draft:
     ) -> Term:
         """Copy a tensor to scratch memory, with these groups of modes, slowest first."""
         packed = self.temporary(f"{term.buffer.name}'", dtype, *groups, padded=padded)
-        self.combine([(term, ONE)], packed, reason="" if term.own else reason)
+        # float8 would lose its infinities on a trip through float32.
+        work = dtype if dtype.itemsize == 1 else dtype.accumulator
+        self.combine([(term, ONE)], packed, work, reason="" if term.own else reason)
         return packed
 
     def product(self, job: Job, groups: Groups) -> Product:
@@ -188,7 +218,19 @@ class Draft:
             beta.negated(c is not None and c.negated ^ out.negated),
             work,
             self.settings.precision,
+            None if job.epilogue is None else self._fused(job, job.epilogue),
         )
+
+    def _fused(self, job: Job, epilogue: Epilogue) -> Fused:
+        bias, activation, scales = epilogue
+        if any(term is not None and term.negated for term in (job.out, bias, *scales)):
+            raise BackendError("A negated view cannot take part in a fused epilogue.")
+        axes = () if bias is None else axes_of(bias.strides, [*job[:3], bias], self.extents)
+        if bias is not None and [axis.strides[3] for axis in axes] != [1]:
+            raise BackendError("Only a compact bias along one axis can be fused.")
+        axis = Axis(axes[0].extent, axes[0].strides[:3]) if axes else None
+        buffers = [None if term is None else term.buffer for term in (bias, *scales)]
+        return Fused(buffers[0], axis, activation, tuple(buffers[1:]))
 
     def unstage(self, staged: Term, out: Term, reason: str) -> None:
         """Copy a result that had to be computed elsewhere to its place."""
@@ -246,6 +288,8 @@ class Draft:
 
     def _merit(self) -> tuple[bool, float]:
         handicap = _COPY_HANDICAP if self.copied_bytes else 1
+        if any(step.engine == "triton" and isinstance(step, Contract) for step in self.steps):
+            handicap *= _KERNEL_HANDICAP
         return self._compiles_needlessly(), self.seconds * handicap
 
     def _summary(self) -> str:

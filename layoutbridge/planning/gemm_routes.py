@@ -29,11 +29,15 @@ class GemmTypes(NamedTuple):
     """What one kind of GEMM reads and can write, widest last.
 
     It is fast only if contiguous extents and leading dimensions are multiples of ``vector``.
+    With ``along_k``, it needs k contiguous in both operands. ``b_reads`` is b's type if
+    that differs.
     """
 
     reads: DType
     writes: tuple[DType, ...]
     vector: int = 1
+    along_k: bool = False
+    b_reads: DType | None = None
 
 
 class Blas(Protocol):
@@ -53,15 +57,17 @@ def gemm_routes(draft: Draft, job: Job, blas: Blas, types: GemmTypes) -> Iterato
     groups = group(job.a, job.b, job.out.strides)
     obstacles = (
         input_obstacle(job.a, types.reads),
-        input_obstacle(job.b, types.reads),
+        input_obstacle(job.b, types.b_reads or types.reads),
         output_obstacle(job, types.writes),
     )
     options: list[list[str | None]] = []
     for term, names, obstacle in zip(job[:3], _MATRIX_GROUPS, obstacles, strict=True):
         # A copy is cheapest if it keeps the tensor's own fastest axis.
         natural, other = names if term.fastest in getattr(groups, names[0]) else names[::-1]
+        if types.along_k and "k" in names:
+            natural = other = "k"
         options.append([natural] if obstacle else [None, natural])
-        if draft.volume(getattr(groups, natural)) % types.vector:
+        if draft.volume(getattr(groups, natural)) % types.vector and other != natural:
             options[-1].append(other)
     route = partial(_route, job=job, groups=groups, blas=blas, types=types, obstacles=obstacles)
     workable = False
@@ -117,7 +123,8 @@ def _route(
         modes = [mode for mode in batch if terms[i].strides.get(mode)], order[outer], order[inner]
         padded = multiple[outer], types.vector
         if i < 2:
-            terms[i] = draft.pack(terms[i], types.reads, reasons[i], *modes, padded=padded)
+            dtype = (i and types.b_reads) or types.reads
+            terms[i] = draft.pack(terms[i], dtype, reasons[i], *modes, padded=padded)
         else:
             name, dtype = f"{job.out.buffer.name}'", staging_type(job, types.writes)
             terms[i] = draft.temporary(name, dtype, *modes, padded=padded)
@@ -125,9 +132,14 @@ def _route(
     product = product._replace(
         m=_padded(product.m, multiple["m"]), n=_padded(product.n, multiple["n"])
     )
-    steps = [blas.gemm(*found) for found in arrangements(product)]
+    steps, obstacle = [], None
+    for found in arrangements(product):
+        try:
+            steps.append(blas.gemm(*found))
+        except BackendError as error:
+            obstacle = error
     if not steps:
-        raise BackendError("BLAS cannot read these layouts in place.")
+        raise obstacle or BackendError("BLAS cannot read these layouts in place.")
     draft.steps.append(min(steps, key=lambda step: step.seconds))
     if packing[2] is not None:
         draft.unstage(terms[2], job.out, reasons[2])

@@ -8,7 +8,8 @@ from math import prod
 from typing import NamedTuple
 
 from layoutbridge.errors import BackendError
-from layoutbridge.planning.draft import BACKENDS, Draft, Job, Model, Route
+from layoutbridge.planning.draft import BACKENDS, Draft, Epilogue, Job, Model, Route
+from layoutbridge.planning.epilogue import Fusing, epilogue_routes
 from layoutbridge.planning.modes import Term, as_term, group
 from layoutbridge.planning.problem import Factor, Problem
 from layoutbridge.planning.steps import ONE, Contract, Reduce, Scale, Step
@@ -56,7 +57,8 @@ def terms_of(problem: Problem) -> dict[str, Term]:
     inputs, output, _ = problem.equation
     terms = {}
     for slot, (name, spec) in enumerate(problem.tensors.items()):
-        modes = inputs[slot] if slot < len(inputs) else output[len(output) - len(spec.shape) :]
+        modes = inputs[slot] if slot < len(inputs) else (-1,) * len(spec.shape) + output
+        modes = modes[len(modes) - len(spec.shape) :]
         terms[name] = as_term(name, slot, spec, modes)
     return terms
 
@@ -108,15 +110,26 @@ def _contraction(draft: Draft, problem: Problem) -> None:
     operands, out = [terms[name] for name in problem.names], terms["out"]
     alpha_factor, beta_factor = problem.settings.factors
     c = None if beta_factor == Factor.ZERO else terms.get("c", out)
-    last = partial(Job, out=out, alpha=_scale(problem, 0), c=c, beta=_scale(problem, 1))
+    scales = terms.get("scale_a"), terms.get("scale_b")
+    bias, activation = terms.get("bias"), problem.settings.activation
+    epilogue = Epilogue(bias, activation, scales) if bias or activation or any(scales) else None
+    alpha, beta = _scale(problem, 0), _scale(problem, 1)
+    last = partial(Job, out=out, alpha=alpha, c=c, beta=beta, epilogue=epilogue)
     if alpha_factor == Factor.ZERO or 0 in problem.equation.extents:
-        if c is None:
+        addends = [(term, scale) for term, scale in ((c, beta), (bias, ONE)) if term is not None]
+        if not addends:
             draft.fill(out, 0)
-        elif c is not out or beta_factor != Factor.ONE:
-            draft.combine([(c, _scale(problem, 1))], out, problem.work.accumulator)
+        elif epilogue or c is not out or beta != ONE:
+            draft.combine(addends, out, problem.work.accumulator, activation=activation)
         return
+    if problem.settings.zero_operand:
+        operands.append(draft.constant(0, problem.work))
     if len(operands) == 1:
-        _one_operand(draft, last(operands[0], operands[0], work=problem.work))
+        job = last(operands[0], operands[0], work=problem.work)
+        if epilogue is None:
+            _one_operand(draft, job)
+        else:
+            draft.choose(epilogue_routes(job, _one_operand))
         return
 
     # Intermediates are partial sums, so they are kept in the accumulator's type.
@@ -137,7 +150,15 @@ def _contraction(draft: Draft, problem: Problem) -> None:
             job, work = Job(a, b, operands[-1], wide), wide
         else:
             job = last(a, b, work=work)
+        _multiply(draft, job)
+
+
+def _multiply(draft: Draft, job: Job) -> None:
+    if job.epilogue is None:
         draft.choose(draft.model.product_routes(draft, job))
+    else:
+        fused = draft.model.fused_routes(draft, job) if isinstance(draft.model, Fusing) else ()
+        draft.choose([*fused, *epilogue_routes(job, _multiply)])
 
 
 def _modes(terms: Iterable[Term]) -> set[int]:
@@ -154,7 +175,7 @@ def _one_operand(draft: Draft, job: Job) -> None:
     def with_ones(draft: Draft) -> None:
         dtype = job.a.buffer.dtype if job.a.buffer.dtype.accumulator == job.work else job.work
         ones = draft.constant(1, dtype, summed)
-        draft.choose(draft.model.product_routes(draft, job._replace(b=ones)))
+        _multiply(draft, job._replace(b=ones))
 
     routes: list[Route] = [] if job.c is not None else list(draft.model.sum_routes(draft, job))
     draft.choose([*routes, with_ones])

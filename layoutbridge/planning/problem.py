@@ -19,6 +19,9 @@ from layoutbridge.planning.subscripts import Subscripts, einsum_equation, parse
 Form = str | Subscripts | None
 
 
+_FLOAT8_OPERANDS = {"float8_e4m3fn", "float8_e5m2"}
+
+
 class Factor(IntEnum):
     """What a plan knows of a scalar. The value itself arrives with each call."""
 
@@ -34,6 +37,7 @@ class Settings(NamedTuple):
 
     ``factors`` describes alpha and beta, or the scales of an elementwise ``op``.
     ``scalar_types`` are those of scalar operands, which promote the result's type.
+    ``zero_operand`` says that one of them is zero, which unlike a zero alpha hides no NaN.
     ``reused`` says that the plan will run often enough to be worth compiling a kernel.
     """
 
@@ -46,6 +50,8 @@ class Settings(NamedTuple):
     op: str | None = None
     scalar_types: tuple[DType | type, ...] = ()
     reused: bool = False
+    activation: str | None = None
+    zero_operand: bool = False
 
 
 class Problem(NamedTuple):
@@ -116,7 +122,8 @@ def _require_arithmetic(name: str, dtype: DType) -> None:
     if dtype.kind == "?" or dtype.startswith("float8"):
         raise DTypeError(
             f"{name} is {dtype}, which is not supported. Cast it to bool, an integer type, "
-            "float16, bfloat16, float32, float64, complex64 or complex128."
+            "float16, bfloat16, float32, float64, complex64 or complex128. Operands "
+            "may also be float8_e4m3fn or float8_e5m2."
         )
 
 
@@ -125,14 +132,19 @@ def _types(
 ) -> tuple[DType, DType]:
     """The type of the result, and the type in which the work is done."""
     for name, spec in tensors.items():
-        _require_arithmetic(name, spec.dtype)
+        if name not in names or spec.dtype not in _FLOAT8_OPERANDS:
+            _require_arithmetic(name, spec.dtype)
     strong = [t for t in settings.scalar_types if isinstance(t, DType)]
     common = dtypes.promote(*(tensors[name].dtype for name in names), *strong)
     for python_type in settings.scalar_types:
         if isinstance(python_type, type):
             common = dtypes.promote_with_python(common, python_type)
     out = tensors.get("out")
-    result = settings.dtype or (common if out is None else out.dtype)
+    asked = settings.dtype or (None if out is None else out.dtype)
+    if {tensors[name].dtype for name in names} <= _FLOAT8_OPERANDS and not settings.scalar_types:
+        # No result is float8, and every wider type holds float8 exactly.
+        common = asked if asked is not None and asked.kind == "f" else dtypes.FLOAT32
+    result = asked or common
     _require_arithmetic("dtype", result)
     if out is not None and out.dtype != result:
         raise DTypeError(f"out is {out.dtype} but dtype={result} was asked for. Omit one.")
@@ -154,6 +166,11 @@ def _types(
             raise DTypeError(f"{name} is {what}, but the result is {result}. Pass a wider dtype=.")
     if settings.op in ("max", "min") and result.kind == "c":
         raise DTypeError(f"op={settings.op!r} needs ordered values, but the result is {result}.")
+    if settings.activation and result.kind not in {"relu": "uif"}.get(settings.activation, "f"):
+        raise DTypeError(
+            f"activation={settings.activation!r} is not defined for {result}. "
+            "Pass a real floating-point dtype=."
+        )
     work = dtypes.promote(common, result)
     # uint64 with int64 promotes to float64, which would round what integers only wrap.
     return result, (result if result.is_exact and not work.is_exact else work)
@@ -166,7 +183,10 @@ def _check_shapes(
     for name, spec in keyed.items():
         if name == "out" and spec.shape != shape:
             raise ShapeError(f"out has shape {spec.shape}, but the result has shape {shape}.")
-        if broadcast([spec.shape, shape]) != shape:
+        if name.startswith("scale_"):
+            if prod(spec.shape) != 1:
+                raise ShapeError(f"{name} has shape {spec.shape}, but it must be one number.")
+        elif broadcast([spec.shape, shape]) != shape:
             raise ShapeError(
                 f"{name} has shape {spec.shape}, which does not broadcast to the result's {shape}."
             )

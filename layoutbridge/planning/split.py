@@ -97,7 +97,7 @@ def add_split(draft: Draft, job: Job, device: CudaDevice, tile: Tile | None = No
     tiles = count * -(-m // tile.rows) * -(-n // tile.columns)
     tiles += -tiles % device.multiprocessors
     flops = 3 * 2 * tiles * tile.rows * tile.columns * depth
-    seconds = LAUNCH_SECONDS + flops / (0.7 * device.flop_rate(FLOAT16))
+    seconds = LAUNCH_SECONDS + flops / (0.8 * device.flop_rate(FLOAT16))
     draft.steps.append(SplitProduct(p, tuple(prepared), tile, engine="triton", seconds=seconds))
 
 

@@ -171,6 +171,18 @@ class Reduce(Step):
         return f"sum {self.source.name} over {_extents(self.summed)} into {self.out.name}"
 
 
+class Fused(NamedTuple):
+    """An epilogue within a GEMM. ``bias`` is compact along ``bias_axis`` of the product.
+
+    ``scales`` are single numbers in device memory that multiply ``a`` and ``b``.
+    """
+
+    bias: Buffer | None
+    bias_axis: Axis | None
+    activation: str | None
+    scales: tuple[Buffer | None, ...]
+
+
 class Product(NamedTuple):
     """``out = alpha * sum over k of (a * b) + beta * c``.
 
@@ -190,6 +202,7 @@ class Product(NamedTuple):
     beta: Scale
     work: DType
     precision: str
+    fused: Fused | None = None
 
     @property
     def axes(self) -> Axes:
@@ -215,7 +228,10 @@ class Product(NamedTuple):
 
     def __str__(self) -> str:
         addend = "" if self.c is None else f" + beta * {self.c.name}"
-        return f"{self.out.name} = {self.a.name} @ {self.b.name}{addend}"
+        bias, _, activation, scales = self.fused or (None, None, None, ())
+        factors = "".join(f"{scale.name} * " for scale in scales if scale is not None)
+        value = f"{factors}{self.a.name} @ {self.b.name}{addend}{' + bias' if bias else ''}"
+        return f"{self.out.name} = {f'{activation}({value})' if activation else value}"
 
 
 @dataclass(frozen=True, slots=True)

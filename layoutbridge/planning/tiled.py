@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
-from layoutbridge.dtypes import FLOAT32, INT8, INT32, DType
-from layoutbridge.planning.cuda_device import LAUNCH_SECONDS, CudaDevice
+from layoutbridge.dtypes import FLOAT16, FLOAT32, FLOAT64, INT8, INT32, DType, promote
+from layoutbridge.planning.cuda_device import LAUNCH_SECONDS, CudaDevice, overlapped
 from layoutbridge.planning.direct import (
+    ROUND_SECONDS,
     Shares,
     add_direct,
     fastest_stride,
@@ -17,6 +18,7 @@ from layoutbridge.planning.direct import (
 )
 from layoutbridge.planning.draft import Draft
 from layoutbridge.planning.steps import Axis, Contract, Product, volume
+from layoutbridge.planning.tiling import vector_width
 
 
 class Tile(NamedTuple):
@@ -28,7 +30,7 @@ class Tile(NamedTuple):
     dtype: DType
     warps: int = 4
     stages: int = 3
-    run: int = 8
+    run: int = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,24 +89,38 @@ def arranged(product: Product) -> tuple[Product, int]:
 
 
 def multiplied_as(product: Product) -> DType:
+    """The narrowest type that holds both operands and that tensor cores sum in ``work``."""
     a, b, work = product.a.dtype, product.b.dtype, product.work
-    if (
-        a == b
-        and (a.accumulator == work or (a, work) == (INT8, INT32))
-        and a.itemsize > (a.kind == "f")
-    ):
-        return a
-    return work
+    if work == FLOAT32 and a.kind == b.kind == "f":
+        return promote(a, b, FLOAT16) if max(a.itemsize, b.itemsize) == 1 else promote(a, b)
+    return INT8 if a == b == INT8 and work == INT32 else work
 
 
 def choose_tile(product: Product, device: CudaDevice) -> Tile:
-    _, m, n, _ = product.sizes
+    """One of a few tiles, each the best that was measured for its class of shapes. m >= n."""
+    _, m, n, k = product.sizes
     dtype = multiplied_as(product)
-    columns = 16 if n <= 16 else 32 if n <= 32 else 64
-    rows = 16 if m <= 16 else 64 if m <= 64 else 128
     if dtype.is_exact and dtype != INT8:
-        return Tile(min(rows, 64), columns, 1, dtype, stages=1)
-    return Tile(rows, columns, 32 if dtype.itemsize > 2 else 64, dtype)
+        return Tile(64, 16 if n <= 16 else 64, 1, dtype, stages=1)
+    if k <= 4 and n <= 4:
+        return Tile(512, 4, 1, product.work, stages=1)
+    if dtype.itemsize <= 2:
+        if n <= 64:
+            return Tile(16 if m <= 16 else 128, 16 if n <= 16 else 64, 64, dtype)
+        large = n >= 256 and k >= 256 and device.shared_bytes >= 200_000
+        return Tile(128, 256, 64, dtype, warps=8) if large else Tile(128, 128, 32, dtype)
+    # float32 is widened where that is faster, which also makes it more accurate.
+    widened = FLOAT64 if device.has_float64_cores and product.precision != "tf32" else dtype
+    narrow = 8 if n <= 8 else 16
+    if m <= 16:
+        return Tile(8 if m <= 8 else 16, narrow, 64, widened, warps=1)
+    if n <= 16:
+        return (
+            Tile(64, narrow, 32, widened) if along_k(product, 0) else Tile(128, narrow, 32, dtype)
+        )
+    if m > 64 and (n + -n % 32) <= 0.8 * (n + -n % 64):
+        return Tile(128, 32, 16, widened)
+    return Tile(64, 64, 16, widened)
 
 
 def add_tiled(draft: Draft, product: Product, device: CudaDevice, tile: Tile | None = None) -> None:
@@ -113,16 +129,43 @@ def add_tiled(draft: Draft, product: Product, device: CudaDevice, tile: Tile | N
     count, m, n, _ = product.sizes
     programs = count * -(-m // tile.rows) * -(-n // tile.columns)
     shares = share_out(product, 4 * device.multiprocessors // programs, tile.depth)
-    seconds, summation = _seconds(product, tile, device), None
+    step, summation = Tiled(product, tile, shares, following, engine="triton"), None
+    step = replace(step, seconds=_seconds(step, device))
     if shares.number > 1:
         product, summation = into_partials(draft, product, shares)
-    draft.steps.append(Tiled(product, tile, shares, following, engine="triton", seconds=seconds))
+    draft.steps.append(replace(step, product=product))
     if summation is not None:
         add_direct(draft, summation, device, summing=True)
 
 
-def _seconds(product: Product, tile: Tile, device: CudaDevice) -> float:
-    count, m, n, k = product.sizes
-    flops = 2 * count * (m + -m % tile.rows) * (n + -n % tile.columns) * (k + -k % tile.depth)
-    rate = device.flop_rate(FLOAT32 if tile.depth == 1 else tile.dtype, product.precision)
-    return LAUNCH_SECONDS + max(flops / (0.6 * rate), 1.2 * product.nbytes / device.bandwidth)
+def _seconds(step: Tiled, device: CudaDevice) -> float:
+    p, tile = step.product, step.tile
+    count, m, n, k = p.sizes
+    if step.following_out:
+        run = volume(p.m[-step.following_out :])
+        m = m // run * (run + -run % tile.run)
+    results = count * (m + -m % tile.rows) * (n + -n % tile.columns)
+    if tile.depth == 1 or (tile.dtype == FLOAT32 and p.precision != "tf32"):
+        rate = device.scalar_rate(tile.dtype) * (0.25 if tile.depth == 1 else 0.7)
+    else:
+        rate = device.flop_rate(tile.dtype, p.precision) * (0.7 if p.a.dtype == FLOAT64 else 0.87)
+    rate *= 0.8 if tile.columns <= 32 else 1
+    nbytes = float(p.nbytes)
+    for i, buffer in enumerate(p[:2]):
+        along = p.k if along_k(p, i) else p.n if i else p.m[: len(p.m) - step.following_out]
+        if vector_width(buffer, i, p.axes, along) == 1:
+            rate /= 2.2 if buffer.dtype.itemsize <= 2 else 1.07
+        # What lies between the elements of a tile is fetched with them.
+        spread = (
+            min(abs(along[-1].strides[i]) * buffer.unit, 64) / buffer.dtype.itemsize if along else 1
+        )
+        if spread > 1:
+            nbytes += (spread - 1) * p.elements(i) * buffer.dtype.itemsize
+            rate /= 1 + spread / 20 * (min(m, n) > 1024)
+    # Each result also passes through shared memory, and each program has a cost of its own.
+    finishing = results * (0.07 if tile.dtype.itemsize <= 2 or tile.depth == 1 else 0.3) * 1e-9
+    finishing += results / (tile.rows * tile.columns) * 6e-8
+    working = 2 * results * (k + -k % tile.depth) / rate + finishing / device.multiprocessors
+    rounds = -(-min(step.shares.length, k) // tile.depth)
+    moving = nbytes / device.bandwidth * (1.3 if step.following_out else 0.9)
+    return LAUNCH_SECONDS + overlapped(max(working, rounds * ROUND_SECONDS), moving)

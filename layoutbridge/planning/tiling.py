@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from layoutbridge.layout import PLAN_ALIGNMENT
 from layoutbridge.planning.cuda_device import LAUNCH_SECONDS, CudaDevice
 from layoutbridge.planning.draft import Draft
-from layoutbridge.planning.steps import Axes, Combine, volume
+from layoutbridge.planning.steps import Axes, Buffer, Combine, volume
 from layoutbridge.planning.transform import forwards
 
 _TILE_BYTES = 8192
@@ -39,6 +40,33 @@ def tile_side(extent: int, largest: int, smallest: int = 1) -> int:
     return side
 
 
+def vector_width(buffer: Buffer, position: int, axes: Axes, along: Axes, side: int = 16) -> int:
+    """How many elements of a buffer one instruction may move, in a tile's run of ``side``."""
+    width = PLAN_ALIGNMENT // buffer.dtype.itemsize
+    if not along or buffer.dtype.kind == "c" or buffer.alignment < PLAN_ALIGNMENT:
+        return 1
+    extent, strides = along[-1]
+    whole = extent % width == 0 or (buffer.padded and len(along) == 1)
+    others = (axis.strides[position] for axis in axes if axis != along[-1])
+    fits = whole and strides[position] == 1 and not any(stride % width for stride in others)
+    return min(width, side) if fits else 1
+
+
+def warp_cost(along: Axes, position: int, buffer: Buffer) -> float:
+    """What a warp's access along these axes costs, in units of one that touches few lines."""
+    lanes, run, pieces = 1, float(buffer.dtype.itemsize), 1.0
+    for extent, strides in reversed(along):
+        taken, step = min(extent, 32 / lanes), abs(strides[position]) * buffer.unit
+        if step > max(run, 128):
+            pieces *= taken
+        else:
+            run += step * (taken - 1)
+        lanes *= extent
+        if lanes >= 32:
+            break
+    return max(pieces * max(run / 128, 1) / 4, 1)
+
+
 def _fastest(axes: Axes, position: int) -> int | None:
     moving = [i for i, axis in enumerate(axes) if axis.strides[position]]
     return min(moving, key=lambda i: abs(axes[i].strides[position]), default=None)
@@ -60,6 +88,9 @@ def add_tiled_combine(draft: Draft, step: Combine, device: CudaDevice) -> None:
     columns = tile_side(width, max(_RUN, cells // power_of_two(height)) if any(turned) else cells)
     rows = min(cells // columns, power_of_two(height))
     nbytes = height * width * sum(buffer.dtype.itemsize for buffer in buffers)
+    # A turned tile writes short rows, which costs more if they straddle sectors.
+    ragged = any(turned) and vector_width(buffers[-1], -1, axes, axes[split:]) == 1
+    efficiency = 0.6 if ragged and buffers[-1].dtype.itemsize < 4 else 0.85 if ragged else 1
     draft.steps.append(
         TiledCombine(
             *(buffers[:-1], buffers[-1], (*down, *axes[split:]), step.scales),
@@ -70,7 +101,7 @@ def add_tiled_combine(draft: Draft, step: Combine, device: CudaDevice) -> None:
             tile=(rows, columns),
             turned=turned,
             engine="triton",
-            seconds=LAUNCH_SECONDS + nbytes / (0.9 * device.bandwidth),
+            seconds=LAUNCH_SECONDS + nbytes / (efficiency * device.bandwidth),
             copied_bytes=step.copied_bytes,
             reason=step.reason,
         )

@@ -13,6 +13,7 @@ from layoutbridge.planning.draft import Draft
 from layoutbridge.planning.modes import fold
 from layoutbridge.planning.steps import ONE, Axes, Axis, Buffer, Combine, Fill, reach, volume
 
+_TYPES = {"float16", "bfloat16", "float32", "float64", "complex64", "complex128"}
 _UNIT = Axis(1, (1, 1))
 
 
@@ -39,7 +40,7 @@ def forwards(buffers: tuple[Buffer, ...], axes: Axes) -> tuple[tuple[Buffer, ...
 
 def add_transforms(draft: Draft, step: Combine, device: CudaDevice) -> None:
     source, out = step.inputs[0], step.out
-    if len(step.inputs) > 1 or step.activation or any(x.dtype.is_exact for x in step.buffers):
+    if len(step.inputs) > 1 or step.activation or any(x.dtype not in _TYPES for x in step.buffers):
         raise BackendError("cuBLAS only copies one floating-point tensor.")
     pair = {source.dtype.component, out.dtype.component}
     if len(pair) > 1 and (FLOAT32 not in pair or FLOAT64 in pair):

@@ -16,6 +16,7 @@ from triton.compiler import ASTSource
 
 from layoutbridge.dtypes import DType
 from layoutbridge.planning.steps import Axes, Axis, Buffer, Contract, Scale, reach, volume
+from layoutbridge.planning.tiling import vector_width
 
 _NARROW_LIMIT = 2**31 - 2**20
 _VECTOR_BYTES = 16
@@ -96,16 +97,7 @@ class Indexing:
         return self.integer(volume(axes)), tuple(self.integer(a.extent) for a in axes), *strides
 
     def vector(self, position: int, along: Axes, side: int) -> int:
-        """How many elements of a buffer one instruction may move, in a tile's run of ``side``."""
-        buffer = self._buffers[position]
-        width = _VECTOR_BYTES // buffer.dtype.itemsize
-        if not along or buffer.dtype.kind == "c" or buffer.alignment < _VECTOR_BYTES:
-            return 1
-        extent, strides = along[-1]
-        whole = extent % width == 0 or (buffer.padded and len(along) == 1)
-        others = (axis.strides[position] for axis in self._axes if axis != along[-1])
-        fits = whole and strides[position] == 1 and not any(stride % width for stride in others)
-        return min(width, side) if fits else 1
+        return vector_width(self._buffers[position], position, self._axes, along, side)
 
     def result_vector(self, step: Contract, along: Axes, side: int) -> int:
         """The same for a product's ``out`` and ``c``, which are written up to their edge only."""

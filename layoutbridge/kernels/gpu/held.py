@@ -1,14 +1,31 @@
-"""Products with a short k: each thread holds one line of ``a`` and sweeps the lines of ``b``."""
+"""Products with a short k: each thread holds lines of ``a`` and sweeps the lines of ``b``."""
 
 import triton
 import triton.language as tl
 
 from layoutbridge.kernels.gpu.call import KernelCall, triton_type
-from layoutbridge.kernels.gpu.elements import load, offsets, program
+from layoutbridge.kernels.gpu.elements import load, offsets, program, vectors
 from layoutbridge.kernels.gpu.products import finish, leading_arguments
 from layoutbridge.planning.direct import Shares
 from layoutbridge.planning.held import Held, certain_depth
 from layoutbridge.planning.steps import volume
+
+
+@triton.jit
+def columns_of(block: tl.tensor) -> tl.tuple:
+    """The one, two or four columns of a block whose rows each belong to one thread."""
+    THREADS: tl.constexpr = block.shape[0]
+    if block.shape[1] == 4:
+        even, odd = tl.split(tl.reshape(block, (THREADS, 2, 2)))
+        first, third = tl.split(even)
+        second, fourth = tl.split(odd)
+        columns = (first, second, third, fourth)
+    elif block.shape[1] == 2:
+        first, second = tl.split(block)
+        columns = (first, second)  # type: ignore[assignment]
+    else:
+        columns = (tl.reshape(block, (THREADS,)),)  # type: ignore[assignment]
+    return columns
 
 
 @triton.jit
@@ -21,52 +38,59 @@ def held(
     n: tl.tuple,
     k: tl.tuple,
     WORK: tl.constexpr,
-    BATCHED: tl.constexpr,
-    LANES: tl.constexpr,
+    VECTOR: tl.constexpr,
+    LINES: tl.constexpr,
+    THREADS: tl.constexpr,
     CERTAIN: tl.constexpr,
     DEPTH: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """k lies from ``CERTAIN`` to ``DEPTH``. A program sweeps ``shares[0]`` of n."""
+    """k lies from ``CERTAIN`` to ``DEPTH``. A program sweeps ``shares[0]`` lines of ``b``.
+
+    A thread's ``LINES`` lines must share their ``b``, so with a batch there is only one.
+    """
     tile = program(WIDE)
     sweeps = (n[0] + shares[0] - 1) // shares[0]
-    index = (tile // sweeps * LANES + tl.arange(0, LANES))[None, :]
+    leading = tile // sweeps * (LINES * THREADS) + tl.arange(0, THREADS)
+    index = leading[None, :] + (tl.arange(0, LINES) * THREADS)[:, None]
     wanted = index < lanes[0]
-    # Lanes past the edge repeat the last one, so that loads need no mask.
-    clamped = tl.minimum(index, lanes[0] - 1)
-    a, b = tensors[0] + offsets(clamped, lanes, 0), tensors[1]
-    if BATCHED:
-        b += offsets(clamped, lanes, 1)
-    line = (load(a, True, KINDS[0], WORK)[0],)
-    for i in tl.static_range(1, DEPTH):
-        line += (load(a + i * k[2][0], i < CERTAIN or i < k[0], KINDS[0], WORK)[0],)  # type: ignore[assignment]
-    starts, first = offsets(index, lanes, 2), tile % sweeps * shares[0]
+    rows, line = offsets(index, lanes, 0), ()
+    for i in tl.static_range(DEPTH):
+        at, mask = vectors(tensors[0], i * k[2][0], i < CERTAIN or i < k[0], rows, wanted, 1)
+        line += (load(at, mask, KINDS[0], WORK)[0],)  # type: ignore[assignment]
+    # Lanes past the edge repeat the last one, so that the loads of b need no mask.
+    matrices = offsets(tl.minimum(leading, lanes[0] - 1), lanes, 1)[:, None]
+    steps = (tl.arange(0, VECTOR) * k[3][0])[None, :]
+    results, first = offsets(index, lanes, 2), tile % sweeps * shares[0]
     for step in range(tl.minimum(shares[0], n[0] - first)):
-        j = first + step
-        column = b + offsets(j, n, 1)
-        total = line[0] * load(column, True, KINDS[1], WORK)[0]
-        for i in tl.static_range(1, DEPTH):
-            total += (
-                line[i] * load(column + i * k[3][0], i < CERTAIN or i < k[0], KINDS[1], WORK)[0]
-            )
-        down = tl.full((1, 1), 0, starts.dtype) + offsets(j, n, 2)
-        finish(tensors, scales, KINDS, down, True, starts, wanted, total, total, False, 1)
+        b = tensors[1] + offsets(first + step, n, 1)
+        total = tl.zeros((LINES, THREADS), WORK)
+        for i in tl.static_range(0, DEPTH, VECTOR):
+            present = tl.full((1, VECTOR), True, tl.int1) & (i < CERTAIN or i < k[0])
+            where, reading = vectors(b + i * k[3][0], matrices, True, steps, present, VECTOR)
+            terms = columns_of(load(where, reading, KINDS[1], WORK)[0])
+            for j in tl.static_range(VECTOR):
+                term = terms[j][None, :]
+                if j > 0 and i + j >= CERTAIN:
+                    term = tl.where(i + j < k[0], term, 0)
+                total += line[i + j] * term
+        down = offsets(first + step, n, 2)
+        finish(tensors, scales, KINDS, down, True, results, wanted, total, total, False, 1)
 
 
 def call_of(step: Held) -> KernelCall:
-    p = step.product
-    indexing, leading = leading_arguments(step, Shares(1, step.sweep))
+    p, grip = step.product, step.grip
+    indexing, leading = leading_arguments(step, Shares(1, grip.sweep))
     arguments = (
         *leading,
-        indexing.group(step.lanes),
-        indexing.group(p.n),
-        indexing.group(p.k),
+        *map(indexing.group, (step.lanes, p.n, p.k)),
         triton_type(p.work),
-        bool(p.batch),
-        step.width,
+        indexing.vector(1, p.k, 4),
+        grip.lines,
+        32 * grip.warps,
         certain_depth(step),
         step.depth,
         indexing.wide,
     )
-    programs = -(-volume(step.lanes) // step.width) * -(-volume(p.n) // step.sweep)
-    return KernelCall(held, arguments, programs, step.warps)
+    programs = -(-volume(step.lanes) // grip.lanes) * -(-volume(p.n) // grip.sweep)
+    return KernelCall(held, arguments, programs, grip.warps)

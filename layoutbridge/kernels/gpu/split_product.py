@@ -15,7 +15,7 @@ from layoutbridge.kernels.gpu.split import (
 from layoutbridge.kernels.gpu.tiled import locate
 from layoutbridge.planning.split import K_MULTIPLE, SplitProduct
 
-_PLAIN_DEPTH = tl.constexpr(16)
+_PLAIN_DEPTH, _PLAIN_RUN = tl.constexpr(16), tl.constexpr(64)
 
 
 @triton.jit
@@ -63,12 +63,18 @@ def split_product(
     else:
         a, b = tensors[0] + offsets(matrix, batch, 0), tensors[1] + offsets(matrix, batch, 1)
         a_rows, b_columns = offsets(rows, m, 0), offsets(columns, n, 1)
-        for start in range(0, k[0], _PLAIN_DEPTH):
-            terms = start + tl.arange(0, _PLAIN_DEPTH)
-            a_steps, b_steps, present = offsets(terms, k, 0), offsets(terms, k, 1), terms < k[0]
-            u, _ = gather(a, a_rows, in_rows, a_steps, present, KINDS[0], tl.float32, WAYS[0])
-            v, _ = gather(b, b_steps, present, b_columns, in_columns, KINDS[1], tl.float32, WAYS[1])
-            total = tl.dot(u, v, total, input_precision="ieee")
+        # Sums of short runs are more accurate than one long sum, as SGEMM's often are.
+        for run in range(0, k[0], _PLAIN_RUN):
+            plain = tl.zeros((ROWS, COLUMNS), tl.float32)
+            for start in range(run, tl.minimum(run + _PLAIN_RUN, k[0]), _PLAIN_DEPTH):
+                terms = start + tl.arange(0, _PLAIN_DEPTH)
+                a_steps, b_steps, present = offsets(terms, k, 0), offsets(terms, k, 1), terms < k[0]
+                u, _ = gather(a, a_rows, in_rows, a_steps, present, KINDS[0], tl.float32, WAYS[0])
+                v, _ = gather(
+                    b, b_steps, present, b_columns, in_columns, KINDS[1], tl.float32, WAYS[1]
+                )
+                plain = tl.dot(u, v, plain, input_precision="ieee")
+            total += plain
     at = offsets(matrix, batch, 2) + offsets(rows, m, 2)
     finish_tile(
         tensors, scales, KINDS, at, in_rows, offsets(columns, n, 2), in_columns, total, WAYS[2]

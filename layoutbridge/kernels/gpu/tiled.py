@@ -88,7 +88,7 @@ def call_of(step: Tiled) -> KernelCall:
     indexing, leading = leading_arguments(step, step.shares)
     cut = len(p.m) - step.following_out
     m, run = p.m[:cut], p.m[cut:]
-    side = min(tile.run, tile.rows) if run else 1
+    side = min(tile.run, tile.rows // 4) if run else 1
     rows = tile.rows // side
     arguments = (
         *leading,
