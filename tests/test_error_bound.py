@@ -144,6 +144,7 @@ def test_float8_with_scales():
     result = a.astype("f4") @ b.astype("f4") * np.float32(1.5)
     assert_product_close(result, a, b, scale_a=0.5, scale_b=np.float32([3]))
     assert_refused(result, a, b, scale_a=0.5)
+    np.testing.assert_array_equal(error_bound(a, b), error_bound(a, b, dtype="float32"))
 
 
 def test_nan_and_infinity_must_be_where_ieee_puts_them():

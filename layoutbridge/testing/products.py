@@ -79,6 +79,8 @@ def _describe(arguments: Sequence[Any], options: ProductOptions, dtype: DType | 
     shapes = [x.shape for x in operands]
     equation = matmul_equation(*shapes) if form is None else einsum_equation(form, shapes)
     common = _common_type(given, operands)
+    if all(type_of(x.dtype).startswith("float8") for x in operands):
+        common = dtypes.FLOAT32
     dtype = (dtype or common) if options.get("dtype") is None else dtypes.as_dtype(options["dtype"])
     if dtype.kind == "?" or not dtypes.fits_kind(common, dtype):
         raise DTypeError(f"The product is {common}, which does not fit a result of type {dtype}.")

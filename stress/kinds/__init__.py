@@ -6,6 +6,7 @@ KINDS = {
     "tensordot": ("products", 2),
     "planned": ("products", 3),
     "cached": ("products", 24),
+    "narrow": ("narrow", 1),
     "elementwise": ("combinations", 7),
     "conversion": ("conversions", 9),
     "overlap": ("overlaps", 8),
