@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import layoutbridge as lb
+from layoutbridge import dtypes
 from tests.cases import assert_right, random_values
 from tests.places import EXACT, FLOATS, FOREIGN_GPU, TORCH_GPU
 from tests.products import check_einsums, check_matmuls
@@ -49,3 +50,21 @@ def test_kernels_on_larger_shapes(subscripts, dtype):
     values = [random_values(rng, shape, dtype) for shape in LARGER[subscripts]]
     result = lb.einsum(subscripts, *map(TORCH_GPU.put, values), backend="kernel")
     assert_right(result, partial(np.einsum, subscripts), values, dtype)
+
+
+@pytest.mark.parametrize(
+    "types",
+    [
+        *[("float16", "float64"), ("bfloat16", "float32"), ("float16", "bfloat16")],
+        *[("int8", "float16"), ("bool", "float32"), ("int32", "float32"), ("uint8", "float64")],
+        *[("uint8", "int8"), ("int16", "complex64")],
+    ],
+    ids="-".join,
+)
+def test_kernels_cast_as_they_read(types):
+    rng, dtype = np.random.default_rng(0), dtypes.promote(*map(dtypes.named, types))
+    for shapes in ([(304, 80), (80, 160)], [(304, 80), (80, 8)], [(5000, 4, 8), (5000, 8, 4)]):
+        values = [random_values(rng, *pair) for pair in zip(shapes, types, strict=True)]
+        operands = [TORCH_GPU.put(x) for x in values]
+        assert lb.plan(*operands, backend="kernel", copy=False).copied_bytes == 0
+        assert_right(lb.matmul(*operands, backend="kernel", copy=False), np.matmul, values, dtype)

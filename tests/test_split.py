@@ -8,7 +8,7 @@ import layoutbridge as lb
 from tests.places import fetch
 
 pytestmark = pytest.mark.gpu
-M, N, K = 1100, 1030, 1000
+M, N, K = 2100, 2030, 1000
 
 
 def normal(*shape, dtype=torch.float32):
@@ -62,9 +62,9 @@ def test_special_values_behave_as_in_full_precision():
 def test_layouts_and_scalars(dtype):
     a, b = (
         normal(2, 30, 40, 50, 31, dtype=dtype).conj(),
-        normal(31, 2, 900, 40, dtype=dtype)[:, :, 1:],
+        normal(31, 2, 2900, 40, dtype=dtype)[:, :, 1:],
     )
-    out = normal(2, 899, 50, 30, dtype=dtype)
+    out = normal(2, 2899, 50, 30, dtype=dtype)
     wide = torch.promote_types(dtype, torch.float64)
     exact = -2 * torch.einsum("bikjl,lbnk->bnji", a.to(wide), b.to(wide)) + 3 * out.to(wide)
     assert error(split("bikjl,lbnk->bnji", a, b, out=out, alpha=-2, beta=3), exact) < 4e-7

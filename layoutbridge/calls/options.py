@@ -179,7 +179,9 @@ def _like(like: Any) -> Adapter:
     if isinstance(like, str):
         return adapter_named(like)
     adapter = adapter_of(like)
-    if type(adapter) is Adapter and not hasattr(like, "__dlpack__"):
+    if type(adapter) is Adapter and not any(
+        hasattr(like, name) for name in ("__dlpack__", "__cuda_array_interface__")
+    ):
         raise ExchangeError(
             f"like must be a framework's name or a tensor, not {type(like).__name__}."
         )

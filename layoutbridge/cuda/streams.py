@@ -50,7 +50,8 @@ def order(first: int, then: int) -> None:
 
 
 _held: list[tuple[Event, object]] = []
-_held_lock = threading.Lock()
+# A destructor that a collection runs under the lock may hold something too.
+_held_lock = threading.RLock()
 
 
 def hold(objects: object, stream: int) -> None:

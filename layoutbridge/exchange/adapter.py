@@ -71,7 +71,7 @@ class Adapter:
 
     def mark_written(self, x: Any, stream: int | None) -> None:
         """Tell the framework that ``x`` was overwritten: on ``stream``, or on the host."""
-        if stream is not None and not hasattr(x, "__dlpack__"):
+        if stream is not None and _has_only_array_interface(x):
             from layoutbridge.exchange import array_interface
 
             array_interface.follow(x, stream)
@@ -164,6 +164,10 @@ class CapsuleAdapter(Adapter):
         from layoutbridge.cuda import streams
 
         streams.order(0, stream)
+
+
+def _has_only_array_interface(x: Any) -> bool:
+    return not hasattr(x, "__dlpack__") and hasattr(x, "__cuda_array_interface__")
 
 
 def transposes(view: Layout, base: Layout) -> bool:

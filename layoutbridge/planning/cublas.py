@@ -136,8 +136,8 @@ class Cublas(NamedTuple):
         side = 8 if narrow <= 16 else 32 if narrow <= 32 else 64
         tiled = (narrow + -narrow % side) * (wide + -wide % (32 if wide <= 32 else 64))
         rate *= 0.65 if size == 4 and narrow <= 32 else 1
-        # Starting and finishing a tile costs as much as so many more terms.
-        terms = k + -k % (32 if size <= 2 else 8) + {4: 28, 8: 80}.get(size, 32)
+        # Starting and finishing a tile costs as much as some more terms would.
+        terms = max(k + -k % (32 if size <= 2 else 8) + 16, {4: 52, 8: 104}.get(size, 64))
         computing = product.flops * tiled / (m * n) * terms / k / rate
         # Each matrix of a batch reads a broadcast operand again, from the cache at best.
         rereading = count * (m * k + k * n + m * n) * size / (1.5 * bandwidth)

@@ -8,8 +8,8 @@ from math import inf
 from layoutbridge.dtypes import BFLOAT16
 from layoutbridge.errors import BackendError
 from layoutbridge.layout import PLAN_ALIGNMENT
-from layoutbridge.planning.cuda_device import LAUNCH_SECONDS, CudaDevice
-from layoutbridge.planning.direct import fastest_stride
+from layoutbridge.planning.cuda_device import INT32_MAX, LAUNCH_SECONDS, CudaDevice
+from layoutbridge.planning.direct import fastest_stride, ordered_for
 from layoutbridge.planning.draft import Draft, Job, input_obstacle, output_obstacle, staging_type
 from layoutbridge.planning.modes import Term, axes_of, group
 from layoutbridge.planning.steps import (
@@ -23,15 +23,17 @@ from layoutbridge.planning.steps import (
     Reduce,
     volume,
 )
+from layoutbridge.planning.tiled import along_k
 from layoutbridge.planning.transform import forwards
 
 # A call takes about twice the host time of one to cuBLAS.
 _CALL_SECONDS = 2.5 * LAUNCH_SECONDS
+_TOO_FAR = "cuTENSOR can crash on elements that lie 2**31 bytes apart"
 _WIDENINGS = {("float16", "float32"), ("float32", "float64"), ("complex64", "complex128")}
 _CASTS = _WIDENINGS | {(wide, narrow) for narrow, wide in _WIDENINGS}
 
 
-def _stride_obstacle(steps: list[tuple[int, int]]) -> str | None:
+def _stride_obstacle(steps: list[tuple[int, int]], buffer: Buffer) -> str | None:
     """``steps`` holds the stride and extent of each mode that the tensor must have."""
     filled = 1
     for stride, extent in sorted(steps):
@@ -40,14 +42,22 @@ def _stride_obstacle(steps: list[tuple[int, int]]) -> str | None:
         if stride < filled:
             return "cuTENSOR takes no strides that interleave"
         filled = stride * extent
+    if sum(stride * (extent - 1) for stride, extent in steps) * buffer.unit > INT32_MAX:
+        return _TOO_FAR
+    if (
+        buffer.dtype == BFLOAT16
+        and steps
+        and (min(steps)[0] > 1 or buffer.alignment < PLAN_ALIGNMENT)
+    ):
+        return "cuTENSOR needs bfloat16 aligned, with an axis of stride 1"
     return None
 
 
 def _obstacle(draft: Draft, term: Term, modes: list[int]) -> str | None:
     steps = [(term.strides.get(mode, 0), draft.extents[mode]) for mode in modes]
-    if term.buffer.dtype == BFLOAT16 and steps and min(steps)[0] > 1:
-        return "cuTENSOR needs an axis of stride 1 in bfloat16"
-    return _stride_obstacle(steps)
+    if draft.volume(modes) * term.buffer.unit > INT32_MAX:
+        raise BackendError(f"{_TOO_FAR}, as those of {term.buffer.name} do. Omit backend=.")
+    return _stride_obstacle(steps, term.buffer)
 
 
 def add_contraction(draft: Draft, job: Job, device: CudaDevice) -> None:
@@ -82,7 +92,10 @@ def add_contraction(draft: Draft, job: Job, device: CudaDevice) -> None:
 def _seconds(product: Product, device: CudaDevice) -> float:
     count, m, n, k = product.sizes
     tiled = (m + -m % 32) * (n + -n % 32) * (k + -k % 8) / (m * n * k)
-    slowdown = 2.2 if product.a.dtype.itemsize == 2 else 1.4
+    slowdown = {2: 2.2, 4: 1.6}.get(product.a.dtype.component.itemsize, 1.35)
+    if along_k(product, 0) and along_k(product, 1):
+        # It cannot read both operands well if they run along different axes of k.
+        slowdown *= 1 if ordered_for(product.k, 0)[-1:] == ordered_for(product.k, 1)[-1:] else 2.3
     computing = (
         slowdown * tiled * product.flops / device.flop_rate(product.a.dtype, product.precision)
     )
@@ -93,7 +106,7 @@ def _require_readable(buffers: tuple[Buffer, ...], axes: Axes, required: int) ->
     """The buffer at position ``required`` must have every axis; the others may broadcast."""
     for i, buffer in enumerate(buffers):
         steps = [(a.strides[i], a.extent) for a in axes if a.strides[i] or i == required]
-        obstacle = buffer.irregularity or _stride_obstacle(steps)
+        obstacle = buffer.irregularity or _stride_obstacle(steps, buffer)
         if obstacle or buffer.dtype.is_exact or buffer.dtype.itemsize == 1:
             raise BackendError(f"cuTENSOR cannot use {buffer.name}: {obstacle or buffer.dtype}.")
     if buffers[-1].conjugated:

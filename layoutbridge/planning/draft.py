@@ -36,8 +36,10 @@ BACKENDS = {
     "triton": "kernel",
 }
 
-# Estimates are rough and copies take memory, so a route with copies must be clearly faster.
-_COPY_HANDICAP = 1.15
+# Estimates are rough and copies take memory, so a route with copies must be clearly faster:
+# by this fraction, or by the time of its copies and a little more.
+_COPY_HANDICAP = 0.15
+_COPY_SECONDS = 2e-5
 # So must a GPU kernel of ours, since the libraries need no compiler.
 _KERNEL_HANDICAP = 1.05
 
@@ -287,10 +289,13 @@ class Draft:
         return not self.may_compile and any(BACKENDS[s.engine] == "kernel" for s in self.steps)
 
     def _merit(self) -> tuple[bool, float]:
-        handicap = _COPY_HANDICAP if self.copied_bytes else 1
+        seconds = self.seconds
+        if self.copied_bytes:
+            copying = sum(step.seconds for step in self.steps if step.copied_bytes)
+            seconds += min(_COPY_HANDICAP * seconds, copying + _COPY_SECONDS)
         if any(step.engine == "triton" and isinstance(step, Contract) for step in self.steps):
-            handicap *= _KERNEL_HANDICAP
-        return self._compiles_needlessly(), self.seconds * handicap
+            seconds *= _KERNEL_HANDICAP
+        return self._compiles_needlessly(), seconds
 
     def _summary(self) -> str:
         engines = " + ".join(dict.fromkeys(step.engine for step in self.steps))

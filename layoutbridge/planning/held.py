@@ -77,7 +77,7 @@ def _seconds(p: Product, lanes: Axes, grip: Grip, depth: int, device: CudaDevice
     warps = -(-volume(lanes) // grip.lanes) * grip.warps
     holding = -(-n // grip.sweep) * grip.lines * depth * warp_cost(lanes, 0, p.a)
     sweeping = depth / width * warp_cost(lanes, 1, p.b) + grip.lines * warp_cost(lanes, 2, p.out)
-    issuing = warps * (holding + n * sweeping) / device.access_rate
+    issuing = warps * (holding + n * sweeping) / device.access_rate * (0.7 if p.batch else 1.4)
     flops = 2 * warps * 32 * grip.lines * n * depth
     working = max(issuing, flops / device.scalar_rate(p.work), grip.sweep * ROUND_SECONDS)
     return LAUNCH_SECONDS + overlapped(working, p.nbytes / device.bandwidth)

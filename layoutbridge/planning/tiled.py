@@ -100,7 +100,9 @@ def choose_tile(product: Product, device: CudaDevice) -> Tile:
     """One of a few tiles, each the best that was measured for its class of shapes. m >= n."""
     _, m, n, k = product.sizes
     dtype = multiplied_as(product)
-    if dtype.is_exact and dtype != INT8:
+    # Triton cannot feed float64 tensor cores from types narrower than float32.
+    wide_operands = min(product.a.dtype.itemsize, product.b.dtype.itemsize) >= 4
+    if (dtype.is_exact and dtype != INT8) or (dtype == FLOAT64 and not wide_operands):
         return Tile(64, 16 if n <= 16 else 64, 1, dtype, stages=1)
     if k <= 4 and n <= 4:
         return Tile(512, 4, 1, product.work, stages=1)
@@ -110,7 +112,8 @@ def choose_tile(product: Product, device: CudaDevice) -> Tile:
         large = n >= 256 and k >= 256 and device.shared_bytes >= 200_000
         return Tile(128, 256, 64, dtype, warps=8) if large else Tile(128, 128, 32, dtype)
     # float32 is widened where that is faster, which also makes it more accurate.
-    widened = FLOAT64 if device.has_float64_cores and product.precision != "tf32" else dtype
+    widens = device.has_float64_cores and wide_operands and product.precision != "tf32"
+    widened = FLOAT64 if widens else dtype
     narrow = 8 if n <= 8 else 16
     if m <= 16:
         return Tile(8 if m <= 8 else 16, narrow, 64, widened, warps=1)
@@ -149,12 +152,11 @@ def _seconds(step: Tiled, device: CudaDevice) -> float:
         rate = device.scalar_rate(tile.dtype) * (0.25 if tile.depth == 1 else 0.7)
     else:
         rate = device.flop_rate(tile.dtype, p.precision) * (0.7 if p.a.dtype == FLOAT64 else 0.87)
-    rate *= 0.8 if tile.columns <= 32 else 1
     nbytes = float(p.nbytes)
     for i, buffer in enumerate(p[:2]):
         along = p.k if along_k(p, i) else p.n if i else p.m[: len(p.m) - step.following_out]
         if vector_width(buffer, i, p.axes, along) == 1:
-            rate /= 2.2 if buffer.dtype.itemsize <= 2 else 1.07
+            rate /= 2.2 if buffer.dtype.itemsize <= 2 else 1.12
         # What lies between the elements of a tile is fetched with them.
         spread = (
             min(abs(along[-1].strides[i]) * buffer.unit, 64) / buffer.dtype.itemsize if along else 1
@@ -164,6 +166,7 @@ def _seconds(step: Tiled, device: CudaDevice) -> float:
             rate /= 1 + spread / 20 * (min(m, n) > 1024)
     # Each result also passes through shared memory, and each program has a cost of its own.
     finishing = results * (0.07 if tile.dtype.itemsize <= 2 or tile.depth == 1 else 0.3) * 1e-9
+    finishing *= 0.6 if tile.columns <= 32 else 1
     finishing += results / (tile.rows * tile.columns) * 6e-8
     working = 2 * results * (k + -k % tile.depth) / rate + finishing / device.multiprocessors
     rounds = -(-min(step.shares.length, k) // tile.depth)

@@ -29,6 +29,31 @@ def columns_of(block: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def line_of(
+    b: tl.tensor,
+    matrices: tl.tensor,
+    k: tl.tuple,
+    KIND: tl.constexpr,
+    WORK: tl.constexpr,
+    VECTOR: tl.constexpr,
+    CERTAIN: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tuple:
+    """One line of ``b`` for each thread, term by term, with zeros past the end of k."""
+    steps, line = (tl.arange(0, VECTOR) * k[3][0])[None, :], ()
+    for i in tl.static_range(0, DEPTH, VECTOR):
+        present = tl.full((1, VECTOR), True, tl.int1) & (i < CERTAIN or i < k[0])
+        at, mask = vectors(b + i * k[3][0], matrices, True, steps, present, VECTOR)
+        terms = columns_of(load(at, mask, KIND, WORK)[0])
+        for j in tl.static_range(VECTOR):
+            term = terms[j]
+            if j > 0 and i + j >= CERTAIN:
+                term = tl.where(i + j < k[0], term, 0)
+            line += (term,)  # type: ignore[assignment]
+    return line
+
+
+@triton.jit
 def held(
     tensors: tl.tuple,
     scales: tl.tuple,
@@ -60,20 +85,18 @@ def held(
         line += (load(at, mask, KINDS[0], WORK)[0],)  # type: ignore[assignment]
     # Lanes past the edge repeat the last one, so that the loads of b need no mask.
     matrices = offsets(tl.minimum(leading, lanes[0] - 1), lanes, 1)[:, None]
-    steps = (tl.arange(0, VECTOR) * k[3][0])[None, :]
     results, first = offsets(index, lanes, 2), tile % sweeps * shares[0]
-    for step in range(tl.minimum(shares[0], n[0] - first)):
-        b = tensors[1] + offsets(first + step, n, 1)
+    count = tl.minimum(shares[0], n[0] - first)
+    b = tensors[1] + offsets(first, n, 1)
+    coming = line_of(b, matrices, k, KINDS[1], WORK, VECTOR, CERTAIN, DEPTH)
+    for step in range(count):
+        terms = coming
+        # The next line is fetched while this one is multiplied.
+        b = tensors[1] + offsets(first + tl.minimum(step + 1, count - 1), n, 1)
+        coming = line_of(b, matrices, k, KINDS[1], WORK, VECTOR, CERTAIN, DEPTH)
         total = tl.zeros((LINES, THREADS), WORK)
-        for i in tl.static_range(0, DEPTH, VECTOR):
-            present = tl.full((1, VECTOR), True, tl.int1) & (i < CERTAIN or i < k[0])
-            where, reading = vectors(b + i * k[3][0], matrices, True, steps, present, VECTOR)
-            terms = columns_of(load(where, reading, KINDS[1], WORK)[0])
-            for j in tl.static_range(VECTOR):
-                term = terms[j][None, :]
-                if j > 0 and i + j >= CERTAIN:
-                    term = tl.where(i + j < k[0], term, 0)
-                total += line[i + j] * term
+        for i in tl.static_range(DEPTH):
+            total += line[i] * terms[i][None, :]
         down = offsets(first + step, n, 2)
         finish(tensors, scales, KINDS, down, True, results, wanted, total, total, False, 1)
 
