@@ -9,8 +9,10 @@ import pytest
 from jax.test_util import check_grads
 
 import layoutbridge as lb
+from layoutbridge.integrations import jax_eager
 from tests.differentiable import CASES, each_case, each_type
 from tests.places import JAX, JAX_GPU, each
+from tests.test_package import python
 
 
 @pytest.fixture(autouse=True)
@@ -108,6 +110,24 @@ def test_nothing_is_copied_and_no_transpose_is_left_to_xla(place):
     assert calls.copied_bytes == 0
 
 
+@each([JAX, JAX_GPU])
+def test_a_repeated_eager_call_keeps_its_values_once_it_is_compiled(place):
+    # Only calls on a GPU take this way by themselves.
+    matmul = lb.matmul if place.is_gpu else lambda *operands: jax_eager.call(None, operands)
+    start, shift = np.arange(77.0).reshape(7, 11), np.roll(np.eye(11), 1, axis=1)
+    x, steps = place.put(start), jax_eager.WORTH_COMPILING + 9
+    for _ in range(steps):
+        x = matmul(x + 1, place.put(shift))
+    np.testing.assert_array_equal(x, np.roll(start + steps, steps, axis=1))
+    assert x.devices() == place.put(start).devices()
+    a, b = arrays([(7, 11), (11, 11)], place=place)
+    assert "callback" in str(jax.make_jaxpr(lambda: matmul(a, b))())
+    np.testing.assert_array_equal(matmul(a, b), lb.matmul(a, b, alpha=1))
+    a.delete()
+    with pytest.raises(lb.ExchangeError, match="deleted"):
+        lb.matmul(a, b)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_products_are_ordered_among_xlas_own_kernels(dtype):
@@ -144,3 +164,14 @@ def test_defaults_neither_miss_a_jitted_function_nor_stay_in_it():
     with lb.options(dtype="float32"):
         assert function(x).dtype == "float32"
     assert function(x).dtype == "float64"
+
+
+def test_python_may_exit_with_products_still_queued():
+    code = """import jax, layoutbridge as lb
+jax.config.update("jax_platforms", "cpu")
+x = jax.numpy.ones((1000, 1000))
+slow, ours = jax.jit(lambda x: x @ x @ x), jax.jit(lambda x: lb.matmul(x, x))
+for _ in range(4):
+    ours(slow(x))
+print("queued")"""
+    assert python("-c", code) == "queued\n"

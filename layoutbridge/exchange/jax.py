@@ -62,6 +62,11 @@ def _stream_of(sharding: Any) -> int | None:
     return _compute_stream(device.local_hardware_id) if in_device else None
 
 
+@lru_cache(maxsize=64)
+def _on_one_gpu(sharding: Any) -> bool:
+    return sharding.num_devices == 1 and _stream_of(sharding) is not None
+
+
 @lru_cache(maxsize=256)
 def _block_maker(index: int, size: int) -> Callable[[], Any]:
     return _compile_on(index, lambda: jax.lax.empty((size,), "uint8"))
@@ -75,6 +80,12 @@ def _size_class(size: int) -> int:
 
 class JaxAdapter(Adapter):
     name = "jax"
+
+    @staticmethod
+    def needs_glue(operands: tuple[Any, ...]) -> bool:
+        """Whether a call is traced, or is on a GPU, where the glue may know a cheaper way."""
+        first = operands[0]
+        return isinstance(first, jax.core.Tracer) or _on_one_gpu(first.sharding)
 
     def export(self, x: Any) -> Any:
         if isinstance(x, jax.core.Tracer):

@@ -36,7 +36,9 @@ class TorchAdapter(Adapter):
 
     @staticmethod
     def needs_glue(operands: tuple[Any, ...]) -> bool:
-        """Whether torch must see a call of which ``probe`` would refuse no operand."""
+        """Whether torch must see a call. Most gradients show here, which spares them a refusal."""
+        if operands[0].requires_grad and torch.is_grad_enabled():
+            return True
         return _is_autocasting() or modes_active()
 
     def probe(self, x: Any) -> Probe:

@@ -16,6 +16,7 @@ import layoutbridge
 from layoutbridge import dtypes, scopes
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.jax import require_representable
+from layoutbridge.integrations import jax_eager, routing
 from layoutbridge.integrations.jax_lowering import lower, outline
 from layoutbridge.integrations.product import (
     Product,
@@ -39,6 +40,10 @@ def claims(tensors: Sequence[Any]) -> bool:
 
 
 def call(form: Form, operands: tuple[Any, ...], out: Any, given: Mapping[str, Any]) -> Any:
+    if out is None and not given and jax_eager.is_simple(operands):
+        return jax_eager.call(form, operands)
+    if not claims((*operands, out, *given.values())):
+        return routing.on_memory(form, operands, out, given)
     options = scopes.with_defaults(given)
     form, named, request = read_call(form, operands, options, out is not None)
     require_new_result("jax", "JAX is tracing this call, and could not follow it", out, request)

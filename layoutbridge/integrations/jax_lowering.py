@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import threading
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.interpreters import mlir
 
@@ -49,12 +51,17 @@ class _BorrowedAdapter(Adapter):
 register_adapter(_Borrowed, _BorrowedAdapter())
 
 
-def _compute(product: Product, context: Any, out: Any, *buffers: Any) -> None:
-    _callback.context = context
-    try:
-        run(product, [*map(_Borrowed, buffers)], _Borrowed(out), detached=True)
-    finally:
-        del _callback.context
+def borrowing(compute: Callable[[tuple[Any, ...], Any], Any]) -> Callable[..., None]:
+    """Turn a function of tensors and ``out`` into a callback. It must never call JAX."""
+
+    def callback(context: Any, out: Any, *buffers: Any) -> None:
+        _callback.context = context
+        try:
+            compute(tuple(map(_Borrowed, buffers)), _Borrowed(out))
+        finally:
+            del _callback.context
+
+    return callback
 
 
 def outline(x: Any) -> Outline:
@@ -73,12 +80,26 @@ def lower(context: Any, *values: Any, product: Product) -> Any:
             types[slot] = types[slot].update(tuple(types[slot].shape[axis] for axis in back))
             operands[slot] = maker.operands[0]
     product = product._replace(inputs=tuple(inputs))
-    _require_plannable(product, types, context.module_context.platforms[0])
+    platform = context.module_context.platforms[0]
+    _require_plannable(product, types, platform)
+    if platform == CPU:
+        _finish_before_exit()
     (result,) = context.avals_out
     shape = jax.ShapeDtypeStruct(result.shape, result.dtype)
-    callback = buffer_callback(partial(_compute, product), shape)
+    callback = buffer_callback(borrowing(partial(run, product, detached=True)), shape)
     rule = mlir.lower_fun(callback, multiple_results=False)
     return rule(context.replace(avals_in=types), *operands)
+
+
+@cache
+def _finish_before_exit() -> None:
+    """A callback that XLA's threads start while Python shuts down would abort the process."""
+
+    @atexit.register
+    def finish() -> None:
+        # A device runs its programs in order, except those so small that they run at once.
+        for device in jax.local_devices(backend=CPU):
+            jax.numpy.sin(jax.device_put(np.zeros(1 << 16, "float32"), device)).block_until_ready()
 
 
 def _require_one_shard(axes: Any) -> None:

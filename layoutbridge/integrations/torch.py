@@ -65,7 +65,7 @@ def call(form: Form, operands: tuple[Any, ...], out: Any, given: Mapping[str, An
     if out is None and torch._C._is_any_autocast_enabled():
         operands = tuple(map(_autocast, operands))
         given = {name: _autocast(x) if name in ADDENDS else x for name, x in given.items()}
-    if not claims((*operands, out, *given.values())):
+    if not (any(map(_has_derivative, operands)) or claims((*operands, out, *given.values()))):
         return routing.on_memory(form, operands, out, given)
     if modes_active():
         # A graph outlives the block, so its operator looks for defaults each time that it runs.
