@@ -48,9 +48,20 @@ def test_dask_blocks(case, da):
     np.testing.assert_allclose(result.compute(), expected)
 
 
+@pytest.mark.parametrize("inner_chunk", [3, -1])
+def test_dask_with_numpy_operands_and_an_epilogue(inner_chunk, da):
+    rng = np.random.default_rng(0)
+    a, b, c, bias = (rng.normal(size=shape) for shape in [(5, 7), (7, 6), (5, 1), (6,)])
+    blocks = da.from_array(b, chunks=(inner_chunk, 4))
+    result = lb.matmul(a, blocks, alpha=2, beta=3, c=c, bias=bias, activation="relu")
+    assert result.chunks == ((5,), (4, 2))
+    np.testing.assert_allclose(result.compute(), np.maximum(2 * a @ b + 3 * c + bias, 0))
+
+
 def test_dask_sums_blocks_as_one_product_would(da):
     halves = da.from_array(np.repeat(np.float16([200, -200]), 64), chunks=64)
     assert lb.matmul(halves, abs(halves)).compute() == np.float16(0)
+    assert lb.einsum("ii", da.ones((6, 6), chunks=(2, 3)), scale_a=np.array([2.0])).compute() == 12
     for dtype in ("int8", "bool"):
         x = np.arange(60).reshape(3, 20).astype(dtype)
         result = lb.einsum("ik,jk", *[da.from_array(x, chunks=7)] * 2).compute()

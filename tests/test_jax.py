@@ -10,7 +10,7 @@ from jax.test_util import check_grads
 
 import layoutbridge as lb
 from layoutbridge.integrations import jax_eager
-from tests.differentiable import CASES, each_case, each_type
+from tests.differentiable import CASES, EPILOGUES, each_case, each_type
 from tests.places import JAX, JAX_GPU, each
 from tests.test_package import python
 
@@ -65,6 +65,35 @@ def test_derivatives_without_jit():
     check_grads(lambda a, b, c: call(a, b, c=c), (a.real, b, c), order=1)
     with jax.disable_jit():
         assert_close(jax.jvp(lambda a: call(a, b, c=c), (a,), (a,))[1], (0.5 - 2j) * a @ b)
+
+
+@each([JAX, JAX_GPU])
+@pytest.mark.parametrize("activation", EPILOGUES)
+def test_bias_and_activation(activation, place):
+    def call(xp, a, b, c, bias):
+        if xp is lb:
+            return lb.matmul(a, b.T, beta=2, c=c, bias=bias, activation=activation)
+        return getattr(jax.nn, activation or "identity")(a @ b.T + 2 * c + bias)
+
+    tensors = arrays([(2, 3, 4), (5, 4), (3, 5), (5,)], place=place)
+    assert_close(jax.jit(partial(call, lb))(*tensors), call(jnp, *tensors))
+    assert_like_jax(call, tensors)
+    tensors[3] = jnp.stack([tensors[3], -tensors[3]], 1)
+    mapped = (jax.vmap(partial(call, xp), (None, None, None, 1)) for xp in (lb, jnp))
+    assert_close(*(function(*tensors) for function in mapped))
+
+
+@each([JAX, JAX_GPU])
+def test_scales_under_jit_and_grad(place):
+    def call(xp, a, b, scale, bias):
+        if xp is lb:
+            return lb.matmul(a, b, scale_a=3, scale_b=scale, bias=bias)
+        return 3 * scale * (a @ b) + bias
+
+    assert_like_jax(call, arrays([(3, 4), (4, 5), (1,), (5,)], place=place))
+    narrow = place.put(np.full((32, 32), 0.5, "float8_e4m3fn"))
+    ours = jax.jit(lambda x, s: lb.matmul(x, x.T, scale_a=s, dtype="bfloat16"))
+    assert (ours(narrow, place.put(np.float32(2))) == 16).all()
 
 
 @pytest.mark.parametrize("mapped", [(0, None), (None, 2), (1, 0)])

@@ -11,10 +11,12 @@ from torch.testing import assert_close
 import layoutbridge as lb
 from tests.differentiable import (
     CASES,
+    EPILOGUES,
     each_case,
     each_type,
     gradients,
     leaves,
+    torch_epilogue,
 )
 from tests.places import each_device
 
@@ -45,9 +47,60 @@ def test_derivatives_with_alpha_beta_and_c(dtype, device, c_shape):
     assert gradgradcheck(ours, tensors, fast_mode=True)
 
 
+@pytest.mark.parametrize("activation", EPILOGUES)
+@each_device
+def test_derivatives_of_bias_and_activation(activation, device):
+    tensors = leaves([(2, 3, 4), (5, 4), (3, 5), (5,)], device=device)
+
+    def ours(a, b, c, bias):
+        return lb.matmul(a, b.T, beta=2, c=c, bias=bias, activation=activation)
+
+    def theirs(a, b, c, bias):
+        return torch_epilogue(activation, a @ b.T + 2 * c + bias)
+
+    assert_close(gradients(ours, tensors), gradients(theirs, tensors))
+    assert gradcheck(ours, tensors, check_forward_ad=True, fast_mode=True)
+    assert gradgradcheck(ours, tensors, fast_mode=True)
+    for mapped in [(0, None, None, None), (None, None, None, 0), (None, 0, 0, 0)]:
+        inputs = [
+            x if at is None else torch.stack([x, -2 * x])
+            for x, at in zip(tensors, mapped, strict=True)
+        ]
+        results = (gradients(torch.vmap(f, mapped), inputs) for f in (ours, theirs))
+        assert_close(*results)
+
+
+@each_device
+def test_scales_are_applied_once_and_have_derivatives(device):
+    tensors = leaves([(3, 4), (4, 5), (1,), (5,)], device=device)
+
+    def ours(a, b, scale, bias):
+        return lb.matmul(a, b, scale_a=scale, scale_b=3, bias=bias, activation="relu")
+
+    def theirs(a, b, scale, bias):
+        return (3 * scale * (a @ b) + bias).relu()
+
+    assert_close(gradients(ours, tensors), gradients(theirs, tensors))
+    assert gradcheck(ours, tensors, check_forward_ad=True, fast_mode=True)
+    tensors[2] = torch.stack([tensors[2], -tensors[2]])
+    assert_close(*(torch.vmap(f, (None, None, 0, None))(*tensors) for f in (ours, theirs)))
+
+
+def test_float8_operands_pass_gradients_on():
+    a, b, scale = leaves([(3, 4), (4, 5), ()], "float32")
+
+    def call(product):
+        return gradients(
+            lambda a, b, s: product(*(x.to(torch.float8_e4m3fn) for x in (a, b)), s), (a, b, scale)
+        )
+
+    ours = call(lambda a, b, s: lb.matmul(a, b, scale_b=s))
+    assert_close(ours, call(lambda a, b, s: s * (a.float() @ b.float())))
+
+
 def test_only_alpha_hides_nans_at_zero():
     x = torch.tensor([torch.nan], requires_grad=True)
-    assert lb.einsum("i,", x, 0).isnan().all()
+    assert lb.einsum(",i", 0, x).isnan().all()
     assert lb.einsum("i,", x, 2, alpha=0).item() == 0
 
 

@@ -2,13 +2,14 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import layoutbridge as lb
-from tests.differentiable import CASES, each_case, each_type, gradients, leaves
+from tests.differentiable import CASES, each_case, each_type, gradients, leaves, torch_epilogue
 from tests.places import each_device
 from tests.test_package import python
 
@@ -48,6 +49,16 @@ def test_inductor_with_conjugated_operands(device):
     assert_close(gradients(ours, tensors), gradients(lambda a, b: 2j * (a.mH @ b), tensors))
 
 
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_a_compiled_epilogue(activation):
+    tensors = leaves([(3, 4), (5, 4), (5,)])
+    ours = compiled(lambda a, b, bias: lb.matmul(a, b.T, bias=bias, activation=activation))
+    theirs = gradients(lambda a, b, bias: torch_epilogue(activation, a @ b.T + bias), tensors)
+    assert_close(gradients(ours, tensors), theirs)
+    with torch.no_grad():
+        assert_close(ours(*tensors), theirs[0])
+
+
 def test_dynamic_shapes_compile_once():
     function = compiled(lambda a, b: lb.matmul(a, b.mT, alpha=0.5), dynamic=True)
     for number, (batch, rows) in enumerate([(2, 3), (6, 7), (9, 5)]):
@@ -61,6 +72,14 @@ def test_a_factor_may_depend_on_a_dynamic_shape():
     function = compiled(lambda a: lb.matmul(a, a.T, alpha=a.shape[1] ** -0.5), dynamic=True)
     for a in leaves([(3, 4), (3, 9)]):
         assert_close(function(a), a @ a.T / a.shape[1] ** 0.5)
+
+
+def test_numpy_scalars_and_arrays_inside_a_compiled_function():
+    tensors, beta = leaves([(3, 4), (4, 5), (5,)]), np.float64(3)
+    ours = compiled(lambda a, b, c: lb.matmul(a, b, alpha=1 / np.sqrt(4), beta=beta, c=c))
+    assert_close(gradients(ours, tensors), gradients(lambda a, b, c: a @ b / 2 + 3 * c, tensors))
+    result = compiled(lambda x: lb.matmul(x, x))(np.full((1, 1), 3))
+    assert (type(result), result.item()) == (np.ndarray, 9)
 
 
 def test_our_functions_themselves_compile():

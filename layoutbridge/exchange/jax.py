@@ -82,9 +82,8 @@ class JaxAdapter(Adapter):
     name = "jax"
 
     @staticmethod
-    def needs_glue(operands: tuple[Any, ...]) -> bool:
+    def needs_glue(first: Any) -> bool:
         """Whether a call is traced, or is on a GPU, where the glue may know a cheaper way."""
-        first = operands[0]
         return isinstance(first, jax.core.Tracer) or _on_one_gpu(first.sharding)
 
     def export(self, x: Any) -> Any:

@@ -35,9 +35,9 @@ class TorchAdapter(Adapter):
     name = "torch"
 
     @staticmethod
-    def needs_glue(operands: tuple[Any, ...]) -> bool:
+    def needs_glue(first: Any) -> bool:
         """Whether torch must see a call. Most gradients show here, which spares them a refusal."""
-        if operands[0].requires_grad and torch.is_grad_enabled():
+        if first.requires_grad and torch.is_grad_enabled():
             return True
         return _is_autocasting() or modes_active()
 

@@ -10,16 +10,17 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-import layoutbridge
 from layoutbridge import dtypes, scopes
-from layoutbridge.errors import ExchangeError, ShapeError
+from layoutbridge.errors import ShapeError
 from layoutbridge.integrations.product import (
     ADDENDS,
     Product,
+    outline_of,
     product_of,
     read_call,
     require_new_result,
     run,
+    shared,
 )
 from layoutbridge.planning.problem import Form
 
@@ -32,9 +33,12 @@ def call(form: Form, operands: tuple[Any, ...], out: Any, given: Mapping[str, An
     options = scopes.with_defaults(given)
     form, named, request = read_call(form, operands, options, out is not None)
     require_new_result("dask", "a Dask array would have to be gathered", out, request)
-    arrays = [_as_dask(name, x) for name, x in named.items()]
-    outlines = tuple((x.shape, dtypes.named(x.dtype.name)) for x in arrays)
-    product = product_of(form, outlines, request, options)
+    named = {name: _as_dask(name, x) for name, x in named.items()}
+    product, arrays = product_of(form, named, outline_of, request, options)
+    for slot, labels in enumerate(product.inputs):
+        # The blocks on a diagonal must be square.
+        chunks = arrays[slot].chunks
+        arrays[slot] = arrays[slot].rechunk(tuple(chunks[labels.index(x)] for x in labels))
     summed = {
         label: None
         for labels, x in zip(product.inputs, arrays, strict=False)
@@ -45,7 +49,7 @@ def call(form: Form, operands: tuple[Any, ...], out: Any, given: Mapping[str, An
         return _blockwise(product, arrays)
     # Partial sums are kept in the accumulator's type, so that the result is rounded once.
     split = len(product.inputs)
-    wide = dtypes.promote(product.dtype, *(dtype for _, dtype in outlines[:split])).accumulator
+    wide = dtypes.promote(product.dtype, *(outline_of(x)[1] for x in arrays[:split])).accumulator
     extras = dict(zip(product.extras, arrays[split:], strict=True))
     addends = {name: extras.pop(name) for name in ADDENDS if name in extras}
     wide = product.dtype if product.dtype.is_exact else wide
@@ -63,10 +67,7 @@ def call(form: Form, operands: tuple[Any, ...], out: Any, given: Mapping[str, An
 
 def _as_dask(name: str, x: Any) -> Any:
     if not isinstance(x, da.Array):
-        try:
-            return da.from_array(layoutbridge.convert(x, "numpy"), chunks=-1)
-        except ExchangeError as error:
-            raise ExchangeError(f"Cannot use {name} with Dask arrays. {error}") from error
+        return da.from_array(shared(name, x, "numpy"), chunks=-1)
     if any(map(isnan, x.shape)):
         raise ShapeError(f"{name} has unknown chunk sizes. Call its compute_chunk_sizes() first.")
     return x

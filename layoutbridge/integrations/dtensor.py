@@ -5,31 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
 from layoutbridge.errors import ExchangeError
 from layoutbridge.integrations import torch_operator
-from layoutbridge.integrations.product import ADDENDS, Product
+from layoutbridge.integrations.product import ADDENDS
 
 
-def evaluate(product: Product, named: Mapping[str, Any]) -> Any:
+def require_dtensors(named: Mapping[str, Any]) -> None:
     for name, x in named.items():
         if not isinstance(x, DTensor):
             raise ExchangeError(
                 f"Cannot use {name}: it is a plain tensor among DTensors, so it could be a whole "
                 "tensor or one shard. Wrap it with DTensor.from_local or distribute_tensor."
             )
-    # Each rank would add an addend to its partial sum, so DTensor's own operators add them.
-    addends = {name: named[name] for name in product.extras if name in ADDENDS}
-    scales = tuple(name for name in product.extras if name not in ADDENDS)
-    bare = product.without("activation")._replace(beta=0, extras=scales)
-    result = torch_operator.evaluate(bare, [x for name, x in named.items() if name not in addends])
-    for name, addend in addends.items():
-        if scale := product.beta if name == "c" else 1:
-            result = torch.add(result, addend, alpha=scale).to(result.dtype)
-    return torch_operator.activate(product.activation, result)
 
 
 def _shardings(tensors: Any, operands: int, text: str) -> list[tuple[list[Any], list[Any]]]:

@@ -12,19 +12,20 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-import layoutbridge
 from layoutbridge import dtypes, scopes
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.jax import require_representable
 from layoutbridge.integrations import jax_eager, routing
-from layoutbridge.integrations.jax_lowering import lower, outline
+from layoutbridge.integrations.jax_lowering import lower
 from layoutbridge.integrations.product import (
     Product,
     adjoint,
     batch,
+    outline_of,
     product_of,
     read_call,
     require_new_result,
+    shared,
     spread,
 )
 from layoutbridge.planning.problem import Form
@@ -47,13 +48,13 @@ def call(form: Form, operands: tuple[Any, ...], out: Any, given: Mapping[str, An
     options = scopes.with_defaults(given)
     form, named, request = read_call(form, operands, options, out is not None)
     require_new_result("jax", "JAX is tracing this call, and could not follow it", out, request)
-    tensors = [_as_jax(name, x) for name, x in named.items()]
+    named = {name: _as_jax(name, x) for name, x in named.items()}
     # A weak type, such as a Python number's, takes the width of the other operands.
-    split = len(tensors) - len(request.extras)
-    if any(jax.typeof(x).weak_type for x in tensors[:split]):
-        common = jnp.result_type(*tensors[:split])
-        tensors[:split] = [x.astype(common) for x in tensors[:split]]
-    product = product_of(form, tuple(map(outline, tensors)), request, options)
+    factors = {name: x for name, x in named.items() if name not in request.choices.extras}
+    for name, x in factors.items():
+        if jax.typeof(x).weak_type:
+            named[name] = x.astype(jnp.result_type(*factors.values()))
+    product, tensors = product_of(form, named, outline_of, request, options)
     require_representable(product.dtype)
     return _bind(product._replace(site=call_site()), tensors)
 
@@ -61,16 +62,13 @@ def call(form: Form, operands: tuple[Any, ...], out: Any, given: Mapping[str, An
 def _as_jax(name: str, x: Any) -> Any:
     if isinstance(x, jax.Array):
         return x
-    # Reading it refuses what a constant of the trace would misstate, such as a mask.
-    try:
-        info = layoutbridge.inspect(x)
-    except ExchangeError as error:
-        raise ExchangeError(f"Cannot use {name} with JAX tracers. {error}") from error
-    require_representable(info.dtype)
     if isinstance(x, np.ndarray | np.generic):
-        return jnp.asarray(np.asarray(x))
+        # A constant goes to whichever device runs the program. Reading it refuses a mask.
+        x = shared(name, x, "numpy")
+        require_representable(outline_of(x)[1])
+        return jnp.asarray(x)
     with jax.ensure_compile_time_eval():
-        return layoutbridge.convert(x, "jax", copy=None)
+        return shared(name, x, "jax")
 
 
 def _varying(x: Any) -> frozenset[Any]:
@@ -107,6 +105,7 @@ def _jvp(tensors: Sequence[Any], tangents: Sequence[Any], *, product: Product) -
     result = _bind(
         product.without("activation") if not product.dtype.is_exact else product, tensors
     )
+    product = product.scales_as_operands()
     split, terms = len(product.inputs), []
     for slot, tangent in enumerate(tangents):
         if isinstance(tangent, ad.Zero) or tangent.dtype == jax.dtypes.float0:
@@ -125,13 +124,14 @@ def _jvp(tensors: Sequence[Any], tangents: Sequence[Any], *, product: Product) -
 
 
 def _transpose(cotangent: Any, *tensors: Any, product: Product) -> list[Any]:
+    product = product.scales_as_operands()
     slot, *more = (i for i, x in enumerate(tensors) if ad.is_undefined_primal(x))
     if more or product.extras or product.activation:
         raise ExchangeError("Only a product that is linear in one operand can be transposed.")
     cotangents: list[Any] = [None] * len(tensors)
     if not isinstance(cotangent, ad.Zero):
         wanted, labels = tensors[slot].aval, product.inputs[slot]
-        types = tuple(outline(wanted if i == slot else x)[1] for i, x in enumerate(tensors))
+        types = tuple(outline_of(wanted if i == slot else x)[1] for i, x in enumerate(tensors))
         step = adjoint(product, slot, labels, types)
         value = _bind(step, (cotangent, *tensors[:slot], *tensors[slot + 1 :]))
         value = spread(value, step.output, labels, wanted.shape, jnp, jnp.arange)

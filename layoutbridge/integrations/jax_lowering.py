@@ -13,13 +13,12 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.interpreters import mlir
 
-from layoutbridge import dtypes
 from layoutbridge.backends.models import model_of
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange import dlpack
 from layoutbridge.exchange.adapter import Adapter, Probe
 from layoutbridge.exchange.registry import register_adapter
-from layoutbridge.integrations.product import Outline, Product, problem_of, request_of, run
+from layoutbridge.integrations.product import Product, outline_of, problem_of, request_of, run
 from layoutbridge.layout import CPU
 from layoutbridge.planning.planner import schedule
 
@@ -62,10 +61,6 @@ def borrowing(compute: Callable[[tuple[Any, ...], Any], Any]) -> Callable[..., N
             del _callback.context
 
     return callback
-
-
-def outline(x: Any) -> Outline:
-    return tuple(x.shape), dtypes.named(x.dtype.name)
 
 
 def lower(context: Any, *values: Any, product: Product) -> Any:
@@ -118,9 +113,10 @@ def _require_one_shard(axes: Any) -> None:
 def _require_plannable(product: Product, types: Sequence[Any], platform: str) -> None:
     """Raise a refusal of the planner now: from the callback it would arrive as XLA's error."""
     form, request = request_of(product, types, has_out=True)
+    types = [*types[: len(product.inputs)], *request.extras]
     settings = request.choices.settings
     if not settings.copy or settings.backend is not None:
         device = CPU if platform == CPU else "cuda:0"
         schedule(
-            problem_of(form, [*map(outline, types)], request.choices, device), model_of(device)
+            problem_of(form, [*map(outline_of, types)], request.choices, device), model_of(device)
         )

@@ -8,6 +8,7 @@ from itertools import chain, count
 from string import ascii_letters
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import layoutbridge
 from layoutbridge import dtypes, scopes
 from layoutbridge.calls import dispatch
 from layoutbridge.calls.options import Choices, Request, read_options
@@ -24,15 +25,17 @@ if TYPE_CHECKING:
 Outline = tuple[tuple[int, ...], DType]
 
 ADDENDS = ("c", "bias")
-_SPELLED_OUT = frozenset({"alpha", "beta", "dtype", "like", "stream"})
+# A scale that is a number has become part of alpha.
+_SPELLED_OUT = {"alpha", "beta", "dtype", "like", "stream", "scale_a", "scale_b", *ADDENDS}
 _CACHE_SIZE = 1024
 
 
 class Product(NamedTuple):
     """Its tensors are one operand for each of ``inputs``, then one for each of ``extras``.
 
+    Scales are 0-d, and come first among the extras.
     A label has one extent: an axis that broadcasts has a label of its own, which is summed.
-    ``reads_at_zero`` says that ``alpha`` is 0 only through a scalar operand, which hides no NaN.
+    ``zero_operand`` stands for a scalar operand of 0, which unlike a zero alpha hides no NaN.
     ``derived`` marks a product that computes a derivative.
     """
 
@@ -43,7 +46,7 @@ class Product(NamedTuple):
     beta: complex = 0
     extras: tuple[str, ...] = ()
     options: tuple[tuple[str, Any], ...] = ()
-    reads_at_zero: bool = False
+    zero_operand: bool = False
     derived: bool = False
     site: Site | None = None
 
@@ -70,21 +73,19 @@ class Product(NamedTuple):
         return self._replace(options=tuple(x for x in self.options if x[0] not in names))
 
     def addend_scale(self, slot: int) -> complex:
-        """The derivative of the result, before its activation, by one of the extras."""
-        name = self.extras[slot - len(self.inputs)]
-        if name not in ADDENDS:
-            raise ExchangeError(f"Cannot use {name}: a scale has no derivative here. Detach it.")
-        return self.beta if name == "c" else 1
+        """The derivative of the result, before its activation, by ``c`` or ``bias``."""
+        return self.beta if self.extras[slot - len(self.inputs)] == "c" else 1
+
+    def scales_as_operands(self) -> Product:
+        """The same product of the same tensors, in a form whose rules need not know scales."""
+        addends = tuple(name for name in self.extras if name in ADDENDS)
+        scales = ("",) * (len(self.extras) - len(addends))
+        return self._replace(inputs=self.inputs + scales, extras=addends) if scales else self
 
     def bare(self) -> Product:
         """The contraction alone, which is linear in each operand, as a derivative needs it."""
-        if any(name.startswith("scale") for name in (*self.extras, *dict(self.options))):
-            raise ExchangeError(
-                "The operands of a product with scale_a= or scale_b= have no derivative here, "
-                "and it would be lost. Detach them."
-            )
-        # The caller does not choose the layout of a gradient, so cannot be held to copy=False.
         site = self.site and self.site._replace(gradient=True)
+        # The caller does not choose the layout of a gradient, so cannot be held to copy=False.
         return self.without("activation", "copy")._replace(
             beta=0, extras=(), derived=True, site=site
         )
@@ -103,6 +104,11 @@ class Product(NamedTuple):
 def _labels() -> Any:
     # The CJK block is a long run of letters.
     return chain(ascii_letters, map(chr, count(0x4E00)))
+
+
+def outline_of(x: Any) -> Outline:
+    """For any array whose ``dtype`` is NumPy's."""
+    return tuple(x.shape), dtypes.named(x.dtype.name)
 
 
 def read_call(
@@ -130,13 +136,31 @@ def require_new_result(framework: str, why: str, out: Any, request: Request) -> 
 
 
 def product_of(
-    form: Form, outlines: tuple[Outline, ...], request: Request, options: Mapping[str, Any]
-) -> Product:
-    """Check a call as any other is checked, from the shapes and types of its tensors alone."""
-    choices = request.choices
-    rest = [x for x in options.items() if x[0] not in _SPELLED_OUT and x[0] not in choices.extras]
-    plain = tuple((name, _plain(value)) for name, value in rest)
-    return _product_of(form, outlines, choices, request.scalars[1:3], plain)
+    form: Form,
+    named: Mapping[str, Any],
+    outline: Callable[[Any], Outline],
+    request: Request,
+    options: Mapping[str, Any],
+) -> tuple[Product, list[Any]]:
+    """Check a call from its shapes and types alone. Give its product and that one's tensors."""
+    choices, tensors = request.choices, list(named.values())
+    rest = [(k, _plain(options[k])) for k in options if k not in _SPELLED_OUT]
+    outlines = tuple(map(outline, tensors))
+    product = _product_of(form, outlines, choices, request.scalars[1:3], tuple(rest))
+    tensors[len(product.inputs) :] = (
+        named[name] if name in ADDENDS else named[name].reshape(()) for name in product.extras
+    )
+    return product, tensors
+
+
+def shared(name: str, x: Any, framework: str, **options: Any) -> Any:
+    """An operand of another framework, as one of the framework that follows the call."""
+    try:
+        return layoutbridge.convert(x, framework, copy=None, **options)
+    except ExchangeError as error:
+        raise ExchangeError(
+            f"Cannot use {name} beside a differentiated, traced or distributed tensor. {error}"
+        ) from error
 
 
 def _plain(value: Any) -> Any:
@@ -164,9 +188,11 @@ def _product_of(
         for modes, (shape, _) in zip(inputs, outlines, strict=False)
     )
     result = "".join(letters[mode] for mode in output)
-    reads = factors[0] == 0 and choices.settings.factors[0] != Factor.ZERO
+    (alpha, beta), settings = factors, choices.settings
+    zero = settings.zero_operand or (alpha == 0 and settings.factors[0] != Factor.ZERO)
+    extras = tuple(sorted(choices.extras, key=ADDENDS.__contains__))
     dtype = problem.out.dtype
-    return Product(tuple(terms), result, dtype, *factors, choices.extras, options, reads)
+    return Product(tuple(terms), result, dtype, 1 if zero else alpha, beta, extras, options, zero)
 
 
 def problem_of(form: Form, outlines: Sequence[Outline], choices: Choices, device: str) -> Problem:
@@ -182,10 +208,10 @@ def _compiled(product: Product, has_out: bool) -> tuple[str, Request]:
     # Each extra is stood in for by its position, to learn the order in which a request has them.
     marks = [[slot] for slot, _ in enumerate(product.extras, len(product.inputs))]
     request = read_options(product.keywords(marks), has_out)
-    if product.reads_at_zero:
-        settings = request.choices.settings
-        settings = settings._replace(factors=(Factor.INTEGER, *settings.factors[1:]))
-        request = request._replace(choices=request.choices._replace(settings=settings))
+    if product.zero_operand:
+        with_zero = product._replace(inputs=(*product.inputs, "")).subscripts
+        zero = False if product.dtype.kind == "b" else 0
+        request = fold_scalars(with_zero, (*product.inputs, zero), request)[2]
     return product.subscripts, request
 
 
@@ -222,6 +248,8 @@ def adjoint(product: Product, slot: int, order: str, types: tuple[DType, ...]) -
     output = "".join(label for label in dict.fromkeys(order) if label in "".join(others))
     common = dtypes.promote(product.dtype, *types)
     dtype = types[slot] if dtypes.fits_kind(common, types[slot]) else common
+    # No result is float8.
+    dtype = dtype.accumulator if dtype.itemsize == 1 else dtype
     return product.bare()._replace(inputs=others, output=output, dtype=dtype)
 
 
@@ -259,6 +287,9 @@ def batch(
     product: Product, tensors: Sequence[Any], mapped: Sequence[int | None], xp: Any
 ) -> tuple[Product, list[Any]]:
     """One product for a whole ``vmap``, with the mapped axis first in its result."""
+    factors = product.scales_as_operands()
+    if any(at is not None for at in mapped[len(product.inputs) : len(factors.inputs)]):
+        product = factors
     tensors, mapped, split = list(tensors), list(mapped), len(product.inputs)
     for slot, at in enumerate(mapped[split:], split):
         if at is None:

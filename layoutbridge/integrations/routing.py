@@ -25,7 +25,7 @@ _LIVE = scopes.LIVE
 _MAX_TYPES = 1024
 
 # For the type of a first operand: a test that finds calls for the glue before any is tried.
-_watchers: dict[type, Callable[[tuple[Any, ...]], bool] | None] = {}
+_watchers: dict[type, Callable[[Any], bool] | None] = {}
 
 
 def route(form: Form, operands: tuple[Any, ...], out: Any, options: Mapping[str, Any]) -> Any:
@@ -34,7 +34,7 @@ def route(form: Form, operands: tuple[Any, ...], out: Any, options: Mapping[str,
         watcher = _watchers[type(operands[0])]
     except (KeyError, IndexError):
         watcher = _find_watcher(operands)
-    if watcher is not None and watcher(operands):
+    if watcher is not None and watcher(operands[0]):
         return _glue_of(_first_tensor(operands)).call(form, operands, out, options)
     try:
         if options or form is not None or _LIVE:
@@ -96,13 +96,14 @@ def _first_tensor(operands: tuple[Any, ...]) -> Any:
     return next((x for x in operands if not isinstance(x, SCALAR_TYPES)), None)
 
 
-def _find_watcher(operands: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], bool] | None:
+def _find_watcher(operands: tuple[Any, ...]) -> Callable[[Any], bool] | None:
     first = _first_tensor(operands)
     watcher = getattr(READERS[type(first)][0], "needs_glue", None)
-    if operands and first is operands[0]:
-        if len(_watchers) >= _MAX_TYPES:
-            _watchers.clear()
-        _watchers[type(first)] = watcher
+    if not operands or first is not operands[0]:
+        return watcher and (lambda _: watcher(first))
+    if len(_watchers) >= _MAX_TYPES:
+        _watchers.clear()
+    _watchers[type(first)] = watcher
     return watcher
 
 
@@ -115,9 +116,9 @@ def one_graph_node(function: _Function) -> _Function:
     path = f"{function.__module__}:{function.__name__}"
 
     def traced(*arguments: Any, **keywords: Any) -> Any:
-        from layoutbridge.integrations.torch_compile import graph_node
+        from layoutbridge.integrations.torch_compile import traced_call
 
-        return graph_node(path, arguments, keywords)
+        return traced_call(path, arguments, keywords)
 
     function._torchdynamo_inline = traced  # type: ignore[attr-defined]
     return function

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from importlib import import_module
+from functools import partial
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-import layoutbridge
 from layoutbridge import scopes
 from layoutbridge.calls.options import Request
-from layoutbridge.errors import DeviceError, ExchangeError
+from layoutbridge.errors import DeviceError, DTypeError, ExchangeError
 from layoutbridge.exchange.registry import adapter_of
 from layoutbridge.exchange.torch import dtype_of, modes_active
 from layoutbridge.integrations import routing
 from layoutbridge.integrations.product import (
     ADDENDS,
     Outline,
+    Product,
     product_of,
     read_call,
     require_new_result,
+    shared,
 )
 from layoutbridge.integrations.torch_operator import (
     CONTRACT_INTO,
@@ -72,25 +73,63 @@ def call(form: Form, operands: tuple[Any, ...], out: Any, given: Mapping[str, An
         operands, options = tuple(map(_number, operands)), {k: _number(given[k]) for k in given}
     else:
         options = dict(scopes.with_defaults(given))
+    # torch.compile makes a tensor of each NumPy scalar, whose value it then does not know.
+    traced = ("alpha", "beta") if out is None and modes_active() else ()
+    factors = {
+        k: x for k, x in options.items() if k in traced and torch.is_tensor(x) and not x.ndim
+    }
+    options |= dict.fromkeys(factors, 1)
+    if isinstance(out, torch.Tensor) and options.get("dtype") is None:
+        options["dtype"] = out.dtype
     form, named, request = read_call(form, operands, options, out is not None)
     if out is not None or request.choices.like or not all(map(torch.is_tensor, named.values())):
         named = _all_in_torch(named, out, request)
-    tensors = tuple(named.values())
     _require_one_device(named)
-    product = product_of(form, tuple(map(_outline, tensors)), request, options)
+    product, tensors = product_of(form, named, _outline, request, options)
     if out is not None:
-        CONTRACT_INTO(list(tensors), out, len(product.inputs), encode(product))
+        CONTRACT_INTO(tensors, out, len(product.inputs), encode(product))
         return out
     if scopes.OPEN_TRACES:
         from layoutbridge.tracing import call_site
 
         product = product._replace(site=call_site())
     if any(type(x).__name__ == "DTensor" for x in tensors):
-        return import_module(f"{__package__}.dtensor").evaluate(product, named)
+        from layoutbridge.integrations.dtensor import require_dtensors
+
+        require_dtensors(named)
+        # Each rank would add c and the bias to its own partial sum.
+        return _unfused(product, tensors, **factors)
+    if factors:
+        return _unfused(product, tensors, **factors)
     if product.activation == "gelu" and any(map(_has_derivative, tensors)):
         # Its derivative needs the values that go in, which a fused kernel does not keep.
         return activate("gelu", evaluate(product.without("activation"), tensors))
     return evaluate(product, tensors)
+
+
+def _unfused(product: Product, tensors: list[Any], alpha: Any = None, beta: Any = None) -> Any:
+    """Leave all but the contraction to torch. ``alpha`` and ``beta`` are further factors."""
+    split, dtype = len(product.scales_as_operands().inputs), product.dtype
+    scales = product.extras[: split - len(product.inputs)]
+    wide = dtype if alpha is None else dtype.accumulator
+    bare = product.without("activation")._replace(beta=0, extras=scales, dtype=wide)
+    result = _times(alpha, evaluate(bare, tensors[:split]))
+    for slot, addend in enumerate(tensors[split:], split):
+        if scale := product.addend_scale(slot):
+            is_c = product.extras[slot - len(product.inputs)] == "c"
+            result = torch.add(
+                result, _times(beta if is_c else None, addend.to(result.dtype)), alpha=scale
+            )
+    return activate(product.activation, result).to(getattr(torch, dtype))
+
+
+def _times(factor: Any, x: Any) -> Any:
+    """A factor of zero hides NaNs, as it does when it is a number."""
+    if factor is None:
+        return x
+    if not torch.can_cast(factor.dtype, x.dtype):
+        raise DTypeError(f"A {factor.dtype} factor does not fit {x.dtype}. Pass a wider dtype=.")
+    return torch.where(factor == 0, 0, factor * x)
 
 
 def _autocast(x: Any) -> Any:
@@ -139,9 +178,5 @@ def _all_in_torch(named: dict[str, Any], out: Any, request: Request) -> dict[str
         raise ExchangeError(
             f"Cannot give a {home.name} result while torch traces the call. Pass like='torch'."
         )
-    return {
-        name: x
-        if torch.is_tensor(x)
-        else layoutbridge.convert(x, "torch", copy=None, allow_writable=True)
-        for name, x in named.items()
-    }
+    share = partial(shared, framework="torch", allow_writable=True)
+    return {name: x if torch.is_tensor(x) else share(name, x) for name, x in named.items()}

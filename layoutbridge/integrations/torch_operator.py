@@ -54,6 +54,7 @@ def activate(activation: str | None, x: Any) -> Any:
 
 def _save(ctx: Any, product: Product, tensors: Sequence[Any], needed: Any, result: Any) -> None:
     """Keep only what a derivative will read, so that the rest may be freed or overwritten."""
+    product = product.scales_as_operands()
     activation, split = product.activation, len(product.inputs)
     ctx.product, ctx.shapes = product, [x.shape for x in tensors]
     ctx.types = tuple(dtype_of(x.dtype) for x in tensors)
@@ -175,9 +176,9 @@ def encode(product: Product) -> str:
 
 @lru_cache(maxsize=1024)
 def decode(text: str) -> Product:
-    inputs, output, dtype, *factors, extras, options, reads, derived = json.loads(text)
+    inputs, output, dtype, *factors, extras, options, zero, derived = json.loads(text)
     alpha, beta = (complex(*x) if isinstance(x, list) else x for x in factors)
-    rest = tuple(extras), tuple(map(tuple, options)), reads, derived
+    rest = tuple(extras), tuple(map(tuple, options)), zero, derived
     return Product(tuple(inputs), output, dtypes.named(dtype), alpha, beta, *rest)
 
 
@@ -201,7 +202,7 @@ def _contract(tensors: list[Any], operands: int, text: str) -> Any:
 
 
 def _contract_into(tensors: list[Any], out: Any, operands: int, text: str) -> None:
-    run(_with_defaults(decode(text))._replace(dtype=dtype_of(out.dtype)), tensors, out)
+    run(_with_defaults(decode(text)), tensors, out)
 
 
 def _fake(tensors: list[Any], operands: int, text: str) -> Any:

@@ -60,8 +60,8 @@ for name in ("broadcast", "summed alone", "chain", "diagonal"):
 
 summed = Shard(2), Shard(0), Replicate()
 check(
-    lambda a, b, c: lb.matmul(a, b, alpha=2, beta=3, c=c),
-    lambda a, b, c: 2 * a @ b + 3 * c,
+    lambda a, b, c: lb.matmul(a, b, alpha=2, beta=3, c=c, bias=c, activation="relu"),
+    lambda a, b, c: (2 * a @ b + 4 * c).relu(),
     (a, b, c),
     summed,
 )
