@@ -12,8 +12,10 @@ import numpy as np
 
 from layoutbridge import dtypes
 from layoutbridge.backends import Launch, Run
+from layoutbridge.backends.numpy_blocks import blocked_gemm
 from layoutbridge.backends.numpy_gemm import gemm
 from layoutbridge.backends.numpy_views import blocks, viewer
+from layoutbridge.planning.host_steps import BlockedGemm, SpreadGemm
 from layoutbridge.planning.steps import (
     GELU_CUBIC,
     GELU_SLOPE,
@@ -41,6 +43,8 @@ _OPERATIONS: dict[str, np.ufunc] = {
 def prepare(step: Step, index: None) -> Launch:
     makers: dict[type, Callable[[Any], Run]] = {
         Gemm: gemm,
+        SpreadGemm: gemm,
+        BlockedGemm: blocked_gemm,
         Combine: _combine,
         Reduce: _reduce,
         Fill: _fill,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,9 @@ import numpy as np
 from layoutbridge import dtypes
 from layoutbridge.backends import Run
 from layoutbridge.backends.numpy_views import Array, blocks, view_at
+from layoutbridge.backends.threads import share
 from layoutbridge.planning.gemm import matrices
+from layoutbridge.planning.host_steps import SpreadGemm
 from layoutbridge.planning.steps import ONE, Gemm, Product, Step
 
 # Elements in one block of workspace, and in one of its rows.
@@ -19,6 +22,7 @@ _GEMM_BLOCK = 1 << 20
 _GEMM_BLOCK_WIDTH = 1 << 11
 # ``dot`` starts in half the time of ``matmul``, but clears its result first.
 _DOT_ELEMENTS = 1 << 12
+_PARTS_PER_THREAD = 4
 
 
 class PlainProduct(NamedTuple):
@@ -70,36 +74,58 @@ def _conjugating_matmul(a: Array, b: Array, out: Array, conjugated: tuple[bool, 
             torch.mm(x, y, out=torch.from_numpy(out[index]))
 
 
+def finish(p: Product, total: Array, addend: Array | None, scalars: tuple[complex, ...]) -> None:
+    """Turn a sum of products into ``alpha * total + beta * addend``, in place."""
+    work = p.work.accumulator
+    if p.alpha != ONE:
+        total *= dtypes.scalar(p.alpha.value(scalars), work)
+    if addend is not None:
+        addend = addend.astype(total.dtype, copy=False)
+        total += addend if p.beta == ONE else addend * dtypes.scalar(p.beta.value(scalars), work)
+
+
 def gemm(step: Gemm) -> Run:
     p = step.product
     a, b, out = _views(p)
     c = None if p.c is None else view_at(p.c, p.batch, 2, matrices(p)[2])
     a_slot, b_slot, out_slot, c_slot = (x.slot for x in (p.a, p.b, p.out, p.c or p.out))
-    multiply, dtype, scaled = _multiplier(p), p.out.dtype, p.alpha != ONE
+    multiply, scaled = _multiplier(p), p.alpha != ONE
+    threads = step.threads if isinstance(step, SpreadGemm) else 1
     # Given interleaved arrays, NumPy would copy the whole result to be safe. That is harmless
     # only if the result is small.
     small = p.elements(2) <= _DOT_ELEMENTS
 
-    def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
-        x, y, z = a(pointers[a_slot]), b(pointers[b_slot]), out(pointers[out_slot])
-        if c is None and (small or not (np.may_share_memory(z, x) or np.may_share_memory(z, y))):
+    def whole(x: Array, y: Array, z: Array, addend: Any, scalars: tuple[complex, ...]) -> None:
+        if addend is None and (
+            small or not (np.may_share_memory(z, x) or np.may_share_memory(z, y))
+        ):
             multiply(x, y, z)
             if scaled:
-                z *= dtypes.scalar(p.alpha.value(scalars), dtype)
+                finish(p, z, None, scalars)
             return
         for block in blocks(z.shape, _GEMM_BLOCK, _GEMM_BLOCK_WIDTH):
             *batch, rows, columns = block
             total = np.empty_like(z[block], order="C")
             multiply(x[(*batch, rows, slice(None))], y[(*batch, slice(None), columns)], total)
-            if scaled:
-                total *= dtypes.scalar(p.alpha.value(scalars), dtype)
-            if c is not None:
-                addend = c(pointers[c_slot])[block]
-                total += (
-                    addend
-                    if p.beta == ONE
-                    else addend * dtypes.scalar(p.beta.value(scalars), dtype)
-                )
+            finish(p, total, None if addend is None else addend[block], scalars)
             z[block] = total
+
+    def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
+        x, y, z = a(pointers[a_slot]), b(pointers[b_slot]), out(pointers[out_slot])
+        addend = None if c is None else c(pointers[c_slot])
+        if threads == 1:
+            whole(x, y, z, addend, scalars)
+            return
+        batch = z.shape[:-2]
+        size = -(-prod(batch) // (_PARTS_PER_THREAD * threads))
+        # The threads draw from one iterator, which for a list is atomic.
+        parts = iter([block[1:] for block in blocks(batch, size)])
+
+        def work(calling: bool) -> bool:
+            for part in parts:
+                whole(x[part], y[part], z[part], None if addend is None else addend[part], scalars)
+            return False
+
+        share(work, threads)
 
     return run

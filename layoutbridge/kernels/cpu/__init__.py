@@ -1,0 +1,1 @@
+"""Our CPU kernels. Numba compiles and caches them; their inner loops are explicit vectors."""

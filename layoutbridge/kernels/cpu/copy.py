@@ -1,0 +1,41 @@
+"""The copy of one block, which may permute and cast, a vector or a square of vectors at a time.
+
+The offsets of a step are the sum of a row of an outer table and one of an inner table. A row has
+the byte offsets into the source and the target, and the lanes and the rows that are left.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from layoutbridge.kernels.cpu.frame import ENTRY
+from layoutbridge.kernels.cpu.vectors import WORD, Value, Vectors
+from layoutbridge.planning.host_steps import Access, Mover
+
+
+def emit(
+    builder: Any, mover: Mover, header: Value, source: Value, _: Value, target: Value, frame: Value
+) -> None:
+    v = Vectors(builder, mover.work, mover.lanes)
+    (source_type, reading), (target_type, writing) = mover.source, mover.target
+    # The strides are those of the lanes in the source, and of a square's rows in the target.
+    *spans, lane_stride, row_stride = (v.word(header, i) for i in range(6))
+    with v.loop(spans[0], spans[1], 8 * ENTRY) as outer:
+        starts = [v.word(outer, i) for i in range(ENTRY)]
+        starts[:2] = v.at(source, starts[0]), v.at(target, starts[1])
+        with v.loop(spans[2], spans[3], 8 * ENTRY) as inner:
+            here, there, *left = (v.at(x, v.word(inner, i)) for i, x in enumerate(starts))
+            full = WORD(mover.lanes)
+            lanes, rows = (builder.select(builder.icmp_signed("<", x, full), x, full) for x in left)
+            mask = None if writing == Access.PADDED else v.mask(lanes)
+            if reading == Access.TRANSPOSED:
+                wanted = v.mask(rows)
+                square = [v.load(x, source_type, wanted) for x in v.rows(here, lane_stride, lanes)]
+                # Spare rows land on the last row that is wanted, before that is stored.
+                places = v.rows(there, row_stride, rows)
+                for value, place in reversed(list(zip(v.transposed(square), places, strict=True))):
+                    v.store(value, place, target_type, mask)
+            elif reading == Access.STRIDED:
+                v.store(v.gather(here, source_type, lane_stride, lanes), there, target_type, mask)
+            else:
+                v.store(v.load(here, source_type, v.mask(lanes)), there, target_type, mask)

@@ -1,0 +1,8 @@
+"""The words that the kernels, the loop over blocks and the backend share."""
+
+# Words in one row of a table.
+ENTRY = 4
+
+# A frame tells a kernel what changes between calls: whether this is the first and the last block
+# of k, where partial sums live, how far c lies from out, and the scalars.
+FIRST, LAST, PARTIAL, C_SHIFT, ALPHA, BETA = range(FRAME_WORDS := 6)

@@ -1,0 +1,229 @@
+"""Routes through NumPy: its BLAS on whole matrices or block by block, and what each costs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+from math import prod
+from typing import NamedTuple
+
+from layoutbridge.dtypes import FLOAT16, FLOAT64, DType
+from layoutbridge.errors import BackendError
+from layoutbridge.layout import Layout, leading_dimension
+from layoutbridge.planning.draft import Draft, Job, Route, input_obstacle, output_obstacle
+from layoutbridge.planning.gemm import arrangements
+from layoutbridge.planning.gemm_routes import GemmTypes, gemm_routes
+from layoutbridge.planning.host_blocks import Limits, cuts_of, grow
+from layoutbridge.planning.host_machine import (
+    BYTES_PER_SECOND,
+    CYCLE_SECONDS,
+    STEP_SECONDS,
+    WAKE_SECONDS,
+    Machine,
+)
+from layoutbridge.planning.host_steps import (
+    GROUPS,
+    GROUPS_OF,
+    REVISITED_BY,
+    BlockedGemm,
+    Cut,
+    SpreadGemm,
+    block_count,
+    block_sizes,
+)
+from layoutbridge.planning.modes import group
+from layoutbridge.planning.steps import (
+    ONE,
+    Axes,
+    Axis,
+    Gemm,
+    GemmArgs,
+    Product,
+    Step,
+    volume,
+)
+
+_CALL_SECONDS = 3.5e-8
+_LOOP_SECONDS = 5e-10
+# With m, n and k all this large, BLAS runs at its peak and copies cost little beside it.
+_DENSE = 192
+# Whole tensors are staged only within this much memory. Larger ones go block by block.
+_WHOLE_BYTES = 8 << 20
+# Elements in a block that BLAS uses a few times, and in one that it uses many times.
+_CACHED_BLOCK = 1 << 18
+_LARGE_BLOCK = 1 << 22
+_BLOCK_SECONDS = 1e-5
+# Elements below which blocks are not worth planning, by whether they are integers.
+_FEWEST_BLOCKED = {False: 1 << 18, True: 1 << 10}
+
+
+def ufunc_seconds(axes: Axes, types: Sequence[DType]) -> float:
+    """One elementwise pass by NumPy, whose inner loop is the last axis."""
+    count = volume(axes)
+    inner = axes[-1] if axes else Axis(1, (1,))
+    streams = all(abs(stride) <= 1 for stride in inner.strides)
+    moving = sum(dtype.itemsize for dtype in types) / BYTES_PER_SECOND * (1 if streams else 3)
+    casting = 1e-9 * (FLOAT16 in types and len(set(types)) > 1)
+    return STEP_SECONDS + count * (moving + casting + 5e-9 / inner.extent)
+
+
+def _has_blas(dtype: DType) -> bool:
+    return dtype.kind in "fc" and dtype.itemsize > 2
+
+
+class _Blas(NamedTuple):
+    machine: Machine
+
+    def seconds(self, sizes: Sequence[int], dtype: DType) -> float:
+        """A batch of GEMMs, one after another."""
+        count, m, n, k = sizes
+        if not _has_blas(dtype):
+            return count * m * n * (k + 2) * _LOOP_SECONDS * (6 if dtype == FLOAT16 else 1)
+        lanes = self.machine.vector_bytes // dtype.component.itemsize
+        vectors = m * k * (max(n, lanes) if min(m, n) > 1 else n) / lanes
+        computing = vectors * (2 if dtype.kind == "c" else 0.5) * CYCLE_SECONDS
+        moving = (m * k + k * n + m * n) * dtype.itemsize / BYTES_PER_SECOND
+        if self.is_serial(m, n, k):
+            return count * (_CALL_SECONDS + computing + moving)
+        # A larger GEMM repacks its matrices before it multiplies them.
+        moving *= 2.2 if min(m, n) > 1 else 0.9
+        threads = max(min(self.machine.cores, max(m, n) // 16), 1)
+        return count * (STEP_SECONDS + (computing + moving) / threads)
+
+    def is_serial(self, m: int, n: int, k: int) -> bool:
+        """Whether BLAS runs a GEMM on the calling thread."""
+        return m * n * k <= (10**6 if self.machine.instructions == "avx512" else 1 << 18)
+
+    def roofline(self, product: Product) -> float:
+        _, m, n, k = sizes = product.sizes
+        alone = self.seconds((1, sizes[0] * m, n, k), product.a.dtype)
+        return STEP_SECONDS + max(alone, product.nbytes / BYTES_PER_SECOND / self.machine.cores)
+
+    def gemm(self, product: Product, arguments: GemmArgs) -> Gemm:
+        count, m, n, k = sizes = product.sizes
+        seconds, dtype = self.seconds(sizes, product.a.dtype), product.a.dtype
+        passes = (product.alpha != ONE) + 2 * (product.c is not None)
+        seconds += passes * count * m * n * dtype.itemsize / BYTES_PER_SECOND
+        serial = self.is_serial(m, n, k) or not _has_blas(dtype)
+        threads = min(count, self.machine.threads_for(seconds / 2))
+        if threads == 1 or not serial or product.a.conjugated or product.b.conjugated:
+            return Gemm(product, arguments, engine="numpy", seconds=STEP_SECONDS + seconds)
+        seconds = 2 * WAKE_SECONDS + 1.05 * seconds / threads
+        return SpreadGemm(product, arguments, threads=threads, engine="numpy", seconds=seconds)
+
+
+def in_place(draft: Draft, job: Job, machine: Machine) -> Gemm | None:
+    """The fastest way for BLAS to do a job as it lies, leaving ``c`` aside."""
+    wide = job.work.accumulator
+    obstacles = (
+        input_obstacle(job.a, wide),
+        input_obstacle(job.b, wide),
+        output_obstacle(job, [wide]),
+    )
+    if any(obstacles):
+        return None
+    product = draft.product(job._replace(c=None), group(job.a, job.b, job.out.strides))
+    steps = (_Blas(machine).gemm(*found) for found in arrangements(product))
+    return min(steps, key=lambda step: step.seconds, default=None)
+
+
+def is_dense(sizes: Sequence[int], dtype: DType) -> bool:
+    """Whether a product with these sizes of batch, m, n and k is what BLAS is made for."""
+    return min(sizes[1:]) >= _DENSE and _has_blas(dtype)
+
+
+def blas_routes(draft: Draft, job: Job, machine: Machine) -> Iterator[Route]:
+    """Routes in place first, then with whole copies, then block by block."""
+    blas, wide = _Blas(machine), job.work.accumulator
+    kinds = [wide]
+    # NumPy's own float16 loop is slow, but it sums in float32 and needs no cast.
+    plain = job.c is None and job.alpha == ONE and not any(term.negated for term in job[:3])
+    if job.work == FLOAT16 and plain:
+        kinds.append(FLOAT16)
+    for dtype in kinds:
+        for route in gemm_routes(draft, job, blas, GemmTypes(dtype, (dtype,))):
+            yield partial(_within_memory, route=route)
+    sizes = [draft.volume(term.strides) for term in job[:3]]
+    if sum(sizes) > _FEWEST_BLOCKED[wide.is_exact]:
+        yield partial(
+            add_product, job=job, writable=job.out.buffer.dtype, make=partial(_blocked, blas=blas)
+        )
+
+
+def _within_memory(draft: Draft, route: Route) -> None:
+    before = sum(draft.scratch)
+    route(draft)
+    if sum(draft.scratch) - before > _WHOLE_BYTES:
+        raise BackendError("Whole copies of these tensors would take too much memory.")
+
+
+def add_product(draft: Draft, job: Job, writable: DType, make: Callable[[Product], Step]) -> None:
+    """Append the step of an engine that takes any strides, staging an ``out`` it cannot write."""
+    reason, out = output_obstacle(job, [writable]), job.out
+    if reason:
+        out = draft.temporary(f"{out.buffer.name}'", job.work.accumulator, out.ordered(out.strides))
+    draft.steps.append(make(draft.product(job._replace(out=out), group(job.a, job.b, out.strides))))
+    if reason:
+        draft.unstage(out, job.out, reason)
+
+
+def _blocked(product: Product, blas: _Blas) -> BlockedGemm:
+    buffers, wide = (product.a, product.b, product.out), product.work.accumulator
+    reads = FLOAT64 if wide.is_exact else wide
+    cuts = cuts_of(product)
+    leaders = {
+        name: max((i for i in range(3) if name in GROUPS_OF[i]), key=product.elements)
+        for name in GROUPS
+    }
+    cuts.sort(key=lambda c: (GROUPS.index(c.group), -abs(c.strides[leaders[c.group]])))
+    most = _LARGE_BLOCK if min(product.sizes[1:]) >= 256 else _CACHED_BLOCK
+    # Integers take several arrays for each block.
+    most //= max(reads.itemsize // 4, 4 * wide.is_exact)
+    itemsizes = tuple(buffer.dtype.itemsize for buffer in buffers)
+    overhead = int(_BLOCK_SECONDS * BYTES_PER_SECOND)
+    blocks, _ = grow(cuts, Limits(itemsizes, (most,) * 3, dict.fromkeys(GROUPS, most), overhead, 1))
+    count = block_count(blocks, *GROUPS)
+    seconds = count * (_BLOCK_SECONDS * (1 + 3 * wide.is_exact))
+    seconds += (
+        blas.seconds(list(block_sizes(blocks).values()), reads)
+        * volume(product.axes)
+        / prod(cut.block for cut in blocks)
+    )
+    staged, copied = [], 0
+    for i, buffer in enumerate(buffers):
+        regular = buffer.dtype == reads and not (buffer.irregularity or buffer.conjugated)
+        staged.append(not (regular and _is_matrix(blocks, i, buffer.dtype.itemsize)))
+        passes = 1 if i == 2 else block_count(blocks, REVISITED_BY[i])
+        elements = passes * product.elements(i)
+        copied += staged[i] * elements * reads.itemsize
+        casting = 1e-9 if buffer.dtype == FLOAT16 else 5e-10 * wide.is_exact
+        seconds += staged[i] * elements * (casting + 4 * reads.itemsize / BYTES_PER_SECOND)
+    depth = block_count(blocks, "k")
+    seconds += (depth - 1) * 2 * product.elements(2) * reads.itemsize / BYTES_PER_SECOND
+    names = " and ".join(buffer.name for buffer, x in zip(buffers, staged, strict=True) if x)
+    through = "exact floating-point" if wide.is_exact else reads
+    reason = names and f"BLAS needs {names} as {through} matrices"
+    return BlockedGemm(
+        product,
+        blocks,
+        tuple(staged),
+        engine="numpy",
+        seconds=seconds,
+        copied_bytes=copied,
+        reason=reason,
+    )
+
+
+def _is_matrix(cuts: Sequence[Cut], position: int, itemsize: int) -> bool:
+    """Whether every block of a tensor is a stack of matrices that BLAS can use in place."""
+    shape, strides = [], []
+    for name in GROUPS_OF[position][1:]:
+        axes = [cut for cut in cuts if cut.group == name and cut.block > 1]
+        for outer, inner in pairwise(axes):
+            if inner.count > 1 or outer.strides[position] != inner.strides[position] * inner.extent:
+                return False
+        shape.append(prod(cut.block for cut in axes))
+        strides.append(axes[-1].strides[position] // itemsize if axes else 1)
+    matrix = Layout(tuple(shape), tuple(strides))
+    return bool(leading_dimension(matrix.T) or leading_dimension(matrix))
