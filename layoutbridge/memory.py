@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from typing import Any
 
 import numpy as np
 
 ADDRESS_LIMIT = 1 << 62
+# The process that imported the package. Any other got its memory by forking.
+FIRST_PROCESS = os.getpid()
 
 # Offsets into this buffer are addresses. Wrapping it touches no memory.
 BYTES: Any = (ctypes.c_char * ADDRESS_LIMIT).from_address(0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import product as grid
 from math import prod
 from typing import Any
@@ -12,7 +13,7 @@ from layoutbridge import dtypes
 from layoutbridge.backends import Run
 from layoutbridge.backends.numpy_exact import exact_matmul
 from layoutbridge.backends.numpy_gemm import finish
-from layoutbridge.backends.numpy_views import Array, viewer
+from layoutbridge.backends.numpy_views import Array, Matmul, viewer
 from layoutbridge.planning.host_steps import GROUPS_OF, BlockedGemm, block_sizes
 from layoutbridge.planning.steps import Axis, Buffer
 
@@ -53,12 +54,13 @@ class _Blocks:
         return np.conjugate(copy, out=copy) if self.conjugated else copy
 
 
-def blocked_gemm(step: BlockedGemm) -> Run:
+def blocked_gemm(step: BlockedGemm, matmul: Matmul = np.matmul) -> Run:
     p = step.product
     a, b, out = (_Blocks(step, buffer, i) for i, buffer in enumerate((p.a, p.b, p.out)))
     c = None if p.c is None else _Blocks(step, p.c, 2)
     work = p.work.accumulator
-    dtype, multiply = dtypes.to_numpy(work), exact_matmul if work.is_exact else np.matmul
+    dtype = dtypes.to_numpy(work)
+    multiply = partial(exact_matmul, matmul=matmul) if work.is_exact else matmul
     direct = not out.staged and c is None
 
     def slices(group: str) -> Any:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from layoutbridge.backends.numpy_views import Array
+from layoutbridge.backends.numpy_views import Array, Matmul
 
 # Every integer below two to these powers is a float32, or a float64.
 _FLOAT32_BITS, _FLOAT64_BITS = 24, 53
 
 
-def exact_matmul(x: Array, y: Array, out: Array) -> Array:
+def exact_matmul(x: Array, y: Array, out: Array, matmul: Matmul) -> Array:
     """``numpy.matmul`` for three arrays of one integer or boolean type, wrap-around included."""
     if out.dtype == bool:
         # A sum of ones may round, but never to zero.
-        return np.not_equal(x.astype(np.float32) @ y.astype(np.float32), 0, out=out)
+        counts = matmul(x.astype(np.float32), y.astype(np.float32), np.empty_like(out, np.float32))
+        return np.not_equal(counts, 0, out=out)
     # Signed and unsigned numbers wrap alike, and the signed ones are nearer to zero.
     x, y = (operand.view(f"i{out.itemsize}") for operand in (x, y))
     x_bits, y_bits = (max(int(v.max()), -int(v.min()), 1).bit_length() for v in (x, y))
@@ -28,7 +29,7 @@ def exact_matmul(x: Array, y: Array, out: Array) -> Array:
     for x_shift, x_limb in _limbs(x, x_bits, x_width, real):
         for y_shift, y_limb in y_limbs:
             if (shift := x_shift + y_shift) < 8 * out.itemsize:
-                part = (x_limb @ y_limb).astype(np.int64)
+                part = matmul(x_limb, y_limb, np.empty_like(out, real)).astype(np.int64)
                 if total is None:
                     total = part
                 else:

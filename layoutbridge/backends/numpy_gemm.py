@@ -11,10 +11,10 @@ import numpy as np
 
 from layoutbridge import dtypes
 from layoutbridge.backends import Run
-from layoutbridge.backends.numpy_views import Array, blocks, view_at
+from layoutbridge.backends.numpy_views import Array, Matmul, blocks, view_at
 from layoutbridge.backends.threads import share
 from layoutbridge.planning.gemm import matrices
-from layoutbridge.planning.host_steps import SpreadGemm
+from layoutbridge.planning.host_steps import SpreadGemm, has_blas
 from layoutbridge.planning.steps import ONE, Gemm, Product, Step
 
 # Elements in one block of workspace, and in one of its rows.
@@ -31,7 +31,7 @@ class PlainProduct(NamedTuple):
     With ``shapes_result``, ``multiply(a, b)`` gives the call's result as a new compact array.
     """
 
-    multiply: Callable[..., Any]
+    multiply: Matmul
     views: tuple[Callable[[int], Array], ...]
     slots: tuple[int, ...]
     shapes_result: bool
@@ -52,15 +52,18 @@ def _views(p: Product) -> tuple[Callable[[int], Array], ...]:
     return tuple(view_at(p[i], p.batch, i, layout) for i, layout in enumerate(matrices(p)))  # type: ignore[arg-type]
 
 
-def _multiplier(p: Product) -> Callable[..., Any]:
+def _multiplier(p: Product, matmul: Matmul = np.matmul) -> Matmul:
     if p.a.conjugated or p.b.conjugated:
         return partial(_conjugating_matmul, conjugated=(p.a.conjugated, p.b.conjugated))
     layouts, (count, m, n, k) = matrices(p), p.sizes
     # ``dot`` would copy a padded matrix, and takes a lone element for a scalar.
     compact = all(x.is_contiguous for x in layouts) and layouts[2].strides[1] == 1
     small = count == 1 and min(m, n, k) > 1 and m * n <= _DOT_ELEMENTS
-    has_blas = p.a.dtype.kind in "fc" and p.a.dtype.itemsize > 2
-    return np.ndarray.dot if compact and small and has_blas else np.matmul
+    return (
+        np.ndarray.dot
+        if compact and small and has_blas(p.a.dtype) and matmul is np.matmul
+        else matmul
+    )
 
 
 def _conjugating_matmul(a: Array, b: Array, out: Array, conjugated: tuple[bool, bool]) -> None:
@@ -84,12 +87,12 @@ def finish(p: Product, total: Array, addend: Array | None, scalars: tuple[comple
         total += addend if p.beta == ONE else addend * dtypes.scalar(p.beta.value(scalars), work)
 
 
-def gemm(step: Gemm) -> Run:
+def gemm(step: Gemm, matmul: Matmul = np.matmul) -> Run:
     p = step.product
     a, b, out = _views(p)
     c = None if p.c is None else view_at(p.c, p.batch, 2, matrices(p)[2])
     a_slot, b_slot, out_slot, c_slot = (x.slot for x in (p.a, p.b, p.out, p.c or p.out))
-    multiply, scaled = _multiplier(p), p.alpha != ONE
+    multiply, scaled = _multiplier(p, matmul), p.alpha != ONE
     threads = step.threads if isinstance(step, SpreadGemm) else 1
     # Given interleaved arrays, NumPy would copy the whole result to be safe. That is harmless
     # only if the result is small.

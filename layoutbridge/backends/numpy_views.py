@@ -14,6 +14,8 @@ from layoutbridge.layout import Layout, leading_dimension
 from layoutbridge.planning.steps import Axes, Buffer
 
 Array = np.ndarray[Any, Any]
+# Takes a, b and out, as ``numpy.matmul`` does.
+Matmul = Callable[..., Any]
 Viewer = Callable[[list[int]], Array]
 
 

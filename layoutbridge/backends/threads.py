@@ -10,6 +10,8 @@ from functools import cache
 from queue import SimpleQueue
 from typing import Any
 
+from layoutbridge.memory import FIRST_PROCESS
+
 # Takes whether this is the calling thread. Returns whether all the work is known to be done.
 Work = Callable[[bool], bool]
 
@@ -60,6 +62,10 @@ class _Pool:
 _pool = _Pool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.forget)
+
+
+def is_forked() -> bool:
+    return os.getpid() != FIRST_PROCESS
 
 
 @cache

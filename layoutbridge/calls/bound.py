@@ -19,7 +19,7 @@ def bound(
     # Work that is all on the host can have its arrays made once.
     fixed = None
     if stream is None and reading.guard is not None:
-        fixed = fixed_product(prepared.schedule, reading.result_adapter, tensors[-1], addresses)
+        fixed = fixed_product(prepared.schedule, reading.adapters, tensors[-1], addresses)
     watched = [
         (reader, address, name)
         for name, adapter, tensor, address in zip(

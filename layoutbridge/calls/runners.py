@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import Context, copy_context
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -30,7 +31,7 @@ def make_runner(
     index = cuda_index(schedule.problem.out.device)
     try:
         if index is None:
-            return _host_runner(schedule, result, has_out)
+            return _host_runner(_on_own_pool(schedule, adapters), result, has_out)
         from layoutbridge.calls.cuda_runner import cuda_runner
 
         return cuda_runner(schedule, adapters, result, has_out, index)
@@ -58,6 +59,21 @@ def _quiet_context() -> Context:
 # NaN and infinity are results like any other, on every backend. NumPy keeps its error state in
 # a context variable, and entering a ready context costs a tenth of what ``errstate`` does.
 _quiet = Context().run(_quiet_context).copy
+
+
+def _on_own_pool(schedule: Schedule, adapters: Sequence[Adapter]) -> Schedule:
+    """Hand the threaded GEMMs of torch's tensors to its BLAS; ``backends.torch`` says why."""
+    if any(adapter.name != "torch" for adapter in adapters):
+        return schedule
+    from layoutbridge.planning.host_steps import uses_blas_threads
+
+    steps = (
+        replace(step, engine="torch")
+        if step.engine == "numpy" and uses_blas_threads(step)
+        else step
+        for step in schedule.steps
+    )
+    return schedule._replace(steps=tuple(steps))
 
 
 def _host_runner(schedule: Schedule, result: Adapter, has_out: bool) -> Runner:
@@ -127,16 +143,16 @@ def _lone_product(schedule: Schedule) -> PlainProduct | None:
 
 
 def fixed_product(
-    schedule: Schedule, adapter: Adapter, out: Any, addresses: Sequence[int]
+    schedule: Schedule, adapters: Sequence[Adapter], out: Any, addresses: Sequence[int]
 ) -> Callable[[], Any] | None:
     """Run a schedule of one NumPy call on tensors that never move. Others give ``None``."""
-    lone = _lone_product(schedule)
+    lone = _lone_product(_on_own_pool(schedule, adapters))
     if lone is None:
         return None
     x, y, z = (view(addresses[slot]) for view, slot in zip(lone.views, lone.slots, strict=True))
     if np.may_share_memory(z, x) or np.may_share_memory(z, y):
         return None
-    multiply, mark_written = lone.multiply, adapter.mark_written
+    multiply, mark_written = lone.multiply, adapters[-1].mark_written
 
     def run() -> Any:
         _quiet().run(multiply, x, y, z)

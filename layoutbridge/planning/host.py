@@ -34,8 +34,8 @@ class HostModel:
         if not draft.allows("blas"):
             if not machine.can_compile():
                 raise BackendError(
-                    "The CPU kernels cannot run: Numba fails to import, or NUMBA_ variables stop it "
-                    "from compiling for this processor. Mend that, or omit backend=."
+                    "The CPU kernels cannot run: Numba fails to import, or NUMBA_ variables stop "
+                    "it from compiling for this processor. Mend that, or omit backend=."
                 )
             yield from kernel_routes(draft, job, machine)
             return

@@ -26,11 +26,13 @@ from layoutbridge.planning.host_steps import (
     GROUPS,
     GROUPS_OF,
     REVISITED_BY,
+    SERIAL_GEMM,
     BlockedGemm,
     Cut,
     SpreadGemm,
     block_count,
     block_sizes,
+    has_blas,
 )
 from layoutbridge.planning.modes import group
 from layoutbridge.planning.steps import (
@@ -68,32 +70,25 @@ def ufunc_seconds(axes: Axes, types: Sequence[DType]) -> float:
     return STEP_SECONDS + count * (moving + casting + 5e-9 / inner.extent)
 
 
-def _has_blas(dtype: DType) -> bool:
-    return dtype.kind in "fc" and dtype.itemsize > 2
-
-
 class _Blas(NamedTuple):
     machine: Machine
 
     def seconds(self, sizes: Sequence[int], dtype: DType) -> float:
         """A batch of GEMMs, one after another."""
         count, m, n, k = sizes
-        if not _has_blas(dtype):
+        if not has_blas(dtype):
             return count * m * n * (k + 2) * _LOOP_SECONDS * (6 if dtype == FLOAT16 else 1)
         lanes = self.machine.vector_bytes // dtype.component.itemsize
         vectors = m * k * (max(n, lanes) if min(m, n) > 1 else n) / lanes
         computing = vectors * (2 if dtype.kind == "c" else 0.5) * CYCLE_SECONDS
         moving = (m * k + k * n + m * n) * dtype.itemsize / BYTES_PER_SECOND
-        if self.is_serial(m, n, k):
+        # With AVX-512, OpenBLAS has kernels that take somewhat larger matrices as they lie.
+        if m * n * k <= SERIAL_GEMM * (4 if self.machine.instructions == "avx512" else 1):
             return count * (_CALL_SECONDS + computing + moving)
         # A larger GEMM repacks its matrices before it multiplies them.
         moving *= 2.2 if min(m, n) > 1 else 0.9
         threads = max(min(self.machine.cores, max(m, n) // 16), 1)
         return count * (STEP_SECONDS + (computing + moving) / threads)
-
-    def is_serial(self, m: int, n: int, k: int) -> bool:
-        """Whether BLAS runs a GEMM on the calling thread."""
-        return m * n * k <= (10**6 if self.machine.instructions == "avx512" else 1 << 18)
 
     def roofline(self, product: Product) -> float:
         _, m, n, k = sizes = product.sizes
@@ -105,7 +100,7 @@ class _Blas(NamedTuple):
         seconds, dtype = self.seconds(sizes, product.a.dtype), product.a.dtype
         passes = (product.alpha != ONE) + 2 * (product.c is not None)
         seconds += passes * count * m * n * dtype.itemsize / BYTES_PER_SECOND
-        serial = self.is_serial(m, n, k) or not _has_blas(dtype)
+        serial = m * n * k <= SERIAL_GEMM or not has_blas(dtype)
         threads = min(count, self.machine.threads_for(seconds / 2))
         if threads == 1 or not serial or product.a.conjugated or product.b.conjugated:
             return Gemm(product, arguments, engine="numpy", seconds=STEP_SECONDS + seconds)
@@ -130,7 +125,7 @@ def in_place(draft: Draft, job: Job, machine: Machine) -> Gemm | None:
 
 def is_dense(sizes: Sequence[int], dtype: DType) -> bool:
     """Whether a product with these sizes of batch, m, n and k is what BLAS is made for."""
-    return min(sizes[1:]) >= _DENSE and _has_blas(dtype)
+    return min(sizes[1:]) >= _DENSE and has_blas(dtype)
 
 
 def blas_routes(draft: Draft, job: Job, machine: Machine) -> Iterator[Route]:

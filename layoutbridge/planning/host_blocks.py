@@ -82,22 +82,23 @@ class _Grower:
 
     def wastes(self) -> list[tuple[float, int | None]]:
         """Bytes of traffic beyond one pass over each tensor, with the cut that lessens each."""
-        wastes = [
-            (self.limits.overhead * prod(self.counts.values()) * 1.0, self._next(self.preferred))
-        ]
+        wastes: list[tuple[float, int | None]] = []
         for position, group in enumerate(REVISITED_BY):
             size, visits = self.sizes[position], self.counts[group]
             span, density, cut = self.run(position)
             cached = size <= _CACHED_BYTES
             passes = 1 if position == 2 else visits
             wastes.append(
-                (size * (visits - 1) * (0.25 if cached else 1), self._next(self.members[group]))
+                (
+                    size * (visits - 1) * (0.25 if cached else 1),
+                    self.first_open(self.members[group]),
+                )
             )
             runs = size * passes / (span * density)
             wastes.append((runs * (_RUN_BYTES / 16 if cached else _RUN_BYTES), cut))
         return wastes
 
-    def _next(self, candidates: list[int]) -> int | None:
+    def first_open(self, candidates: list[int]) -> int | None:
         for i in candidates:
             if i in self.open:
                 return i
@@ -131,7 +132,11 @@ def grow(cuts: Sequence[Cut], limits: Limits) -> tuple[tuple[Cut, ...], float]:
     while True:
         wastes = grower.wastes()
         waste, i = max(((w, i) for w, i in wastes if i in grower.open), default=(0, None))
+        starting = limits.overhead * prod(grower.counts.values())
+        # Any growth makes for fewer blocks, so their number only decides when nothing else does.
         if i is None or waste < least / 200:
+            i = grower.first_open(grower.preferred) if starting > least / 200 else None
+        if i is None:
             break
         grower.double(i)
     even = []
@@ -140,4 +145,4 @@ def grow(cuts: Sequence[Cut], limits: Limits) -> tuple[tuple[Cut, ...], float]:
         size = -(-cut.extent // -(-cut.extent // block))
         even.append(cut._replace(block=min(size + -size % cut.block, cut.extent)))
     least = sum(size / min(1, grower.run(i)[1]) for i, size in enumerate(grower.sizes))
-    return tuple(even), least + sum(waste for waste, _ in wastes)
+    return tuple(even), least + starting + sum(waste for waste, _ in wastes)

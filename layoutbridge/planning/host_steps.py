@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 from layoutbridge import dtypes
 from layoutbridge.dtypes import DType
-from layoutbridge.planning.steps import Combine, Contract, Gemm
+from layoutbridge.planning.steps import Combine, Contract, Gemm, Step
 
 GROUPS = ("batch", "m", "n", "k")
 # The groups along which each of a, b and out can move.
 GROUPS_OF = (("batch", "m", "k"), ("batch", "k", "n"), ("batch", "m", "n"))
 # The group whose blocks each visit the same block of a, b or out again.
 REVISITED_BY = ("n", "m", "k")
+# BLAS runs a GEMM of up to this many multiplications on the calling thread.
+SERIAL_GEMM = 1 << 18
 
 
 class Cut(NamedTuple):
@@ -161,6 +163,21 @@ class SpreadGemm(Gemm):
 
     def __str__(self) -> str:
         return f"{Gemm.__str__(self)}, on up to {self.threads} threads"
+
+
+def uses_blas_threads(step: Step) -> bool:
+    """Whether a step makes GEMM calls that BLAS may share among its own threads."""
+    if isinstance(step, BlockedGemm):
+        return prod(cut.block for cut in step.cuts if cut.group != "batch") > SERIAL_GEMM
+    return (
+        isinstance(step, Gemm)
+        and has_blas(step.product.a.dtype)
+        and prod(step.product.sizes[1:]) > SERIAL_GEMM
+    )
+
+
+def has_blas(dtype: DType) -> bool:
+    return dtype.kind in "fc" and dtype.itemsize > 2
 
 
 def block_count(cuts: Iterable[Cut], *groups: str) -> int:
