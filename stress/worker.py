@@ -44,7 +44,9 @@ class Worker:
         prepare = backends.prepare
 
         def rationed(step: Any, index: int | None) -> backends.Launch:
-            if BACKENDS[step.engine] == "kernel" and not getattr(self._current, "compiles", True):
+            if BACKENDS.get(step.engine) == "kernel" and not getattr(
+                self._current, "compiles", True
+            ):
                 raise _WouldCompile
             return prepare(step, index)
 

@@ -19,7 +19,9 @@ from tests.places import EXACT, FLOATS, NUMPY, TORCH_GPU, each_device, fetch
 from tests.test_package import python
 
 PLACES = {"cpu": NUMPY, "cuda": TORCH_GPU}
-FORCED = {"cpu": ["blas"], "cuda": ["cublas", "cutensor", "kernel"]}
+FORCED = {"cpu": ["blas", "kernel"], "cuda": ["cublas", "cutensor", "kernel"]}
+# The kinds of type that a backend declines.
+LACKING = {("cpu", "kernel"): "c", ("cuda", "cublas"): "biu", ("cuda", "cutensor"): "biu"}
 SWITCHES = ["under bytes", "over bytes", "under flops", "over flops"]
 
 
@@ -59,7 +61,7 @@ def settings(device, types):
         for size in ["small", *SWITCHES]:
             yield Setting(device, None, dtype, size)
         for backend in FORCED[device]:
-            if dtype in FLOATS or backend in ("blas", "kernel"):
+            if np.dtype(dtype).kind not in LACKING.get((device, backend), ""):
                 yield from (Setting(device, backend, dtype, s) for s in ("small", "over bytes"))
 
 
