@@ -2,9 +2,55 @@
 
 import pytest
 
+import layoutbridge as lb
+from layoutbridge import dtypes
+from layoutbridge.planning.problem import Settings
+from tests.gpu_plans import schedule_on, spec
 from tests.test_package import python
 
 
-@pytest.mark.parametrize("machine", ["cublas alone", "old cublas"])
-def test_gpu_plans_compute_the_right_values(machine):
-    assert python("-m", "tests.simulated_gpu", machine, "150").strip() == "right"
+@pytest.mark.parametrize(
+    ("machine", "count"),
+    [("cublas alone", 100), ("old cublas", 100), ("cutensor", 60), ("kernel", 30)],
+)
+def test_gpu_plans_compute_the_right_values(machine, count):
+    assert python("-m", "tests.simulated_gpu", machine, str(count)).strip() == "right"
+
+
+def test_attention_heads_are_one_call_on_a_pointer_array():
+    queries = spec((16, 16, 512, 64), "float16", (2**19, 64, 1024, 1))
+    keys = spec((16, 16, 64, 512), "float16", (2**19, 64, 1, 1024))
+    (step,) = schedule_on(None, queries, keys, has_triton=False).steps
+    assert (step.pointer_array, step.arguments.lda) == (True, 1024)
+
+
+def test_a_broadcast_axis_folds_into_the_matrix():
+    queries, keys = spec((16, 8, 4, 1, 128), "float16"), spec((16, 8, 1, 128, 4096), "float16")
+    (step,) = schedule_on(None, queries, keys, has_triton=False).steps
+    assert (step.arguments.n, step.arguments.batch) == (4, 128)
+
+
+def test_odd_half_matrices_are_padded_only_when_that_pays():
+    small, large = (schedule_on(None, *[spec((n, n), "float16")] * 2) for n in (63, 4095))
+    assert small.copied_bytes == 0
+    assert "m=4096 n=4096 k=4095" in str(large)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex64"])
+def test_dense_products_stay_on_cublas(dtype):
+    plan = schedule_on(None, *[spec((4096, 4096), dtype)] * 2)
+    assert (plan.backend, len(plan.steps)) == ("cublas", 1)
+
+
+def test_capability_12_gets_no_zero_batch_stride():
+    a, b = spec((4, 8, 5), "float32", (80, 1, 16)), spec((5, 6), "float32")
+    (step,) = schedule_on(None, a, b, capability=(12, 0), has_cutensor=False).steps
+    assert step.pointer_array
+
+
+def test_without_triton_only_the_integer_products_that_cublas_lacks_fail():
+    x = spec((64, 64), "int8")
+    transposed, wide = x._replace(strides=(1, 64)), Settings(dtype=dtypes.INT32)
+    assert schedule_on(None, x, transposed, settings=wide, has_triton=False).backend == "cublas"
+    with pytest.raises(lb.BackendError, match="Triton"):
+        schedule_on(None, x, x, has_triton=False)

@@ -91,3 +91,14 @@ def test_many_threads(device):
     places = [p for p in (GPU if device == "cuda" else HOST) if p.framework != "jax"]
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda seed: check_matmuls(seed % 2, 25, places, FLOATS[2:4]), range(8)))
+
+
+@each([NUMPY, TORCH_GPU, CUPY])
+def test_tuning_leaves_out_untouched(place):
+    rng = np.random.default_rng(0)
+    values = [rng.integers(-3, 4, shape).astype("f4") for shape in ((20, 1, 12, 30), (10, 30, 8))]
+    a, b, out = *map(place.put, values), place.put(np.ones((20, 10, 12, 8), "f4"))
+    plan = pickle.loads(pickle.dumps(lb.plan(a, b, out=out, beta=2, tune=True)))
+    assert "as measured" in str(plan)
+    assert (fetch(out) == 1).all()
+    np.testing.assert_array_equal(fetch(plan(a, b, out=out)), values[0] @ values[1] + 2)

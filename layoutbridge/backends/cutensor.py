@@ -130,7 +130,12 @@ def _reduce(operation: _Operation, step: Reduce) -> Launch:
 
 
 def _combine(operation: _Operation, step: Combine) -> Launch:
-    *inputs, out = (operation.tensor(x, step.axes, i) for i, x in enumerate(step.buffers))
+    buffers = list(step.buffers)
+    if len(step.inputs) > 1:
+        # The last input and the result must have equal descriptors.
+        common = min(buffer.alignment for buffer in buffers[-2:])
+        buffers[-2:] = [buffer._replace(alignment=common) for buffer in buffers[-2:]]
+    *inputs, out = (operation.tensor(x, step.axes, i) for i, x in enumerate(buffers))
     work = dtypes.promote(*(buffer.dtype for buffer in step.buffers)).accumulator
     described = operation.handle, *(part for tensor in inputs for part in tensor), *out[:2]
     create, execute = (

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
 from functools import cache
 
 from layoutbridge.cuda.driver import check, cu, entered, outside_capture
@@ -63,9 +65,9 @@ class Allocation:
             raise BackendError("This framework cannot allocate during graph capture. Pass out=.")
         self.address = _allocate(size, index, stream)
 
-    def __del__(self) -> None:
-        # At interpreter exit the module's names may be gone; the driver then frees everything.
-        if self.address and entered is not None:
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At interpreter exit the context may be gone, and the driver frees everything anyway.
+        if self.address and not exiting():
             with entered(self._index), outside_capture():
                 if self.written is not None:
                     self.written.precede(0)

@@ -39,7 +39,9 @@ class CudaModel:
         yield from self.fused_routes(draft, job)
         if draft.allows("cutensor") and not job.work.is_exact:
             yield partial(add_contraction, job=job, device=self.device)
-        if draft.allows("kernel"):
+        # Small work takes a kernel only for want of another way, so most need not weigh them.
+        weighed = draft.may_compile or job.work.is_exact or not draft.settings.copy
+        if draft.allows("kernel") and weighed:
             yield from kernel_routes(draft, job, self.device)
         elif job.work.is_exact:
             yield partial(_refuse_integers, job=job)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from math import inf
 
 from layoutbridge.dtypes import BFLOAT16
 from layoutbridge.errors import BackendError
 from layoutbridge.layout import PLAN_ALIGNMENT
 from layoutbridge.planning.cuda_device import INT32_MAX, LAUNCH_SECONDS, CudaDevice
-from layoutbridge.planning.direct import fastest_stride, ordered_for
+from layoutbridge.planning.direct import ordered_for
 from layoutbridge.planning.draft import Draft, Job, input_obstacle, output_obstacle, staging_type
 from layoutbridge.planning.modes import Term, axes_of, group
 from layoutbridge.planning.steps import (
@@ -26,8 +25,8 @@ from layoutbridge.planning.steps import (
 from layoutbridge.planning.tiled import along_k
 from layoutbridge.planning.transform import forwards
 
-# A call takes about twice the host time of one to cuBLAS.
-_CALL_SECONDS = 2.5 * LAUNCH_SECONDS
+# A call takes about three times the host time of one to cuBLAS.
+_CALL_SECONDS = 5 * LAUNCH_SECONDS
 _TOO_FAR = "cuTENSOR can crash on elements that lie 2**31 bytes apart"
 _WIDENINGS = {("float16", "float32"), ("float32", "float64"), ("complex64", "complex128")}
 _CASTS = _WIDENINGS | {(wide, narrow) for narrow, wide in _WIDENINGS}
@@ -141,10 +140,6 @@ def add_elementwise(draft: Draft, step: Combine, device: CudaDevice) -> None:
     buffers, axes = forwards(step.buffers, step.axes)
     *inputs, out = buffers
     _require_readable(buffers, axes, len(inputs))
-    if len(inputs) > 1 and any(
-        fastest_stride(axes, i) not in (1, 2**63, inf) for i in range(len(buffers))
-    ):
-        raise BackendError("cuTENSOR combines only tensors that have an axis of stride 1.")
     casts = {(x.dtype, out.dtype) for x in inputs} - {(out.dtype, out.dtype)}
     if casts - (_CASTS if len(inputs) == 1 else set()):
         raise BackendError(f"cuTENSOR cannot cast {inputs[0].dtype} to {out.dtype}.")

@@ -37,9 +37,9 @@ BACKENDS = {
 }
 
 # Estimates are rough and copies take memory, so a route with copies must be clearly faster:
-# by this fraction, or by the time of its copies and a little more.
+# by a few microseconds, and by this fraction or else by the time of its copies.
 _COPY_HANDICAP = 0.15
-_COPY_SECONDS = 2e-5
+_COPY_SECONDS = 5e-6
 # So must a GPU kernel of ours, since the libraries need no compiler.
 _KERNEL_HANDICAP = 1.05
 
@@ -292,7 +292,7 @@ class Draft:
         seconds = self.seconds
         if self.copied_bytes:
             copying = sum(step.seconds for step in self.steps if step.copied_bytes)
-            seconds += min(_COPY_HANDICAP * seconds, copying + _COPY_SECONDS)
+            seconds += _COPY_SECONDS + min(_COPY_HANDICAP * seconds, copying)
         if any(step.engine == "triton" and isinstance(step, Contract) for step in self.steps):
             seconds *= _KERNEL_HANDICAP
         return self._compiles_needlessly(), seconds

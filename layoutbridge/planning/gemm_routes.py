@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product as combinations
+from math import inf
 from typing import NamedTuple, Protocol
 
 from layoutbridge.dtypes import DType
@@ -21,8 +22,9 @@ from layoutbridge.planning.gemm import arrangements
 from layoutbridge.planning.modes import Groups, Term, group
 from layoutbridge.planning.steps import Axes, Axis, Gemm, GemmArgs, Product
 
-# A route in place that comes this close to the roofline ends the search.
+# No further copy is tried for a GEMM that comes this close to the roofline.
 _GOOD_ENOUGH = 1.25
+_NEGLIGIBLE_SECONDS = 1e-5
 
 
 class GemmTypes(NamedTuple):
@@ -70,20 +72,24 @@ def gemm_routes(draft: Draft, job: Job, blas: Blas, types: GemmTypes) -> Iterato
         if draft.volume(getattr(groups, natural)) % types.vector and other != natural:
             options[-1].append(other)
     route = partial(_route, job=job, groups=groups, blas=blas, types=types, obstacles=obstacles)
-    workable = False
+    best = inf
+    # Packings that leave no room for a further copy to pay for itself.
+    exhausted: list[_Packing] = []
     for packing in sorted(combinations(*options), key=lambda p: -p.count(None)):
+        if any(all(x in (None, y) for x, y in zip(p, packing, strict=True)) for p in exhausted):
+            continue
         try:
-            trial = draft.attempt(partial(route, packing=packing, needless=workable))
+            trial = draft.attempt(partial(route, packing=packing, needless=best < inf))
         except BackendError as error:
             if None not in packing:
                 yield partial(_refuse, error=error)
             continue
-        workable = True
         yield partial(Draft.adopt, trial=trial)
         step = next(step for step in trial.steps if isinstance(step, Gemm))
-        minimal = all(obstacle or p is None for obstacle, p in zip(obstacles, packing, strict=True))
-        if minimal and step.seconds < _GOOD_ENOUGH * blas.roofline(step.product):
-            return
+        best = min(best, trial.seconds)
+        floor = trial.seconds - step.seconds + _GOOD_ENOUGH * blas.roofline(step.product)
+        if best < floor + _NEGLIGIBLE_SECONDS:
+            exhausted.append(packing)
 
 
 def _refuse(draft: Draft, error: BackendError) -> None:

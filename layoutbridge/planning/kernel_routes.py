@@ -8,10 +8,11 @@ from functools import partial
 from layoutbridge import dtypes
 from layoutbridge.dtypes import FLOAT32
 from layoutbridge.errors import BackendError
+from layoutbridge.layout import PLAN_ALIGNMENT
 from layoutbridge.planning.cuda_device import CudaDevice
 from layoutbridge.planning.direct import add_direct, kernel_type
 from layoutbridge.planning.draft import Draft, Job, Route
-from layoutbridge.planning.held import DEPTHS, add_held
+from layoutbridge.planning.held import add_held
 from layoutbridge.planning.modes import group
 from layoutbridge.planning.split import add_split
 from layoutbridge.planning.steps import Product
@@ -25,23 +26,29 @@ def kernel_routes(draft: Draft, job: Job, device: CudaDevice) -> Iterator[Route]
     if job.work.kind != "c":
         yield partial(through_kernel, job=job, device=device, kernel=add_tiled)
         yield partial(through_kernel, job=job, device=device, kernel=add_held)
-        yield partial(_held_after_packing, job=job, device=device)
+        yield partial(_tiled_after_packing, job=job, device=device)
     if draft.settings.precision == "split" and job.work.component == FLOAT32:
         yield partial(add_split, job=job, device=device)
 
 
-def _held_after_packing(
-    draft: Draft, job: Job, device: CudaDevice, kernel: Kernel = add_held
+def _tiled_after_packing(
+    draft: Draft, job: Job, device: CudaDevice, kernel: Kernel = add_tiled, widen: bool = False
 ) -> None:
-    """Where the result dwarfs both operands, it pays to lay them out for the kernel."""
-    groups, out, work = group(job.a, job.b, job.out.strides), job.out, kernel_type(job.work)
-    if groups.batch or draft.volume(groups.k) > DEPTHS[-1]:
-        raise BackendError("k is too long to be held in registers.")
-    if out.fastest in groups.n:
-        job, groups = job._replace(a=job.b, b=job.a), groups._replace(m=groups.n, n=groups.m)
-    reason, vector = "the kernel for a short k reads it faster so", 16 // work.itemsize
-    a = draft.pack(job.a, work, reason, groups.k, out.ordered(groups.m))
-    b = draft.pack(job.b, work, reason, out.ordered(groups.n), groups.k, padded=[vector])
+    """Where the result dwarfs both operands, it pays to lay them out as the result runs."""
+    groups, out = group(job.a, job.b, job.out.strides), job.out
+    if 16 * max(draft.volume(term.strides) for term in job[:2]) > draft.volume(out.strides):
+        raise BackendError("The operands are too large to be worth laying out afresh.")
+    a, b = (
+        draft.pack(
+            term,
+            dtype := dtypes.FLOAT64 if widen else term.buffer.dtype,
+            "the kernel reads it faster in the result's order",
+            *(out.ordered(mode for mode in groups.batch if term.strides.get(mode)), groups.k),
+            out.ordered(free),
+            padded=[PLAN_ALIGNMENT // dtype.itemsize],
+        )
+        for term, free in ((job.a, groups.m), (job.b, groups.n))
+    )
     through_kernel(draft, job._replace(a=a, b=b), device, kernel)
 
 

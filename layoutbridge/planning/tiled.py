@@ -151,21 +151,26 @@ def _seconds(step: Tiled, device: CudaDevice) -> float:
     if tile.depth == 1 or (tile.dtype == FLOAT32 and p.precision != "tf32"):
         rate = device.scalar_rate(tile.dtype) * (0.25 if tile.depth == 1 else 0.7)
     else:
-        rate = device.flop_rate(tile.dtype, p.precision) * (0.7 if p.a.dtype == FLOAT64 else 0.87)
-    nbytes = float(p.nbytes)
+        rate = device.flop_rate(tile.dtype, p.precision) * (0.58 if p.a.dtype == FLOAT64 else 0.87)
+    nbytes, starting = float(p.nbytes), 0.0
     for i, buffer in enumerate(p[:2]):
         along = p.k if along_k(p, i) else p.n if i else p.m[: len(p.m) - step.following_out]
-        if vector_width(buffer, i, p.axes, along) == 1:
+        if vector_width(buffer, i, p.axes, along, overrun=True) == 1:
             rate /= 2.2 if buffer.dtype.itemsize <= 2 else 1.12
         # What lies between the elements of a tile is fetched with them.
         spread = (
             min(abs(along[-1].strides[i]) * buffer.unit, 64) / buffer.dtype.itemsize if along else 1
         )
         if spread > 1:
+            # Such loads also make each tile slower to start.
+            starting += 0.06
             nbytes += (spread - 1) * p.elements(i) * buffer.dtype.itemsize
             rate /= 1 + spread / 20 * (min(m, n) > 1024)
     # Each result also passes through shared memory, and each program has a cost of its own.
-    finishing = results * (0.07 if tile.dtype.itemsize <= 2 or tile.depth == 1 else 0.3) * 1e-9
+    each = (
+        0.07 if tile.dtype.itemsize <= 2 or tile.depth == 1 else 0.08 + 0.012 * p.out.dtype.itemsize
+    )
+    finishing = results * (each + starting * (tile.columns > 16)) * 1e-9
     finishing *= 0.6 if tile.columns <= 32 else 1
     finishing += results / (tile.rows * tile.columns) * 6e-8
     working = 2 * results * (k + -k % tile.depth) / rate + finishing / device.multiprocessors

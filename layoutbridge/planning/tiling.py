@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -40,16 +41,23 @@ def tile_side(extent: int, largest: int, smallest: int = 1) -> int:
     return side
 
 
-def vector_width(buffer: Buffer, position: int, axes: Axes, along: Axes, side: int = 16) -> int:
-    """How many elements of a buffer one instruction may move, in a tile's run of ``side``."""
+def vector_width(
+    buffer: Buffer, position: int, axes: Axes, along: Axes, side: int = 16, overrun: bool = False
+) -> int:
+    """How many elements of a buffer one instruction may move, in a tile's run of ``side``.
+
+    With ``overrun``, it is harmless to touch the spare end of a padded buffer's rows.
+    """
     width = PLAN_ALIGNMENT // buffer.dtype.itemsize
-    if not along or buffer.dtype.kind == "c" or buffer.alignment < PLAN_ALIGNMENT:
+    if buffer.dtype.kind == "c" or buffer.alignment < PLAN_ALIGNMENT:
         return 1
-    extent, strides = along[-1]
-    whole = extent % width == 0 or (buffer.padded and len(along) == 1)
-    others = (axis.strides[position] for axis in axes if axis != along[-1])
-    fits = whole and strides[position] == 1 and not any(stride % width for stride in others)
-    return min(width, side) if fits else 1
+    run, start = 1, len(along)
+    while start and along[start - 1].strides[position] == run:
+        start -= 1
+        run *= along[start].extent
+    whole = run % width == 0 or (overrun and buffer.padded and start == 0 and run > 1)
+    others = (axis.strides[position] for axis in Counter(axes) - Counter(along[start:]))
+    return min(width, side) if whole and not any(stride % width for stride in others) else 1
 
 
 def warp_cost(along: Axes, position: int, buffer: Buffer) -> float:
@@ -89,7 +97,7 @@ def add_tiled_combine(draft: Draft, step: Combine, device: CudaDevice) -> None:
     rows = min(cells // columns, power_of_two(height))
     nbytes = height * width * sum(buffer.dtype.itemsize for buffer in buffers)
     # A turned tile writes short rows, which costs more if they straddle sectors.
-    ragged = any(turned) and vector_width(buffers[-1], -1, axes, axes[split:]) == 1
+    ragged = any(turned) and vector_width(buffers[-1], -1, axes, axes[split:], overrun=True) == 1
     efficiency = 0.6 if ragged and buffers[-1].dtype.itemsize < 4 else 0.85 if ragged else 1
     draft.steps.append(
         TiledCombine(

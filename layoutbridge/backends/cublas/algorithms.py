@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 from nvmath.bindings import cublasLt as lt
+from nvmath.bindings.cublas import ComputeType
 
 from layoutbridge.backends.cublas.descriptors import set_attribute
 from layoutbridge.backends.vendor import (
+    DATA_TYPES,
     WORKSPACE_LIMIT,
     Descriptors,
 )
+from layoutbridge.dtypes import FLOAT32
 from layoutbridge.errors import BackendError
 from layoutbridge.planning.cublas import adds_to_half
 from layoutbridge.planning.cuda_device import INT32_MAX
@@ -25,12 +28,17 @@ _CANDIDATES = 8
 # It also rounds a product to a half type before it adds c.
 _DEFECTIVE = 66
 _SPLIT_GRAIN = 128
+# This float32 algorithm takes a third less host time than the usual ones.
+_QUICK = 16
+_TINY = 80
 
 
 def choose_algorithm(
     owner: Descriptors, described: tuple[int, ...], step: Gemm, aligned: tuple[int, int, int]
 ) -> np.ndarray[Any, Any]:
     """The library's first choice that is safe, as an array of one heuristic result."""
+    if (quick := _quick_to_launch(described, step)) is not None:
+        return quick
     preference = owner.own(lt.matmul_preference_create(), lt.matmul_preference_destroy)
     for attribute, value, kind in (
         (_Preference.MAX_WORKSPACE_BYTES, WORKSPACE_LIMIT, "u8"),
@@ -63,6 +71,24 @@ def choose_algorithm(
         if _is_safe(candidate, step):
             return candidate
     raise BackendError(f"cuBLAS has no sound algorithm for the step '{step}'.")
+
+
+def _quick_to_launch(described: tuple[int, ...], step: Gemm) -> np.ndarray[Any, Any] | None:
+    """A tiny product takes as long as its launch, which the library's own choice ignores."""
+    p, g = step.product, step.arguments
+    tiny = max(g.m, g.n, g.k) <= _TINY and min(g.m, g.n) > 16
+    if not tiny or p.a.dtype != FLOAT32 or p.batch or p.fused:
+        return None
+    result, single = np.zeros(1, lt.matmul_heuristic_result_dtype), DATA_TYPES[FLOAT32]
+    algorithm = result["algo"].copy()
+    try:
+        compute = ComputeType.COMPUTE_32F_PEDANTIC
+        lt.matmul_algo_init(described[0], compute, *[single] * 5, _QUICK, algorithm.ctypes.data)
+        lt.matmul_algo_check(*described, algorithm.ctypes.data, result.ctypes.data)
+    except lt.cuBLASLtError:
+        return None
+    result["algo"] = algorithm
+    return result
 
 
 def _read_config(candidate: np.ndarray[Any, Any], attribute: int) -> int:

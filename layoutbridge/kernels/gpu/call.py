@@ -96,14 +96,14 @@ class Indexing:
         )
         return self.integer(volume(axes)), tuple(self.integer(a.extent) for a in axes), *strides
 
-    def vector(self, position: int, along: Axes, side: int) -> int:
-        return vector_width(self._buffers[position], position, self._axes, along, side)
+    def vector(self, position: int, along: Axes, side: int, overrun: bool = False) -> int:
+        return vector_width(self._buffers[position], position, self._axes, along, side, overrun)
 
     def result_vector(self, step: Contract, along: Axes, side: int) -> int:
-        """The same for a product's ``out`` and ``c``, which are written up to their edge only."""
+        """The same for a product's ``out`` and ``c``."""
         p = step.product
         aligned = p.c is None or p.c.alignment == _VECTOR_BYTES
-        return self.vector(2, along, side) if aligned and not p.out.padded else 1
+        return self.vector(2, along, side) if aligned else 1
 
 
 def leaves(

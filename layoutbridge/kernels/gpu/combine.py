@@ -81,9 +81,9 @@ def call_of(step: TiledCombine) -> KernelCall:
     rows, columns = step.tile
     indexing = Indexing(step.buffers, step.axes, [volume(down), volume(across)])
     ways = tuple(
-        (False, indexing.vector(i, down, rows))
+        (False, indexing.vector(i, down, rows, overrun=True))
         if turned
-        else (True, indexing.vector(i, across, columns))
+        else (True, indexing.vector(i, across, columns, overrun=True))
         for i, turned in enumerate((*step.turned, False))
     )
     arguments = (

@@ -1,4 +1,4 @@
-"""Products with a short k: each thread holds lines of ``a`` and sweeps the lines of ``b``."""
+"""Batches of tiny matrices: each thread holds a line of ``a`` and sweeps the lines of ``b``."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,7 @@ from layoutbridge.kernels.gpu.call import KernelCall, triton_type
 from layoutbridge.kernels.gpu.elements import load, offsets, program, vectors
 from layoutbridge.kernels.gpu.products import finish, leading_arguments
 from layoutbridge.planning.direct import Shares
-from layoutbridge.planning.held import Held, certain_depth
+from layoutbridge.planning.held import THREADS, Held, certain_depth
 from layoutbridge.planning.steps import volume
 
 
@@ -29,31 +29,6 @@ def columns_of(block: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def line_of(
-    b: tl.tensor,
-    matrices: tl.tensor,
-    k: tl.tuple,
-    KIND: tl.constexpr,
-    WORK: tl.constexpr,
-    VECTOR: tl.constexpr,
-    CERTAIN: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> tl.tuple:
-    """One line of ``b`` for each thread, term by term, with zeros past the end of k."""
-    steps, line = (tl.arange(0, VECTOR) * k[3][0])[None, :], ()
-    for i in tl.static_range(0, DEPTH, VECTOR):
-        present = tl.full((1, VECTOR), True, tl.int1) & (i < CERTAIN or i < k[0])
-        at, mask = vectors(b + i * k[3][0], matrices, True, steps, present, VECTOR)
-        terms = columns_of(load(at, mask, KIND, WORK)[0])
-        for j in tl.static_range(VECTOR):
-            term = terms[j]
-            if j > 0 and i + j >= CERTAIN:
-                term = tl.where(i + j < k[0], term, 0)
-            line += (term,)  # type: ignore[assignment]
-    return line
-
-
-@triton.jit
 def held(
     tensors: tl.tuple,
     scales: tl.tuple,
@@ -64,56 +39,47 @@ def held(
     k: tl.tuple,
     WORK: tl.constexpr,
     VECTOR: tl.constexpr,
-    LINES: tl.constexpr,
     THREADS: tl.constexpr,
     CERTAIN: tl.constexpr,
     DEPTH: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """k lies from ``CERTAIN`` to ``DEPTH``. A program sweeps ``shares[0]`` lines of ``b``.
-
-    A thread's ``LINES`` lines must share their ``b``, so with a batch there is only one.
-    """
-    tile = program(WIDE)
-    sweeps = (n[0] + shares[0] - 1) // shares[0]
-    leading = tile // sweeps * (LINES * THREADS) + tl.arange(0, THREADS)
-    index = leading[None, :] + (tl.arange(0, LINES) * THREADS)[:, None]
-    wanted = index < lanes[0]
+    """k lies from ``CERTAIN`` to ``DEPTH``."""
+    index = program(WIDE) * THREADS + tl.arange(0, THREADS)
+    wanted = (index < lanes[0])[None, :]
+    # Lanes past the edge repeat the last one, so that loads need no mask along them.
+    index = tl.minimum(index, lanes[0] - 1)
     rows, line = offsets(index, lanes, 0), ()
     for i in tl.static_range(DEPTH):
-        at, mask = vectors(tensors[0], i * k[2][0], i < CERTAIN or i < k[0], rows, wanted, 1)
-        line += (load(at, mask, KINDS[0], WORK)[0],)  # type: ignore[assignment]
-    # Lanes past the edge repeat the last one, so that the loads of b need no mask.
-    matrices = offsets(tl.minimum(leading, lanes[0] - 1), lanes, 1)[:, None]
-    results, first = offsets(index, lanes, 2), tile % sweeps * shares[0]
-    count = tl.minimum(shares[0], n[0] - first)
-    b = tensors[1] + offsets(first, n, 1)
-    coming = line_of(b, matrices, k, KINDS[1], WORK, VECTOR, CERTAIN, DEPTH)
-    for step in range(count):
-        terms = coming
-        # The next line is fetched while this one is multiplied.
-        b = tensors[1] + offsets(first + tl.minimum(step + 1, count - 1), n, 1)
-        coming = line_of(b, matrices, k, KINDS[1], WORK, VECTOR, CERTAIN, DEPTH)
-        total = tl.zeros((LINES, THREADS), WORK)
-        for i in tl.static_range(DEPTH):
-            total += line[i] * terms[i][None, :]
-        down = offsets(first + step, n, 2)
-        finish(tensors, scales, KINDS, down, True, results, wanted, total, total, False, 1)
+        at = tensors[0] + i * k[2][0] + rows
+        line += (load(at, i < CERTAIN or i < k[0], KINDS[0], WORK)[0],)  # type: ignore[assignment]
+    matrices, results = offsets(index, lanes, 1)[:, None], offsets(index, lanes, 2)[None, :]
+    steps = (tl.arange(0, VECTOR) * k[3][0])[None, :]
+    for step in range(n[0]):
+        column = tl.zeros((), index.dtype) + step
+        b = tensors[1] + offsets(column, n, 1)
+        total = tl.zeros((THREADS,), WORK)
+        for i in tl.static_range(0, DEPTH, VECTOR):
+            present = tl.full((1, VECTOR), True, tl.int1) & (i < CERTAIN or i < k[0])
+            where, mask = vectors(b + i * k[3][0], matrices, True, steps, present, VECTOR)
+            terms = columns_of(load(where, mask, KINDS[1], WORK)[0])
+            for j in tl.static_range(VECTOR):
+                total += line[i + j] * terms[j]
+        sums, down = total[None, :], offsets(column, n, 2)
+        finish(tensors, scales, KINDS, down, True, results, wanted, sums, sums, False, 1)
 
 
 def call_of(step: Held) -> KernelCall:
-    p, grip = step.product, step.grip
-    indexing, leading = leading_arguments(step, Shares(1, grip.sweep))
+    p = step.product
+    indexing, leading = leading_arguments(step, Shares(1, volume(p.k)))
     arguments = (
         *leading,
         *map(indexing.group, (step.lanes, p.n, p.k)),
         triton_type(p.work),
         indexing.vector(1, p.k, 4),
-        grip.lines,
-        32 * grip.warps,
+        THREADS,
         certain_depth(step),
         step.depth,
         indexing.wide,
     )
-    programs = -(-volume(step.lanes) // grip.lanes) * -(-volume(p.n) // grip.sweep)
-    return KernelCall(held, arguments, programs, grip.warps)
+    return KernelCall(held, arguments, -(-volume(step.lanes) // THREADS), THREADS // 32)

@@ -80,7 +80,7 @@ def ways_of(
     a_by_k, b_by_k, out_by_m = along_k(p, 0), along_k(p, 1), out_along_m(p)
     out_rows = (run, side) if run else (m, rows)
     return (
-        (a_by_k, indexing.vector(0, *((p.k, depth) if a_by_k else (m, rows)))),
-        (not b_by_k, indexing.vector(1, *((p.k, depth) if b_by_k else (p.n, columns)))),
+        (a_by_k, indexing.vector(0, *((p.k, depth) if a_by_k else (m, rows, True)))),
+        (not b_by_k, indexing.vector(1, *((p.k, depth) if b_by_k else (p.n, columns, True)))),
         (not out_by_m, indexing.result_vector(step, *(out_rows if out_by_m else (p.n, columns)))),
     )
