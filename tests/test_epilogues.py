@@ -113,3 +113,9 @@ def test_a_bias_inside_out_is_refused():
     out = np.ones((2, 2))
     with pytest.raises(lb.OverlapError, match="bias"):
         lb.matmul(np.eye(2), np.eye(2), out=out, bias=out[0])
+
+
+@each_device
+def test_a_negated_float8_view_keeps_its_sign(device):
+    a = randn(32, 32, device=device).round().to(E4M3)
+    assert torch.equal(lb.matmul(a.T._neg_view(), a.T), -a.float().T @ a.float().T)

@@ -172,3 +172,15 @@ def test_more_than_two_to_the_31_elements():
     result = lb.matmul(a, ones(64, 8, dtype=torch.half))
     assert (result[:-1] == 64).all()
     assert (result[-1] == 128).all()
+
+
+@pytest.mark.parametrize("backend", ["cublas", "cutensor", "kernel"])
+def test_every_backend_can_be_captured_after_a_warm_up(backend):
+    a, b = ROUTES["heads"]()
+    lb.matmul(a, b, backend=backend)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = lb.matmul(a, b, backend=backend)
+    a.fill_(2)
+    graph.replay()
+    assert (result == 32).all()

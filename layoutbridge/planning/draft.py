@@ -197,10 +197,12 @@ class Draft:
     ) -> Term:
         """Copy a tensor to scratch memory, with these groups of modes, slowest first."""
         packed = self.temporary(f"{term.buffer.name}'", dtype, *groups, padded=padded)
-        # float8 would lose its infinities on a trip through float32.
-        work = dtype if dtype.itemsize == 1 else dtype.accumulator
-        self.combine([(term, ONE)], packed, work, reason="" if term.own else reason)
-        return packed
+        # float8 is moved as it is: it has no arithmetic, and a cast would lose its infinities.
+        as_is = dtype.itemsize == 1 and dtype == term.buffer.dtype
+        source = term._replace(negated=False) if as_is else term
+        work = dtype if as_is else dtype.accumulator
+        self.combine([(source, ONE)], packed, work, reason="" if term.own else reason)
+        return packed._replace(negated=as_is and term.negated)
 
     def product(self, job: Job, groups: Groups) -> Product:
         """The job as loops. A ``c`` that is laid out unlike ``out`` is first written there."""
