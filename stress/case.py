@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 import layoutbridge as lb
@@ -47,6 +48,14 @@ class Case(NamedTuple):
         if values.size and values.dtype.kind not in "biu" and self.chance(0.03):
             values.flat[self.rng.integers(values.size)] = self.pick([np.nan, np.inf, -np.inf, 0])
         return values
+
+    def extreme_values(self, shape: Any, dtype: str) -> np.ndarray[Any, Any]:
+        """Values on a random scale, at which a product of two may underflow."""
+        values = self.values(shape, dtype)
+        if values.dtype.kind in "biu":
+            return values
+        scale = float(ml_dtypes.finfo(values.dtype).smallest_subnormal) ** self.rng.uniform(0, 0.6)
+        return np.multiply(values, values.dtype.type(scale), out=values, where=np.isfinite(values))
 
     def ordered(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """``function``, followed by the waiting that is the caller's duty and by no more."""

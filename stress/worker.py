@@ -56,7 +56,9 @@ class Worker:
         """Run the case that the seed and this number fix, and name its kind."""
         rng = np.random.default_rng([self._settings.seed, number])
         name = self._settings.kinds[bisect(self._thresholds, rng.random() * self._thresholds[-1])]
-        compiles = self._current.compiles = rng.random() < self._settings.compile_share
+        compiles = rng.random() < self._settings.compile_share
+        # Failed allocations are large work, but have only a few kernels among them.
+        self._current.compiles = compiles or name == "allocation"
         with self._machine.on_streams(int(rng.integers(1 << 30))):
             self._functions[name](Case(rng, self._machine, compiles))
         return name

@@ -8,21 +8,20 @@ import layoutbridge as lb
 from stress.case import Case, refused
 from tests.places import fetch
 
-# Four axes of this extent make 2**48 elements, which is past what an address can reach.
-_EXTENT = 1 << 12
-
 
 def allocation(case: Case) -> None:
     # JAX on a GPU waits ten seconds for memory before it gives up.
     place = case.pick(case.places(writable=True))
-    flat = np.ones(4 * _EXTENT, case.pick(["float32", "float64"]))
+    # Four axes make terabytes. A host may promise that much, so there they pass its addresses.
+    extent = 768 if case.machine.is_gpu else 4096
+    flat = np.ones(4 * extent, case.pick(["float32", "float64"]))
     if case.chance(0.5):
-        a, b = (place.view(flat, (_EXTENT, _EXTENT), (1, 1), 0)[0] for _ in "ab")
+        a, b = (place.view(flat, (extent, extent), (1, 1), 0)[0] for _ in "ab")
         like = None if case.machine.is_gpu else case.pick(case.machine.places).framework
         with refused(lb.OutOfMemoryError):
             lb.einsum("ab,cd->abcd", a, b, like=like)
     else:
-        x, out = place.view(flat, (_EXTENT,) * 4, (1,) * 4, 0)[0], place.put(flat[0])
+        x, out = place.view(flat, (extent,) * 4, (1,) * 4, 0)[0], place.put(flat[0])
         with refused(lb.OutOfMemoryError):
             lb.einsum("abcd,cdef,efab->", x, x, x, out=out)
         assert fetch(out) == 1, "a call that ran out of memory wrote"

@@ -135,5 +135,6 @@ def _check(
     if case.chance(0.4 if case.compiles else 0.05):
         options["precision"] = case.pick(["tf32", "split"])
     run = case.ordered(relenting(run))
-    options |= {"fill": fill or case.values, "epilogue": case.chance(0.1)}
+    fill = fill or (case.extreme_values if case.chance(0.05) else case.values)
+    options |= {"fill": fill, "epilogue": case.chance(0.1)}
     check_product(case.rng, case.places(), types, subscripts, shapes, run, **options)
