@@ -98,12 +98,7 @@ def into_partials(draft: Draft, product: Product, shares: Shares) -> tuple[Produ
 
 
 def add_direct(
-    draft: Draft,
-    product: Product,
-    device: CudaDevice,
-    *,
-    summing: bool = False,
-    lanes: Lanes | None = None,
+    draft: Draft, product: Product, device: CudaDevice, *, summing: bool = False
 ) -> None:
     # Threads run along whichever tensor is largest.
     leader = max((2, 0, 1), key=lambda i: product.elements(i) * (1.01 if i == 2 else 1))
@@ -111,7 +106,7 @@ def add_direct(
     product = product._replace(k=ordered_for(product.k, source))
     results, k = product.elements(2), volume(product.k)
     order = leader if k > 16 else 2
-    lanes = lanes or _lanes(product, source, device)
+    lanes = _lanes(product, source, device)
     programs = -(-results // lanes.results)
     shares = share_out(product, 8 * device.multiprocessors // programs, lanes.depth)
     summation = None

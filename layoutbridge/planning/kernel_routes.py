@@ -31,9 +31,7 @@ def kernel_routes(draft: Draft, job: Job, device: CudaDevice) -> Iterator[Route]
         yield partial(add_split, job=job, device=device)
 
 
-def _tiled_after_packing(
-    draft: Draft, job: Job, device: CudaDevice, kernel: Kernel = add_tiled, widen: bool = False
-) -> None:
+def _tiled_after_packing(draft: Draft, job: Job, device: CudaDevice) -> None:
     """Where the result dwarfs both operands, it pays to lay them out as the result runs."""
     groups, out = group(job.a, job.b, job.out.strides), job.out
     if 16 * max(draft.volume(term.strides) for term in job[:2]) > draft.volume(out.strides):
@@ -41,15 +39,15 @@ def _tiled_after_packing(
     a, b = (
         draft.pack(
             term,
-            dtype := dtypes.FLOAT64 if widen else term.buffer.dtype,
+            term.buffer.dtype,
             "the kernel reads it faster in the result's order",
             *(out.ordered(mode for mode in groups.batch if term.strides.get(mode)), groups.k),
             out.ordered(free),
-            padded=[PLAN_ALIGNMENT // dtype.itemsize],
+            padded=[PLAN_ALIGNMENT // term.buffer.dtype.itemsize],
         )
         for term, free in ((job.a, groups.m), (job.b, groups.n))
     )
-    through_kernel(draft, job._replace(a=a, b=b), device, kernel)
+    through_kernel(draft, job._replace(a=a, b=b), device, add_tiled)
 
 
 def sum_route(job: Job, device: CudaDevice) -> Route:

@@ -65,7 +65,7 @@ class SplitProduct(Contract):
         return f"{Contract.__str__(self)}, from float16 pieces"
 
 
-def add_split(draft: Draft, job: Job, device: CudaDevice, tile: Tile | None = None) -> None:
+def add_split(draft: Draft, job: Job, device: CudaDevice) -> None:
     groups = group(job.a, job.b, job.out.strides)
     if draft.volume(groups.k) < LEAST_K:
         raise BackendError(f"precision='split' applies from k = {LEAST_K}.")
@@ -93,7 +93,7 @@ def add_split(draft: Draft, job: Job, device: CudaDevice, tile: Tile | None = No
             draft, p[:2][i], _of((*p.batch, *free), i), _of(p.k, i), depth, device
         )
     ]
-    tile = tile or Tile(128, 128, 64 if device.shared_bytes >= 200_000 else 32, FLOAT16, warps=8)
+    tile = Tile(128, 128, 64 if device.shared_bytes >= 200_000 else 32, FLOAT16, warps=8)
     tiles = count * -(-m // tile.rows) * -(-n // tile.columns)
     tiles += -tiles % device.multiprocessors
     flops = 3 * 2 * tiles * tile.rows * tile.columns * depth

@@ -123,12 +123,12 @@ def choose_tile(product: Product, device: CudaDevice) -> Tile:
         )
     if m > 64 and (n + -n % 32) <= 0.8 * (n + -n % 64):
         return Tile(128, 32, 16, widened)
-    return Tile(64, 64, 16, widened)
+    return Tile(64, 64, 16, widened, stages=2 if k <= 32 else 3)
 
 
-def add_tiled(draft: Draft, product: Product, device: CudaDevice, tile: Tile | None = None) -> None:
+def add_tiled(draft: Draft, product: Product, device: CudaDevice) -> None:
     product, following = arranged(product)
-    tile = tile or choose_tile(product, device)
+    tile = choose_tile(product, device)
     count, m, n, _ = product.sizes
     programs = count * -(-m // tile.rows) * -(-n // tile.columns)
     shares = share_out(product, 4 * device.multiprocessors // programs, tile.depth)
