@@ -117,7 +117,8 @@ def main(name, count):
     device, type_sets, options = {
         "cublas alone": (CudaDevice(has_cutensor=False, has_triton=False), [single, double], {}),
         "old cublas": (CudaDevice((12, 0), cublas_version=120800), [single + double], {}),
-        "cutensor": (CudaDevice(has_triton=False), [single, double], {"backend": "cutensor"}),
+        "cutensor": (CudaDevice(has_triton=False), [single + double], {"backend": "cutensor"}),
+        "no triton": (CudaDevice(has_triton=False), [[*single, *double, "bfloat16"]], {}),
         "kernel": (
             CudaDevice(multiprocessors=4),
             [single + double, EXACT[:-1]],

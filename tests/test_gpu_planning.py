@@ -11,7 +11,13 @@ from tests.test_package import python
 
 @pytest.mark.parametrize(
     ("machine", "count"),
-    [("cublas alone", 100), ("old cublas", 100), ("cutensor", 60), ("kernel", 30)],
+    [
+        ("cublas alone", 100),
+        ("old cublas", 100),
+        ("cutensor", 60),
+        ("no triton", 150),
+        ("kernel", 30),
+    ],
 )
 def test_gpu_plans_compute_the_right_values(machine, count):
     assert python("-m", "tests.simulated_gpu", machine, str(count)).strip() == "right"

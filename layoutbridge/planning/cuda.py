@@ -13,6 +13,7 @@ from layoutbridge.planning.cutensor import add_contraction, add_elementwise, add
 from layoutbridge.planning.draft import Draft, Job, Route
 from layoutbridge.planning.gemm_routes import gemm_routes
 from layoutbridge.planning.kernel_routes import kernel_routes, sum_route
+from layoutbridge.planning.relay import add_relay
 from layoutbridge.planning.steps import Axis, Combine, Fill, volume
 from layoutbridge.planning.tiling import add_tiled_combine
 from layoutbridge.planning.transform import add_transforms, forwards
@@ -71,6 +72,7 @@ class CudaModel:
             for name, add in engines.items()
             if self.backends[name] is None and forced in (None, name)
         ]
+        routes.append(partial(add_relay, step=step))
         try:
             draft.choose_engine(routes)
         except BackendError as error:

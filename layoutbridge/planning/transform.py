@@ -7,10 +7,10 @@ from itertools import permutations
 
 from layoutbridge.dtypes import FLOAT32, FLOAT64
 from layoutbridge.errors import BackendError
-from layoutbridge.layout import compact_strides
 from layoutbridge.planning.cuda_device import INT32_MAX, LAUNCH_SECONDS, CudaDevice
 from layoutbridge.planning.draft import Draft
 from layoutbridge.planning.modes import fold
+from layoutbridge.planning.relay import through_workspace
 from layoutbridge.planning.steps import ONE, Axes, Axis, Buffer, Combine, Fill, reach, volume
 
 _TYPES = {"float16", "bfloat16", "float32", "float64", "complex64", "complex128"}
@@ -94,11 +94,8 @@ def add_transforms(draft: Draft, step: Combine, device: CudaDevice) -> None:
 def _scale_through_workspace(draft: Draft, step: Combine, device: CudaDevice) -> None:
     """The library refuses to transform half types in place."""
     spare = draft.reserve("workspace", step.out.dtype, volume(step.axes))
-    compact = compact_strides([axis.extent for axis in step.axes])
-    there = tuple(Axis(n, (s[0], t)) for (n, s), t in zip(step.axes, compact, strict=True))
-    back = tuple(Axis(n, strides[::-1]) for n, strides in there)
-    _add(draft, replace(step, out=spare, axes=there), device)
-    _add(draft, Combine((spare,), step.out, back, (ONE,), step.work), device)
+    for half in through_workspace(step, spare):
+        _add(draft, half, device)
 
 
 def _of_output(axes: Axes, copies: int) -> Axes:

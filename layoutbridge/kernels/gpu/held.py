@@ -52,7 +52,8 @@ def held(
     rows, line = offsets(index, lanes, 0), ()
     for i in tl.static_range(DEPTH):
         at = tensors[0] + i * k[2][0] + rows
-        line += (load(at, i < CERTAIN or i < k[0], KINDS[0], WORK)[0],)  # type: ignore[assignment]
+        exists = tl.cast(i < CERTAIN or i < k[0], tl.int1)
+        line += (load(at, exists, KINDS[0], WORK)[0],)  # type: ignore[assignment]
     matrices, results = offsets(index, lanes, 1)[:, None], offsets(index, lanes, 2)[None, :]
     steps = (tl.arange(0, VECTOR) * k[3][0])[None, :]
     for step in range(n[0]):
