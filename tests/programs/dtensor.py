@@ -53,7 +53,7 @@ for placements, result in [
     with torch.no_grad():
         assert_close(lb.einsum("bik,kj->jbi", *shards).full_tensor(), (a @ b).permute(2, 0, 1))
 
-for name in ("broadcast", "summed alone", "chain", "diagonal"):
+for name in ("transposed", "heads", "broadcast", "summed alone", "chain", "diagonal"):
     shapes, call = CASES[name]
     placements = [Shard(1), *[Replicate()] * (len(shapes) - 1)]
     check(lambda *x, f=call: f(lb, *x), lambda *x, f=call: f(torch, *x), leaves(shapes), placements)
