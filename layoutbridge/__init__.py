@@ -1,7 +1,7 @@
 """Matrix products and contractions on tensors of any framework and any layout."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from layoutbridge.api import einsum, elementwise, gemm_args, matmul, plan, tensordot
 from layoutbridge.calls.plan import Plan
@@ -26,6 +26,11 @@ from layoutbridge.exchange.tensor import Tensor
 from layoutbridge.layout import Order
 from layoutbridge.planning.steps import GemmArgs
 
+if TYPE_CHECKING:
+    from layoutbridge.exchange.conversion import convert
+    from layoutbridge.exchange.raw import from_pointer
+    from layoutbridge.scopes import options, trace
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -47,14 +52,18 @@ __all__ = [
     "Tensor",
     "TensorInfo",
     "TransposedOutputError",
+    "convert",
     "einsum",
     "elementwise",
+    "from_pointer",
     "gemm_args",
     "inspect",
     "matmul",
+    "options",
     "plan",
     "register_adapter",
     "tensordot",
+    "trace",
 ]
 
 # These load on first use, which keeps the import short.

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import layoutbridge as lb
+from tests.places import NUMPY, TORCH_GPU, each, fetch
 
 
 @pytest.mark.parametrize("zero", [0, 0.0, np.float32(0), 0j])
@@ -11,6 +12,13 @@ def test_a_zero_operand_does_not_hide_nan(zero):
     x = np.float32([np.nan, np.inf, 2])
     np.testing.assert_array_equal(np.isnan(lb.einsum(",i->i", zero, x)), [True, True, False])
     assert np.isnan(lb.einsum("i,,i", x, zero, x))
+
+
+@each([NUMPY, TORCH_GPU])
+def test_a_plan_tells_a_zero_operand_from_the_one_that_it_was_made_with(place):
+    x = place.put(np.float32([[np.nan, 1], [1, 1]]))
+    result = lb.plan("ij,,jk", x, 1, x)(x, 0, x)
+    np.testing.assert_array_equal(fetch(result), [[np.nan, np.nan], [np.nan, 0]])
 
 
 def test_alpha_of_zero_hides_a_nan_operand():

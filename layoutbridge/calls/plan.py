@@ -122,6 +122,7 @@ class Plan:
         same = (
             problem.tensors == own.problem.tensors
             and problem.settings.factors == own.problem.settings.factors
+            and problem.settings.zero_operand == own.problem.settings.zero_operand
             and model == own.model
         )
         return own if same and (self._tuned or not problem.settings.reused) else None

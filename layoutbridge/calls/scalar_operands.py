@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from layoutbridge.calls.options import Request, read_scalar
-from layoutbridge.dtypes import BOOL, DType, named
+from layoutbridge.dtypes import DType, named
 from layoutbridge.errors import DTypeError
 from layoutbridge.planning.problem import Factor
 from layoutbridge.planning.subscripts import (
@@ -47,13 +47,13 @@ def fold_scalars(
         if settings.factors[0] != Factor.ZERO:
             alpha *= read_scalar(f"operand {number}", operand)[0]
     alpha, factor = read_scalar("alpha", alpha)
-    # A scalar must not hide that alpha itself does not fit the result. And unlike alpha=0, a
-    # zero operand leaves the others to be read, so that their NaNs appear.
-    if factor == Factor.ZERO != settings.factors[0] and not set(types) <= {bool, BOOL}:
-        factor = Factor.INTEGER
-    if factor != Factor.ZERO:
-        factor = max(factor, settings.factors[0])
-    settings = settings._replace(factors=(factor, settings.factors[1]), scalar_types=tuple(types))
+    # Libraries skip their operands at a zero alpha, and a zero operand must leave NaNs to appear.
+    zero = factor == Factor.ZERO != settings.factors[0]
+    # A scalar must not hide that alpha itself does not fit the result.
+    factor = Factor.ONE if zero else max(factor, settings.factors[0])
+    settings = settings._replace(
+        factors=(factor, settings.factors[1]), scalar_types=tuple(types), zero_operand=zero
+    )
     kept = [i for i in range(len(operands)) if not scalar[i]]
     return (
         subscripts._replace(inputs=tuple(subscripts.inputs[i] for i in kept)),

@@ -16,7 +16,7 @@ from layoutbridge.calls.scalar_operands import SCALAR_TYPES, fold_scalars
 from layoutbridge.dtypes import DType
 from layoutbridge.errors import ExchangeError, OptionError
 from layoutbridge.layout import CPU, TensorSpec, compact_strides
-from layoutbridge.planning.problem import Factor, Form, Problem, operand_names, pose
+from layoutbridge.planning.problem import Form, Problem, operand_names, pose
 
 if TYPE_CHECKING:
     from layoutbridge.tracing import Site
@@ -189,7 +189,7 @@ def _product_of(
     )
     result = "".join(letters[mode] for mode in output)
     (alpha, beta), settings = factors, choices.settings
-    zero = settings.zero_operand or (alpha == 0 and settings.factors[0] != Factor.ZERO)
+    zero = settings.zero_operand
     extras = tuple(sorted(choices.extras, key=ADDENDS.__contains__))
     dtype = problem.out.dtype
     return Product(tuple(terms), result, dtype, 1 if zero else alpha, beta, extras, options, zero)

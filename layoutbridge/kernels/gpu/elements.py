@@ -54,7 +54,7 @@ def vectors(
     The compiler cannot see through ``offsets``, so it is told what the planner knows.
     """
     at = (base + down) + across
-    mask = (in_down & in_across).to(tl.int1)
+    mask = in_down & in_across
     if VECTOR > 1:
         BYTES: tl.constexpr = VECTOR * base.dtype.element_ty.primitive_bitwidth // 8
         at = tl.multiple_of(tl.max_contiguous(at, (1, VECTOR)), (1, BYTES))

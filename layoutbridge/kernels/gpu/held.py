@@ -52,7 +52,7 @@ def held(
     rows, line = offsets(index, lanes, 0), ()
     for i in tl.static_range(DEPTH):
         at = tensors[0] + i * k[2][0] + rows
-        exists = tl.cast(i < CERTAIN or i < k[0], tl.int1)
+        exists = tl.full((THREADS,), i, tl.int32) < (DEPTH if i < CERTAIN else k[0])
         line += (load(at, exists, KINDS[0], WORK)[0],)  # type: ignore[assignment]
     matrices, results = offsets(index, lanes, 1)[:, None], offsets(index, lanes, 2)[None, :]
     steps = (tl.arange(0, VECTOR) * k[3][0])[None, :]
@@ -61,7 +61,7 @@ def held(
         b = tensors[1] + offsets(column, n, 1)
         total = tl.zeros((THREADS,), WORK)
         for i in tl.static_range(0, DEPTH, VECTOR):
-            present = tl.full((1, VECTOR), True, tl.int1) & (i < CERTAIN or i < k[0])
+            present = tl.full((1, VECTOR), i, tl.int32) < (DEPTH if i < CERTAIN else k[0])
             where, mask = vectors(b + i * k[3][0], matrices, True, steps, present, VECTOR)
             terms = columns_of(load(where, mask, KINDS[1], WORK)[0])
             for j in tl.static_range(VECTOR):
