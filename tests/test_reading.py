@@ -185,3 +185,9 @@ def test_managed_memory_counts_as_its_device():
     x[...] = 2
     assert lb.inspect(Foreign(x)).device == "cuda:0"
     assert (fetch(lb.matmul(x, Foreign(x))) == 8).all()
+
+
+def test_a_producer_whose_attributes_raise_is_refused():
+    proxy = type("Proxy", (), {"__dlpack__": property(lambda self: 1 / 0)})()
+    with pytest.raises(lb.ExchangeError, match="ZeroDivisionError"):
+        lb.matmul(proxy, np.eye(2))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from layoutbridge.errors import ExchangeError
+from layoutbridge.errors import ExchangeError, LayoutBridgeError
 from layoutbridge.exchange import dlpack, tensor
 from layoutbridge.layout import Layout, TensorSpec
 
@@ -49,7 +49,12 @@ class Adapter:
 
     def probe(self, x: Any) -> Probe:
         """Read ``x`` on every call. An override may take a cheaper route than DLPack."""
-        capsule = self.export(x)
+        try:
+            capsule = self.export(x)
+        except LayoutBridgeError:
+            raise
+        except Exception as error:
+            raise ExchangeError(f"it failed while it was read: {error!r}") from error
         reading = dlpack.read_capsule(capsule)
         return reading.spec, reading.address, (reading, capsule)
 

@@ -26,6 +26,8 @@ def producer(case: Case) -> None:
         [
             {"__dlpack__": fail},
             {"__dlpack__": None},
+            {"__dlpack__": property(fail)},
+            {"__dlpack__": fail, "__dlpack_device__": property(fail)},
             {"__dlpack__": lambda self, **_: capsule},
             {"__dlpack__": fail, "__dlpack_device__": fail},
             {"__dlpack__": fail, "__dlpack_device__": lambda self: device},
