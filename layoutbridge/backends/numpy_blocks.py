@@ -14,7 +14,7 @@ from layoutbridge.backends import Run
 from layoutbridge.backends.numpy_exact import exact_matmul
 from layoutbridge.backends.numpy_gemm import finish
 from layoutbridge.backends.numpy_views import Array, Matmul, viewer
-from layoutbridge.planning.host_steps import GROUPS_OF, BlockedGemm, block_sizes
+from layoutbridge.planning.host_steps import GROUPS_OF, BlockedGemm, block_count, block_sizes
 from layoutbridge.planning.steps import Axis, Buffer
 
 
@@ -62,6 +62,8 @@ def blocked_gemm(step: BlockedGemm, matmul: Matmul = np.matmul) -> Run:
     dtype = dtypes.to_numpy(work)
     multiply = partial(exact_matmul, matmul=matmul) if work.is_exact else matmul
     direct = not out.staged and c is None
+    summed = block_count(step.cuts, "k") > 1
+    sizes = a.size * a.staged, b.size * b.staged, out.size * (not direct), out.size * summed
 
     def slices(group: str) -> Any:
         cuts = (cut for cut in step.cuts if cut.group == group)
@@ -69,7 +71,7 @@ def blocked_gemm(step: BlockedGemm, matmul: Matmul = np.matmul) -> Run:
 
     def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
         arrays = [x.view(pointers) for x in (a, b, out)]
-        rooms = [np.empty(x.size, dtype) for x in (a, b, out, out)]
+        rooms = [np.empty(size, dtype) for size in sizes]
         held: list[Any] = [(None, None)] * 2
 
         def operand(position: int, index: Any) -> Array:

@@ -111,12 +111,14 @@ def _host_runner(schedule: Schedule, result: Adapter, has_out: bool) -> Runner:
         except Exception as error:
             reraise(error)
 
-    lone = None if has_out else _lone_product(schedule)
-    if lone is None or not isinstance(result, NumPyAdapter) or not lone.shapes_result:
+    lone = _lone_product(schedule)
+    if lone is None or allocate is None:
         return run
-    multiply, (a, b, _), (a_slot, b_slot, _) = lone.multiply, lone.views, lone.slots
+    multiply, (a, b, z), (a_slot, b_slot, _) = lone.multiply, lone.views, lone.slots
+    allocates = lone.shapes_result and isinstance(result, NumPyAdapter)
 
-    def run_allocating(
+    # One NumPy call into a new result is the commonest small product, so it skips all the above.
+    def run_alone(
         tensors: Sequence[Any],
         addresses: list[int],
         held: Any,
@@ -126,11 +128,15 @@ def _host_runner(schedule: Schedule, result: Adapter, has_out: bool) -> Runner:
         if stream is not None:
             return run(tensors, addresses, held, scalars, stream)
         try:
-            return _quiet().run(multiply, a(addresses[a_slot]), b(addresses[b_slot]))
+            if allocates:
+                return _quiet().run(multiply, a(addresses[a_slot]), b(addresses[b_slot]))
+            out, address = allocate(0)
+            _quiet().run(multiply, a(addresses[a_slot]), b(addresses[b_slot]), z(address))
+            return publish(out, None)
         except Exception as error:
             reraise(error)
 
-    return run_allocating
+    return run_alone
 
 
 def _lone_product(schedule: Schedule) -> PlainProduct | None:

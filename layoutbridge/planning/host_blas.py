@@ -47,14 +47,15 @@ from layoutbridge.planning.steps import (
 )
 
 _CALL_SECONDS = 3.5e-8
+_THREADED_CALL_SECONDS = 1.6e-5
 _LOOP_SECONDS = 5e-10
 # With m, n and k all this large, BLAS runs at its peak and copies cost little beside it.
 _DENSE = 192
 # Whole tensors are staged only within this much memory. Larger ones go block by block.
 _WHOLE_BYTES = 8 << 20
-# Elements in a block that BLAS uses a few times, and in one that it uses many times.
+# Elements in a block that stays in cache, and how many times larger a block may be.
 _CACHED_BLOCK = 1 << 18
-_LARGE_BLOCK = 1 << 22
+_LARGEST_BLOCK = 16
 _BLOCK_SECONDS = 1e-5
 # Elements below which blocks are not worth planning, by whether they are integers.
 _FEWEST_BLOCKED = {False: 1 << 18, True: 1 << 10}
@@ -88,7 +89,7 @@ class _Blas(NamedTuple):
         # A larger GEMM repacks its matrices before it multiplies them.
         moving *= 2.2 if min(m, n) > 1 else 0.9
         threads = max(min(self.machine.cores, max(m, n) // 16), 1)
-        return count * (STEP_SECONDS + (computing + moving) / threads)
+        return count * (_THREADED_CALL_SECONDS + (computing + moving) / threads)
 
     def roofline(self, product: Product) -> float:
         _, m, n, k = sizes = product.sizes
@@ -172,7 +173,8 @@ def _blocked(product: Product, blas: _Blas) -> BlockedGemm:
         for name in GROUPS
     }
     cuts.sort(key=lambda c: (GROUPS.index(c.group), -abs(c.strides[leaders[c.group]])))
-    most = _LARGE_BLOCK if min(product.sizes[1:]) >= 256 else _CACHED_BLOCK
+    # The more often BLAS uses each element, the less it matters that a block stays in cache.
+    most = _CACHED_BLOCK * min(max(min(product.sizes[1:3]) // 8, 1), _LARGEST_BLOCK)
     # Integers take several arrays for each block.
     most //= max(reads.itemsize // 4, 4 * wide.is_exact)
     itemsizes = tuple(buffer.dtype.itemsize for buffer in buffers)

@@ -80,6 +80,10 @@ class _Grower:
                 return span, used / span, i
         return span, used / span, None
 
+    def least(self) -> float:
+        """Bytes in one pass over each tensor, with the gaps that share its cache lines."""
+        return sum(size / min(1, self.run(i)[1]) for i, size in enumerate(self.sizes))
+
     def wastes(self) -> list[tuple[float, int | None]]:
         """Bytes of traffic beyond one pass over each tensor, with the cut that lessens each."""
         wastes: list[tuple[float, int | None]] = []
@@ -105,9 +109,12 @@ class _Grower:
         return None
 
     def double(self, i: int) -> None:
-        """Double a cut's block, or close the cut if that would pass a limit."""
+        """Halve the number of a cut's blocks, or close the cut if that would pass a limit."""
         cut, old, limits = self.cuts[i], self.blocks[i], self.limits
-        self.blocks[i] = min(2 * old, cut.extent)
+        # Blocks stay as nearly equal as they can be, in multiples of the first.
+        count = -(-cut.extent // old)
+        size = -(-cut.extent // -(-count // 2))
+        self.blocks[i] = min(max(size + -size % cut.block, old + cut.block), cut.extent)
         volumes = self.volumes | {cut.group: self.volumes[cut.group] // old * self.blocks[i]}
         counts = self.counts | {cut.group: self._count(cut.group)}
         fits = volumes[cut.group] <= limits.entries[cut.group] and all(
@@ -128,7 +135,7 @@ class _Grower:
 def grow(cuts: Sequence[Cut], limits: Limits) -> tuple[tuple[Cut, ...], float]:
     """Blocks that are multiples of those given, and the bytes of traffic that they cause."""
     grower = _Grower(cuts, limits)
-    least = sum(size / min(1, grower.run(i)[1]) for i, size in enumerate(grower.sizes))
+    least = grower.least()
     while True:
         wastes = grower.wastes()
         waste, i = max(((w, i) for w, i in wastes if i in grower.open), default=(0, None))
@@ -139,10 +146,6 @@ def grow(cuts: Sequence[Cut], limits: Limits) -> tuple[tuple[Cut, ...], float]:
         if i is None:
             break
         grower.double(i)
-    even = []
-    for cut, block in zip(cuts, grower.blocks, strict=True):
-        # The same number of blocks, as nearly equal as they can be.
-        size = -(-cut.extent // -(-cut.extent // block))
-        even.append(cut._replace(block=min(size + -size % cut.block, cut.extent)))
-    least = sum(size / min(1, grower.run(i)[1]) for i, size in enumerate(grower.sizes))
-    return tuple(even), least + starting + sum(waste for waste, _ in wastes)
+    grown = zip(cuts, grower.blocks, strict=True)
+    traffic = grower.least() + starting + sum(waste for waste, _ in wastes)
+    return tuple(cut._replace(block=block) for cut, block in grown), traffic
