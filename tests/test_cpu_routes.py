@@ -16,8 +16,6 @@ from tests.cases import pick, sample
 from tests.places import EXACT, FLOATS, NUMPY, TORCH
 from tests.products import check_einsums, check_matmuls, check_product
 
-REAL = FLOATS[:4]
-
 
 @pytest.fixture
 def plan_for(monkeypatch):
@@ -65,7 +63,7 @@ def check_contractions(seed, count, types, **options):
 
 
 @pytest.mark.parametrize("instructions", ["avx512", "avx2", "neon"])
-@pytest.mark.parametrize("types", [REAL, EXACT[:-1]], ids=["real", "exact"])
+@pytest.mark.parametrize("types", [FLOATS, EXACT[:-1]], ids=["floats", "exact"])
 def test_kernels_on_random_contractions(plan_for, small_blocks, instructions, types):
     plan_for(cores=3, instructions=instructions)
     check_contractions(len(instructions + types[0]), 25, types, backend="kernel")
@@ -73,7 +71,9 @@ def test_kernels_on_random_contractions(plan_for, small_blocks, instructions, ty
 
 def test_kernels_on_random_subscripts_and_matmuls(plan_for):
     plan_for(cores=2)
-    check_einsums(1, 40, [NUMPY, TORCH], ["float32", "uint8", "int64"], backend="kernel")
+    check_einsums(
+        1, 40, [NUMPY, TORCH], ["float32", "complex64", "uint8", "int64"], backend="kernel"
+    )
     check_matmuls(2, 30, [NUMPY, TORCH], ["float64", "bool"], backend="kernel")
 
 
@@ -93,6 +93,7 @@ def test_blocked_blas_on_random_contractions(plan_for, small_blocks, monkeypatch
 def test_batches_spread_over_threads(plan_for, small_blocks, monkeypatch):
     plan_for(cores=3, has_numba=False)
     monkeypatch.setattr(host_blas, "WAKE_SECONDS", 0)
+    monkeypatch.setattr(host_blas, "_UNCONTENDED_SECONDS", 0)
     assert "on up to 3 threads" in str(lb.plan(np.ones((9, 2, 3)), np.ones((9, 3, 4))))
     check_matmuls(4, 150, [NUMPY, TORCH], [*FLOATS, "int16"])
 

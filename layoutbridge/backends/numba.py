@@ -160,7 +160,7 @@ def _product(step: TiledProduct) -> Run:
         frame = state[blocks.FRAME :]
         for word, scale in scales:
             value = dtypes.scalar(scale.value(scalars), work)
-            frame[word : word + 1].view(value.dtype)[0] = value
+            frame[word : word + 2].view(value.dtype)[0] = value
         if p.c is not None:
             frame[C_SHIFT] = pointers[p.c.slot] + p.c.offset - pointers[p.out.slot] - p.out.offset
         grid.run(pointers, buffers, state)

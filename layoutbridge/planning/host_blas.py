@@ -48,6 +48,7 @@ from layoutbridge.planning.steps import (
 
 _CALL_SECONDS = 3.5e-8
 _THREADED_CALL_SECONDS = 1.6e-5
+_UNCONTENDED_SECONDS = 8e-7
 _LOOP_SECONDS = 5e-10
 # With m, n and k all this large, BLAS runs at its peak and copies cost little beside it.
 _DENSE = 192
@@ -86,8 +87,12 @@ class _Blas(NamedTuple):
         # With AVX-512, OpenBLAS has kernels that take somewhat larger matrices as they lie.
         if m * n * k <= SERIAL_GEMM * (4 if self.machine.instructions == "avx512" else 1):
             return count * (_CALL_SECONDS + computing + moving)
-        # A larger GEMM repacks its matrices before it multiplies them.
-        moving *= 2.2 if min(m, n) > 1 else 0.9
+        if min(m, n) > 1:
+            # A larger GEMM repacks its operands, and does that poorly if a matrix is thin.
+            moving += (m + n) * k * dtype.itemsize / BYTES_PER_SECOND
+            moving *= 1.4 if min(m, n, k) < lanes else 0.9
+        else:
+            moving *= 0.75
         threads = max(min(self.machine.cores, max(m, n) // 16), 1)
         return count * (_THREADED_CALL_SECONDS + (computing + moving) / threads)
 
@@ -97,16 +102,26 @@ class _Blas(NamedTuple):
         return STEP_SECONDS + max(alone, product.nbytes / BYTES_PER_SECOND / self.machine.cores)
 
     def gemm(self, product: Product, arguments: GemmArgs) -> Gemm:
-        count, m, n, k = sizes = product.sizes
+        count, m, n, _ = sizes = product.sizes
         seconds, dtype = self.seconds(sizes, product.a.dtype), product.a.dtype
         passes = (product.alpha != ONE) + 2 * (product.c is not None)
         seconds += passes * count * m * n * dtype.itemsize / BYTES_PER_SECOND
-        serial = m * n * k <= SERIAL_GEMM or not has_blas(dtype)
         threads = min(count, self.machine.threads_for(seconds / 2))
-        if threads == 1 or not serial or product.a.conjugated or product.b.conjugated:
+        if threads == 1 or not self._spreads(product, arguments, seconds / count):
             return Gemm(product, arguments, engine="numpy", seconds=STEP_SECONDS + seconds)
         seconds = 2 * WAKE_SECONDS + 1.05 * seconds / threads
         return SpreadGemm(product, arguments, threads=threads, engine="numpy", seconds=seconds)
+
+    def _spreads(self, product: Product, arguments: GemmArgs, seconds: float) -> bool:
+        """Whether several threads can usefully call this GEMM, which takes ``seconds``, at once."""
+        dtype = product.a.dtype
+        if not has_blas(dtype):
+            return True
+        if prod(product.sizes[1:]) > SERIAL_GEMM or product.a.conjugated or product.b.conjugated:
+            return False
+        # Threads that make short calls would spend their time on the lock round BLAS's buffers.
+        small = dtype.kind == "f" and (arguments.transa, arguments.transb) != ("T", "N")
+        return seconds > _UNCONTENDED_SECONDS or (small and self.machine.has_small_gemms())
 
 
 def in_place(draft: Draft, job: Job, machine: Machine) -> Gemm | None:

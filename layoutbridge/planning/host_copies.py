@@ -7,7 +7,7 @@ from dataclasses import fields
 from math import prod
 
 from layoutbridge import dtypes
-from layoutbridge.dtypes import FLOAT16, FLOAT64, DType
+from layoutbridge.dtypes import FLOAT16, DType
 from layoutbridge.planning.host_blocks import Limits, grow
 from layoutbridge.planning.host_machine import BYTES_PER_SECOND, CYCLE_SECONDS, Machine
 from layoutbridge.planning.host_steps import (
@@ -28,7 +28,7 @@ def readable(dtype: DType, machine: Machine) -> bool:
     """Whether the kernels know this type."""
     if dtype == FLOAT16:
         return machine.instructions != "plain"
-    return dtype.is_exact or (dtype.kind == "f" and dtype.itemsize > 1)
+    return dtype.is_exact or (dtype.kind in "fc" and dtype.itemsize > 1)
 
 
 def lanes_for(extent: int, work: DType, machine: Machine) -> int:
@@ -81,7 +81,7 @@ def tiled_copy(step: Combine, machine: Machine) -> TiledCopy | None:
     if work.is_exact != types[1].is_exact or types[1].kind == "b":
         return None
     # Rounding twice, or through a library call, would not give NumPy's bits.
-    if not work.is_exact and work != types[1] and (work == FLOAT64 or types[0].is_exact):
+    if not work.is_exact and work != types[1] and (work.itemsize > 4 or types[0].is_exact):
         return None
     cuts = [Cut("m", n, (x * source.unit, 0, z * out.unit)) for n, (x, z) in step.axes]
     lane = len(cuts) - 1

@@ -44,6 +44,12 @@ _K_ROWS = 384
 # Rows this far apart compete for the same cache sets, and each needs a prefetch stream.
 _FAR_BYTES = 2048
 _FAR_ROWS = 16
+# The largest tiles, in rows and columns, for so many registers.
+_TILES = {
+    32: [(8, 3), (6, 4), (5, 5), (4, 6), (3, 7), (2, 8)],
+    16: [(6, 2), (4, 3), (2, 4)],
+    8: [(4, 2), (2, 3)],
+}
 _UNROLLED = 4
 _BLOCK_OVERHEAD = 4096
 _TASKS_PER_THREAD = 4
@@ -77,7 +83,7 @@ def _refuse(draft: Draft, dtype: DType) -> None:
 def _route(draft: Draft, job: Job, machine: Machine, writable: DType, repack: bool) -> None:
     a, b = (
         draft.pack(x, x.buffer.dtype, reason, x.ordered(x.strides))
-        if (reason := x.buffer.irregularity)
+        if (reason := "it is a conjugated view" if x.buffer.conjugated else x.buffer.irregularity)
         else x
         for x in job[:2]
     )
@@ -227,13 +233,15 @@ def _shape(
         (fetch if stride else 0.5) + (not pack) * (masking + 1.5 * (buffer.dtype != work))
         for pack, stride, buffer in zip(packs, strides, (p.a, p.b), strict=False)
     )
-    multiply = (0.75 if work.itemsize == 4 else 2) if work.is_exact else 0.5
+    multiply = {"int32": 0.75, "int64": 2}.get(work, 1 if work.kind == "c" else 0.5)
+    # A complex tile holds each column twice.
+    registers = machine.registers // (2 if work.kind == "c" else 1)
     scattered = along != "k" and lanes > 1 and strides[2] != p.out.dtype.itemsize
     spread = 1.5 if abs(strides[2]) <= 64 else 3
     store = 3 if along == "k" else 4 + spread * lanes if scattered else 1.5 + masking
     store += 2 * (steps["k"] // (_FAR_ROWS if far else _K_ROWS))
     options = []
-    for rows, columns in _tiles(steps["m"], steps["n"], machine.registers):
+    for rows, columns in _tiles(steps["m"], steps["n"], registers):
         loads = 1 + rows * x + columns * y
         # A sum waits for the one before it, unless it is short enough for tiles to overlap.
         step = max(multiply * rows * columns + 0.04 * loads, loads, min(4, steps["k"] / 8))
@@ -259,12 +267,9 @@ def _shape(
 
 def _tiles(m: int, n: int, registers: int) -> set[tuple[int, int]]:
     """Tiles that fill the registers, shrunk so that they divide the block as evenly as they can."""
-    largest = (
-        [(8, 3), (6, 4), (5, 5), (4, 6), (3, 7), (2, 8)]
-        if registers > 16
-        else [(6, 2), (4, 3), (2, 4)]
-    )
-    return {(-(-m // -(-m // rows)), -(-n // -(-n // columns))) for rows, columns in largest}
+    return {
+        (-(-m // -(-m // rows)), -(-n // -(-n // columns))) for rows, columns in _TILES[registers]
+    }
 
 
 def _step(shape: _Shape, machine: Machine, shares: int) -> TiledProduct:

@@ -46,6 +46,14 @@ def _numba_works() -> bool:
     return bool(native and not config.DISABLE_JIT)
 
 
+@cache
+def _blas_has_small_kernels() -> bool:
+    from threadpoolctl import threadpool_info
+
+    found = {x.get("architecture") for x in threadpool_info() if x["user_api"] == "blas"}
+    return bool(found) and found <= {"SkylakeX", "Cooperlake", "SapphireRapids"}
+
+
 @dataclass(frozen=True, slots=True)
 class Machine:
     """``instructions`` is ``"avx512"``, ``"avx2"``, ``"neon"`` or ``"plain"``."""
@@ -57,6 +65,10 @@ class Machine:
     def can_compile(self) -> bool:
         """Whether the kernels can run. Ask last, as the first answer costs Numba's import."""
         return self.has_numba and _numba_works()
+
+    def has_small_gemms(self) -> bool:
+        """Whether BLAS multiplies small real matrices as they lie, without its locked buffers."""
+        return self.instructions == "avx512" and _blas_has_small_kernels()
 
     @property
     def vector_bytes(self) -> int:

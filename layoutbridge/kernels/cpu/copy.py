@@ -27,15 +27,14 @@ def emit(
             here, there, *left = (v.at(x, v.word(inner, i)) for i, x in enumerate(starts))
             full = WORD(mover.lanes)
             lanes, rows = (builder.select(builder.icmp_signed("<", x, full), x, full) for x in left)
-            mask = None if writing == Access.PADDED else v.mask(lanes)
+            stored = None if writing == Access.PADDED else lanes
             if reading == Access.TRANSPOSED:
-                wanted = v.mask(rows)
-                square = [v.load(x, source_type, wanted) for x in v.rows(here, lane_stride, lanes)]
+                square = [v.load(x, source_type, rows) for x in v.rows(here, lane_stride, lanes)]
                 # Spare rows land on the last row that is wanted, before that is stored.
                 places = v.rows(there, row_stride, rows)
                 for value, place in reversed(list(zip(v.transposed(square), places, strict=True))):
-                    v.store(value, place, target_type, mask)
+                    v.store(value, place, target_type, stored)
             elif reading == Access.STRIDED:
-                v.store(v.gather(here, source_type, lane_stride, lanes), there, target_type, mask)
+                v.store(v.gather(here, source_type, lane_stride, lanes), there, target_type, stored)
             else:
-                v.store(v.load(here, source_type, v.mask(lanes)), there, target_type, mask)
+                v.store(v.load(here, source_type, lanes), there, target_type, stored)

@@ -4,5 +4,5 @@
 ENTRY = 4
 
 # A frame tells a kernel what changes between calls: whether this is the first and the last block
-# of k, where partial sums live, how far c lies from out, and the scalars.
-FIRST, LAST, PARTIAL, C_SHIFT, ALPHA, BETA = range(FRAME_WORDS := 6)
+# of k, where partial sums live, how far c lies from out, and the scalars, of two words each.
+FIRST, LAST, PARTIAL, C_SHIFT, ALPHA, BETA, FRAME_WORDS = 0, 1, 2, 3, 4, 6, 8

@@ -79,21 +79,18 @@ def _sums(
 
     def accumulate(step: Value) -> None:
         counted = [v.word(step, _COUNT)] * len(ys) if tile.ragged and tile.along == "k" else counts
-        masks = [None if count is None else v.mask(count) for count in counted]
 
-        def read(position: int, base: Value, mask: Value) -> Value:
+        def read(position: int, base: Value, count: Value) -> Value:
             dtype, access = tile.operands[position]
             address = v.at(base, v.word(step, position))
-            if access != Access.BROADCAST:
-                padded = access == Access.PADDED and tile.along != "k"
-                return v.load(address, dtype, None if padded else mask)
-            value = v.broadcast(address, dtype)
             # Spare lanes of a sum must be zero in both factors, as zero times infinity is NaN.
-            return builder.select(mask, value, v.zero) if mask and tile.along == "k" else value
+            # Other spare lanes may hold anything that can be read.
+            count = count if tile.along == "k" or access == Access.ADJACENT else None
+            return (v.broadcast if access == Access.BROADCAST else v.load)(address, dtype, count)
 
-        columns = [read(_Y, base, mask) for base, mask in zip(ys, masks, strict=True)]
+        columns = [read(_Y, base, count) for base, count in zip(ys, counted, strict=True)]
         for base, row in zip(xs, slots, strict=True):
-            factor = read(_X, base, masks[0])
+            factor = read(_X, base, counted[0])
             for column, slot in zip(columns, row, strict=True):
                 builder.store(v.multiply_add(factor, column, builder.load(slot)), slot)
 
@@ -145,19 +142,18 @@ def _write(
         sums = [v.shuffle(x, x, [lane]) for x in sums for lane in range(lanes)][: len(targets)]
         v = Vectors(v.builder, tile.work, 1)
     strided = access == Access.STRIDED
-    masks = [None if count is None else v.mask(count) for count in counts]
     if tile.scaled:
         alpha = v.broadcast(v.at(frame, 8 * ALPHA), v.work)
         sums = [v.multiply(alpha, value) for value in sums]
     if tile.adds:
         # All of c is read before anything is stored, because padding repeats elements.
         beta, shift = v.broadcast(v.at(frame, 8 * BETA), v.work), v.word(frame, C_SHIFT)
-        for i, (target, count, mask) in enumerate(zip(targets, counts, masks, strict=True)):
+        for i, (target, count) in enumerate(zip(targets, counts, strict=True)):
             source = v.at(target, shift)
-            c = v.gather(source, dtype, stride, count) if strided else v.load(source, dtype, mask)
+            c = v.gather(source, dtype, stride, count) if strided else v.load(source, dtype, count)
             sums[i] = v.multiply_add(beta, c, sums[i])
-    for value, target, count, mask in zip(sums, targets, counts, masks, strict=True):
+    for value, target, count in zip(sums, targets, counts, strict=True):
         if strided:
             v.scatter(value, target, dtype, stride, count)
         else:
-            v.store(value, target, dtype, mask)
+            v.store(value, target, dtype, count)

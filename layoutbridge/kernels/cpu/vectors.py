@@ -5,8 +5,9 @@ Addresses are 64-bit integers. LLVM lowers any vector width to what the processo
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -22,9 +23,13 @@ _FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
 
 
 def _element(dtype: DType) -> Any:
-    if dtype.kind == "f" and dtype != BFLOAT16:
-        return _FLOATS[dtype.itemsize]
+    if dtype.kind in "fc" and dtype != BFLOAT16:
+        return _FLOATS[dtype.component.itemsize]
     return ir.IntType(8 * dtype.itemsize)
+
+
+def _parts(dtype: DType) -> int:
+    return 2 if dtype.kind == "c" else 1
 
 
 def _name(vector: Any) -> str:
@@ -34,13 +39,14 @@ def _name(vector: Any) -> str:
 class Vectors:
     """Emits code on vectors of ``lanes`` numbers, computing as type ``work`` does.
 
-    A ``count`` or a ``mask`` limits an access to the first lanes. ``None`` means all of them.
+    A ``count`` limits an access to the first lanes, and ``None`` means all of them. A complex lane
+    is two neighbouring elements.
     """
 
     def __init__(self, builder: Any, work: DType, lanes: int) -> None:
         self.builder, self.work, self.lanes = builder, lane_type(work), lanes
         self.logical = work == BOOL
-        self.type = ir.VectorType(_element(self.work), lanes)
+        self.type = self._vector(self.work)
         self.zero = self.type(None)
 
     def word(self, address: Value, index: int = 0) -> Value:
@@ -74,40 +80,31 @@ class Vectors:
         self.builder.store(self.zero, slot)
         return slot
 
-    def shuffle(self, x: Value, y: Value, indices: Sequence[int]) -> Value:
-        return self.builder.shuffle_vector(x, y, ir.VectorType(_INT32, len(indices))(list(indices)))
+    def shuffle(self, x: Value, y: Value, lanes: Iterable[int]) -> Value:
+        """These lanes of ``x`` followed by ``y``."""
+        parts = _parts(self.work)
+        return self._pick(x, y, [lane * parts + i for lane in lanes for i in range(parts)])
 
-    def splat(self, scalar: Value) -> Value:
-        single = self.builder.insert_element(ir.VectorType(scalar.type, 1)(None), scalar, _INT32(0))
-        return self.shuffle(single, single, [0] * self.lanes)
+    def broadcast(self, address: Value, dtype: DType, count: Value = None) -> Value:
+        """One number in every lane. Lanes from ``count`` on are zero."""
+        number = self._assemble([address], dtype)
+        value = self._widen(self._pick(number, number, [*range(_parts(dtype))] * self.lanes), dtype)
+        if count is None:
+            return value
+        return self.builder.select(self._mask(count, self.work), value, self.zero)
 
-    def mask(self, count: Value) -> Value:
-        """A count as ``load`` and ``store`` take it: the bits of its lanes."""
-        builder, bits = self.builder, ir.IntType(self.lanes)
-        ones = builder.sub(builder.shl(WORD(1), count), WORD(1))
-        return builder.bitcast(builder.trunc(ones, bits), ir.VectorType(ir.IntType(1), self.lanes))
-
-    def broadcast(self, address: Value, dtype: DType) -> Value:
-        scalar = self.builder.load(self._pointer(address, _element(dtype)), align=1)
-        return self._widen(self.splat(scalar), dtype)
-
-    def load(self, address: Value, dtype: DType, mask: Value = None) -> Value:
-        """Adjacent elements. Lanes outside the mask are not read, and are zero."""
-        vector = ir.VectorType(_element(dtype), self.lanes)
+    def load(self, address: Value, dtype: DType, count: Value = None) -> Value:
+        """Adjacent numbers. Lanes from ``count`` on are not read, and are zero."""
+        vector = self._vector(dtype)
         pointer = self._pointer(address, vector)
-        if mask is None:
+        if count is None:
             return self._widen(self.builder.load(pointer, align=1), dtype)
-        name = f"llvm.masked.load.{_name(vector)}.p0"
+        name, mask = f"llvm.masked.load.{_name(vector)}.p0", self._mask(count, dtype)
         return self._widen(self._call(name, vector, pointer, _INT32(1), mask, vector(None)), dtype)
 
     def gather(self, address: Value, dtype: DType, stride: Value, count: Value) -> Value:
-        """Elements ``stride`` bytes apart. Lanes from ``count`` on repeat the last of them."""
-        builder, element = self.builder, _element(dtype)
-        value = ir.VectorType(element, self.lanes)(None)
-        for lane, source in enumerate(self.rows(address, stride, count)):
-            scalar = builder.load(self._pointer(source, element), align=1)
-            value = builder.insert_element(value, scalar, _INT32(lane))
-        return self._widen(value, dtype)
+        """Numbers ``stride`` bytes apart. Lanes from ``count`` on repeat the last of them."""
+        return self._widen(self._assemble([*self.rows(address, stride, count)], dtype), dtype)
 
     def rows(self, address: Value, stride: Value, count: Value) -> Iterator[Value]:
         """One address for each lane. Those from ``count`` on repeat the last."""
@@ -119,14 +116,14 @@ class Vectors:
                 following = self.builder.select(inside, following, address)
             address = following
 
-    def store(self, value: Value, address: Value, dtype: DType, mask: Value = None) -> None:
+    def store(self, value: Value, address: Value, dtype: DType, count: Value = None) -> None:
         value = self._narrow(value, dtype)
         pointer = self._pointer(address, value.type)
-        if mask is None:
+        if count is None:
             self.builder.store(value, pointer, align=1)
         else:
             name = f"llvm.masked.store.{_name(value.type)}.p0"
-            self._call(name, ir.VoidType(), value, pointer, _INT32(1), mask)
+            self._call(name, ir.VoidType(), value, pointer, _INT32(1), self._mask(count, dtype))
 
     def scatter(
         self, value: Value, address: Value, dtype: DType, stride: Value, count: Value
@@ -135,10 +132,11 @@ class Vectors:
         builder, value = self.builder, self._narrow(value, dtype)
         spill = cgutils.alloca_once(builder, value.type)
         builder.store(value, spill)
-        elements = builder.bitcast(spill, value.type.element.as_pointer())
+        number = ir.IntType(8 * dtype.itemsize)
+        numbers = builder.bitcast(spill, number.as_pointer())
         with self.loop(WORD(0), WORD(self.lanes) if count is None else count, 1) as lane:
-            target = self._pointer(self.at(address, builder.mul(lane, stride)), value.type.element)
-            builder.store(builder.load(builder.gep(elements, [lane])), target, align=1)
+            target = self._pointer(self.at(address, builder.mul(lane, stride)), number)
+            builder.store(builder.load(builder.gep(numbers, [lane]), align=1), target, align=1)
 
     def prefetch(self, address: Value) -> None:
         pointer = self._pointer(address, ir.IntType(8))
@@ -152,14 +150,22 @@ class Vectors:
 
     def multiply(self, x: Value, y: Value) -> Value:
         builder = self.builder
-        return (
-            builder.and_ if self.logical else builder.mul if self.work.is_exact else builder.fmul
-        )(x, y)
+        if self.work.is_exact:
+            return (builder.and_ if self.logical else builder.mul)(x, y)
+        return self.multiply_add(x, y, self.zero) if self.work.kind == "c" else builder.fmul(x, y)
 
     def multiply_add(self, x: Value, y: Value, z: Value) -> Value:
         if self.work.is_exact:
             return self.add(self.multiply(x, y), z)
-        return self._call(f"llvm.fmuladd.{_name(self.type)}", self.type, x, y, z)
+        fused = partial(self._call, f"llvm.fmuladd.{_name(self.type)}", self.type)
+        if self.work.kind != "c":
+            return fused(x, y, z)
+        # x * y is real(x) * y + imaginary(x) * (i * y).
+        size = range(self.type.count)
+        real, imaginary = (self._pick(x, x, [i & ~1 | part for i in size]) for part in (0, 1))
+        signs = self.type([-1.0, 1.0] * self.lanes)
+        turned = self.builder.fmul(self._pick(y, y, [i ^ 1 for i in size]), signs)
+        return fused(imaginary, turned, fused(real, y, z))
 
     def totals(self, values: Sequence[Value]) -> Value:
         """A vector whose lane ``i`` is the sum of all the lanes of ``values[i]``."""
@@ -187,6 +193,29 @@ class Vectors:
                 result[row], result[row + bit] = self.shuffle(x, y, low), self.shuffle(x, y, high)
         return result
 
+    def _vector(self, dtype: DType) -> Any:
+        return ir.VectorType(_element(dtype), self.lanes * _parts(dtype))
+
+    def _pick(self, x: Value, y: Value, elements: list[int]) -> Value:
+        return self.builder.shuffle_vector(x, y, ir.VectorType(_INT32, len(elements))(elements))
+
+    def _mask(self, count: Value, dtype: DType) -> Value:
+        builder, size = self.builder, self.lanes * _parts(dtype)
+        ones = builder.sub(builder.shl(WORD(1), builder.mul(count, WORD(_parts(dtype)))), WORD(1))
+        bits = builder.trunc(ones, ir.IntType(size))
+        return builder.bitcast(bits, ir.VectorType(ir.IntType(1), size))
+
+    def _assemble(self, addresses: list[Value], dtype: DType) -> Value:
+        """A vector of the numbers at these addresses."""
+        builder, element = self.builder, _element(dtype)
+        offsets = range(0, dtype.itemsize, dtype.component.itemsize)
+        places = [self.at(address, offset) for address in addresses for offset in offsets]
+        value = ir.VectorType(element, len(places))(None)
+        for i, place in enumerate(places):
+            scalar = builder.load(self._pointer(place, element), align=1)
+            value = builder.insert_element(value, scalar, _INT32(i))
+        return value
+
     def _pointer(self, address: Value, pointee: Any) -> Value:
         return self.builder.inttoptr(address, pointee.as_pointer())
 
@@ -205,16 +234,24 @@ class Vectors:
         if dtype == BFLOAT16:
             bits = builder.shl(builder.zext(value, self._integers(0).type), self._integers(16))
             value = builder.bitcast(bits, ir.VectorType(_FLOATS[4], self.lanes))
-        if value.type == self.type:
+        wide = ir.VectorType(self.type.element, value.type.count)
+        if value.type != wide:
+            signed = dtype.kind == "i"
+            if not dtype.is_exact:
+                value = builder.fpext(value, wide)
+            elif work.is_exact:
+                value = (builder.sext if signed else builder.zext)(value, wide)
+            else:
+                value = (builder.sitofp if signed else builder.uitofp)(value, wide)
+        if wide == self.type:
             return value
-        if dtype.kind == "f":
-            return builder.fpext(value, self.type)
-        if work.kind == "f":
-            return (builder.sitofp if dtype.kind == "i" else builder.uitofp)(value, self.type)
-        return (builder.sext if dtype.kind == "i" else builder.zext)(value, self.type)
+        # A real number has an imaginary part of zero.
+        return self._pick(
+            value, wide(None), [i // 2 + i % 2 * self.lanes for i in range(2 * self.lanes)]
+        )
 
     def _narrow(self, value: Value, dtype: DType) -> Value:
-        builder, target = self.builder, ir.VectorType(_element(dtype), self.lanes)
+        builder, target = self.builder, self._vector(dtype)
         if dtype == BFLOAT16:
             # Round to nearest, ties to even. Rounding a NaN could carry it into infinity.
             constant = self._integers
@@ -226,4 +263,4 @@ class Vectors:
             return builder.trunc(builder.lshr(bits, constant(16)), target)
         if value.type == target:
             return value
-        return (builder.fptrunc if dtype.kind == "f" else builder.trunc)(value, target)
+        return (builder.trunc if dtype.is_exact else builder.fptrunc)(value, target)
