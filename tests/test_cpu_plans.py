@@ -79,8 +79,8 @@ def test_integers_are_exact_at_every_magnitude(dtype, k):
     """Equal entries make the largest sums that a range check can let through."""
     for x_bits in range(0, 64, 3):
         for y_bits in (0, 7, 8, 12, 21, 22, 27, 45, 63):
-            edges = [[2**n - 1, 2**64 - 2**n, 2**n, 2**64 - 2**n + 1] for n in (x_bits, y_bits)]
-            x, y = (np.array([row] * k, "u8").astype(dtype) for row in edges)
+            edges = [[2**n - 1, -(2**n), 2 ** min(n, 62), 1 - 2**n] for n in (x_bits, y_bits)]
+            x, y = (np.tile(np.int64(row), (k, 1)).astype(dtype) for row in edges)
             for rows in (x.T, x.T[:1]):
                 out = np.empty((len(rows), 4), dtype)
                 np.testing.assert_array_equal(exact_matmul(rows, y, out, np.matmul), rows @ y)
@@ -150,10 +150,13 @@ def test_threaded_products_of_torch_tensors(dtype):
     assert torch.equal(out, expected[1, 2])
 
 
-def test_torchs_precision_setting_does_not_reach_full_precision(monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
-    a = torch.full((256, 256), 1 + 2**-12)
-    assert torch.equal(lb.matmul(a, torch.eye(256)), a)
+def test_torchs_precision_setting_does_not_reach_full_precision():
+    a, settings = torch.full((256, 256), 1 + 2**-12), torch.backends.mkldnn.matmul
+    before, settings.fp32_precision = settings.fp32_precision, "bf16"
+    try:
+        assert torch.equal(lb.matmul(a, torch.eye(256)), a)
+    finally:
+        settings.fp32_precision = before
 
 
 def test_numpys_error_state_is_neither_obeyed_nor_changed():
