@@ -189,10 +189,13 @@ def test_every_cell(place, to):
 
 
 @each([Place("numpy"), Place("jax"), Place("jax", "cuda"), Place("dlpack", "cuda")])
-@pytest.mark.parametrize("to", TARGETS)
-def test_the_read_only_row(place, to):
-    if to == ("numpy" if place.is_gpu else "cupy"):
-        pytest.skip("the other device's framework")
+def test_the_read_only_row(place):
+    for to in TARGETS:
+        if to != ("numpy" if place.is_gpu else "cupy"):
+            check_read_only(place, to)
+
+
+def check_read_only(place, to):
     source, values, address = make(place, "compact", "float32")
     x = source()
     if place.framework == "numpy":

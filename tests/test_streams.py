@@ -1,5 +1,6 @@
 """GPU discipline: the caller's stream, no host wait, valid memory, and graph capture."""
 
+import gc
 import time
 import weakref
 
@@ -184,3 +185,17 @@ def test_every_backend_can_be_captured_after_a_warm_up(backend):
     a.fill_(2)
     graph.replay()
     assert (result == 32).all()
+
+
+def test_a_result_that_dies_in_a_garbage_cycle_is_freed_safely():
+    x = Foreign(ones(64, 64))
+    for _ in range(200):
+        result = lb.matmul(x, x)
+        cycle = [result.ready, result]
+        cycle.append(cycle)
+        memory = weakref.ref(result.owner)
+        del result, cycle
+        gc.collect(1)
+    gc.collect()
+    assert memory() is None
+    assert (fetch(lb.matmul(x, x)) == 64).all()

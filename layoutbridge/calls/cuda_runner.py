@@ -65,6 +65,8 @@ def cuda_runner(
             mark_written(out, stream)
             return out
         except Exception as error:
+            # The traceback would keep it, perhaps for longer than its stream lives.
+            scratch = None
             reraise(error)
 
     def reserve(tensors: Sequence[Any], addresses: list[int], stream: int) -> tuple[Any, Any]:

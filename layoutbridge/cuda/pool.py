@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
+import weakref
 from functools import cache
 
 from layoutbridge.cuda.driver import check, cu, entered, outside_capture
@@ -52,23 +51,26 @@ class Scratch:
 class Allocation:
     """Memory for a result, which may outlive the stream that wrote it.
 
-    It is freed on the legacy default stream, after the event in ``written``.
+    It is freed on the legacy default stream, after the last event given to ``mark_written``.
     """
 
-    __slots__ = ("_index", "address", "written")
+    __slots__ = ("__weakref__", "_written", "address")
 
     def __init__(self, size: int, index: int, stream: int) -> None:
-        self.address = 0
-        self._index = index
-        self.written: Event | None = None
         if is_capturing(stream):
             raise BackendError("This framework cannot allocate during graph capture. Pass out=.")
         self.address = _allocate(size, index, stream)
+        self._written: list[Event] = []
+        # The finalizer holds the event. In a garbage cycle, __del__ could find it destroyed.
+        # At interpreter exit the driver frees everything anyway.
+        weakref.finalize(self, _free, self.address, index, self._written).atexit = False
 
-    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        # At interpreter exit the context may be gone, and the driver frees everything anyway.
-        if self.address and not exiting():
-            with entered(self._index), outside_capture():
-                if self.written is not None:
-                    self.written.precede(0)
-                cu.cuMemFreeAsync(self.address, 0)
+    def mark_written(self, event: Event) -> None:
+        self._written[:] = [event]
+
+
+def _free(address: int, index: int, written: list[Event]) -> None:
+    with entered(index), outside_capture():
+        for event in written:
+            event.precede(0)
+        cu.cuMemFreeAsync(address, 0)

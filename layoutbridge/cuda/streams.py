@@ -27,14 +27,17 @@ class Event:
 
     def precede(self, stream: int) -> None:
         """Make later work on ``stream`` wait for this point. The host does not wait."""
-        check(cu.cuStreamWaitEvent(stream, self._handle, 0))
+        # Another object's destructor may call this after a collection has run ours.
+        if self._handle is not None:
+            check(cu.cuStreamWaitEvent(stream, self._handle, 0))
 
     def is_pending(self) -> bool:
         return bool(cu.cuEventQuery(self._handle)[0] == cu.CUresult.CUDA_ERROR_NOT_READY)
 
     def __del__(self, destroy: Any = cu.cuEventDestroy) -> None:
-        if self._handle is not None:
-            destroy(self._handle)
+        handle, self._handle = self._handle, None
+        if handle is not None:
+            destroy(handle)
 
 
 def is_capturing(stream: int) -> bool:

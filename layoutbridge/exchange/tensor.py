@@ -56,7 +56,7 @@ class Tensor:
         if not streams.is_capturing(stream):
             self.ready = streams.Event(stream)
             if isinstance(self.owner, pool.Allocation):
-                self.owner.written = self.ready
+                self.owner.mark_written(self.ready)
 
     def precede(self, stream: int) -> None:
         """Make ``stream`` wait until the values may be read."""

@@ -38,7 +38,9 @@ class CudaModel:
 
     def product_routes(self, draft: Draft, job: Job) -> Iterator[Route]:
         yield from self.fused_routes(draft, job)
-        if draft.allows("cutensor") and not job.work.is_exact:
+        # cuTENSOR refuses some half layouts, by no published rule, and is no faster on the rest.
+        wanted = job.work.itemsize > 2 or draft.settings.backend == "cutensor"
+        if draft.allows("cutensor") and wanted and not job.work.is_exact:
             yield partial(add_contraction, job=job, device=self.device)
         # Small work takes a kernel only for want of another way, so most need not weigh them.
         weighed = draft.may_compile or job.work.is_exact or not draft.settings.copy

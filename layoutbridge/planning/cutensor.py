@@ -25,8 +25,8 @@ from layoutbridge.planning.steps import (
 from layoutbridge.planning.tiled import along_k
 from layoutbridge.planning.transform import forwards
 
-# A call takes about three times the host time of one to cuBLAS.
-_CALL_SECONDS = 5 * LAUNCH_SECONDS
+# A call takes three times the host time of one to cuBLAS, and its plan a hundred times.
+_CALL_SECONDS = 8 * LAUNCH_SECONDS
 _TOO_FAR = "cuTENSOR can crash on elements that lie 2**31 bytes apart"
 _WIDENINGS = {("float16", "float32"), ("float32", "float64"), ("complex64", "complex128")}
 _CASTS = _WIDENINGS | {(wide, narrow) for narrow, wide in _WIDENINGS}
@@ -43,12 +43,6 @@ def _stride_obstacle(steps: list[tuple[int, int]], buffer: Buffer) -> str | None
         filled = stride * extent
     if sum(stride * (extent - 1) for stride, extent in steps) * buffer.unit > INT32_MAX:
         return _TOO_FAR
-    if (
-        buffer.dtype == BFLOAT16
-        and steps
-        and (min(steps)[0] > 1 or buffer.alignment < PLAN_ALIGNMENT)
-    ):
-        return "cuTENSOR needs bfloat16 aligned, with an axis of stride 1"
     return None
 
 
@@ -64,8 +58,9 @@ def add_contraction(draft: Draft, job: Job, device: CudaDevice) -> None:
         raise BackendError(f"cuTENSOR has no {job.work} product.")
     # All four tensors share one type.
     dtype, groups = job.work, group(job.a, job.b, job.out.strides)
-    if job.c is not None:
-        # It would round a product to a half type before adding c.
+    if job.c is not None or dtype == BFLOAT16:
+        # It rounds to a half type before adding c. In bfloat16 it also rounds the parts of a long
+        # sum, and refuses layouts that it takes in other types.
         dtype = dtype.accumulator
     terms = []
     for term, other, own in ((job.a, job.b, groups.m), (job.b, job.a, groups.n)):
@@ -119,8 +114,8 @@ def add_reduction(draft: Draft, job: Job, device: CudaDevice) -> None:
         axes_of(modes, job[:3:2], draft.extents) for modes in (job.out.strides, summed)
     )
     _require_readable((source, out), (*kept_axes, *summed_axes), 0)
-    if source.dtype != out.dtype or source.dtype != job.work or source.conjugated:
-        raise BackendError("cuTENSOR sums only within one type, and conjugates nothing.")
+    if source.dtype != out.dtype or source.dtype != job.work.accumulator or source.conjugated:
+        raise BackendError("cuTENSOR sums only within one wide type, and conjugates nothing.")
     if min(source.alignment, out.alignment) < PLAN_ALIGNMENT:
         raise BackendError("cuTENSOR's sums ignore the alignment that they are told of, and crash.")
     moving = volume(kept_axes) * volume(summed_axes) * source.unit / device.bandwidth

@@ -149,6 +149,8 @@ class Product:
             return np.maximum(x, 0), np.where(unsure, np.inf, bound), doubt
         value = 0.5 * x * (1 + np.tanh(GELU_SLOPE * (x + GELU_CUBIC * x * x * x)))
         own = 8 * summed.epsilon + (_TANH_ERROR / 2 if self.work.accumulator == FLOAT32 else 0)
+        # Some of cuBLAS's fused kernels round to a half result's type before they activate.
+        own += _GELU_GAIN * format_of(self.dtype).epsilon / 2 if self.dtype.itemsize == 2 else 0
         size = _magnitude(x)[0] + bound
         # The formula makes NaN of minus infinity, where the function tends to zero.
         unsure = (x == -np.inf) | (~np.isfinite(x) & self.reordered)
