@@ -338,6 +338,7 @@ def _step(shape: _Shape, machine: Machine, shares: int) -> TiledProduct:
         scaled=p.alpha != ONE,
         adds=p.c is not None,
         prefetch=along != "k" and depth == 1 and p.sizes[3] >= 8 and p.sizes[1] > 8,
+        streams=tuple(not packs[i] and _streams(p, blocks, i) for i in (0, 1)),
     )
     return TiledProduct(
         *(p, blocks, lane, tile, packs, threads),
@@ -346,6 +347,17 @@ def _step(shape: _Shape, machine: Machine, shares: int) -> TiledProduct:
         copied_bytes=sum(copied),
         reason=names and f"vectors load faster from packed blocks of {names}",
     )
+
+
+def _streams(p: Product, cuts: Sequence[Cut], position: int) -> bool:
+    """Whether an operand comes from memory in blocks without gaps, and is used only briefly."""
+    size = itemsize = (p.a, p.b)[position].dtype.itemsize
+    for i in by_stride(cuts, position):
+        if cuts[i].block > 1 and cuts[i].strides[position] != size:
+            return False
+        size *= cuts[i].block
+    brief = p.sizes[2 - position] <= 64
+    return brief and p.elements(position) * itemsize > 4 * _OPERAND_BYTES
 
 
 def _seed_blocks(cuts: list[Cut], shape: _Shape, sizes: list[int]) -> None:

@@ -72,7 +72,8 @@ class Tile(NamedTuple):
 
     The lanes run ``along`` batch, n or k; ``ragged`` says that some vectors are not full.
     ``order`` lists the other loops, outermost first. A ``depth`` other than 0 is the number of
-    steps along k, which are unrolled. With ``partial``, k has several blocks.
+    steps along k, which are unrolled. With ``partial``, k has several blocks. ``prefetch`` asks
+    ahead for ``out``, and ``streams`` for each operand that is read once, from start to end.
     """
 
     operands: tuple[tuple[DType, Access], ...]
@@ -89,6 +90,7 @@ class Tile(NamedTuple):
     scaled: bool
     adds: bool
     prefetch: bool
+    streams: tuple[bool, ...]
 
 
 class Pack(NamedTuple):

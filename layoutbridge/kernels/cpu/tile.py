@@ -19,6 +19,7 @@ from layoutbridge.planning.host_steps import GROUPS, Access, Tile
 
 _X, _Y, _OUT, _COUNT = range(ENTRY)
 _ROW_BYTES = 8 * ENTRY
+_AHEAD_BYTES = 4096
 # A header holds the start and end of each group's table, then the lanes' stride in out.
 _OUT_STRIDE = 2 * len(GROUPS)
 
@@ -75,7 +76,7 @@ def _sums(
     span: tuple[Value, Value],
 ) -> list[Value]:
     builder = v.builder
-    slots = [[v.variable() for _ in ys] for _ in xs]
+    slots, first = [[v.variable() for _ in ys] for _ in xs], (xs[0], ys[0])
 
     def accumulate(step: Value) -> None:
         counted = [v.word(step, _COUNT)] * len(ys) if tile.ragged and tile.along == "k" else counts
@@ -83,6 +84,8 @@ def _sums(
         def read(position: int, base: Value, count: Value) -> Value:
             dtype, access = tile.operands[position]
             address = v.at(base, v.word(step, position))
+            if tile.streams[position] and (access != Access.BROADCAST or base is first[position]):
+                v.prefetch(v.at(address, _AHEAD_BYTES))
             # Spare lanes of a sum must be zero in both factors, as zero times infinity is NaN.
             # Other spare lanes may hold anything that can be read.
             count = count if tile.along == "k" or access == Access.ADJACENT else None

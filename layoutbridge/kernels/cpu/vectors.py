@@ -128,15 +128,14 @@ class Vectors:
     def scatter(
         self, value: Value, address: Value, dtype: DType, stride: Value, count: Value
     ) -> None:
-        # A scalar loop is as fast as the scatter instructions, and exists everywhere.
+        # Scalar stores are as fast as the scatter instructions, and exist everywhere.
         builder, value = self.builder, self._narrow(value, dtype)
-        spill = cgutils.alloca_once(builder, value.type)
-        builder.store(value, spill)
         number = ir.IntType(8 * dtype.itemsize)
-        numbers = builder.bitcast(spill, number.as_pointer())
-        with self.loop(WORD(0), WORD(self.lanes) if count is None else count, 1) as lane:
-            target = self._pointer(self.at(address, builder.mul(lane, stride)), number)
-            builder.store(builder.load(builder.gep(numbers, [lane]), align=1), target, align=1)
+        numbers = builder.bitcast(value, ir.VectorType(number, self.lanes))
+        # Spare lanes land on the last lane that is wanted, before that is stored.
+        for lane, place in reversed(list(enumerate(self.rows(address, stride, count)))):
+            scalar = builder.extract_element(numbers, _INT32(lane))
+            builder.store(scalar, self._pointer(place, number), align=1)
 
     def prefetch(self, address: Value) -> None:
         pointer = self._pointer(address, ir.IntType(8))
