@@ -53,7 +53,7 @@ def _random(*shape, dtype="f4"):
 LINEAR = {
     "many 3x3x3": lambda s: ("bik,bkj->bij", _random(s * 10**6, 3, 3), _random(s * 10**6, 3, 3)),
     "stepped columns": lambda s: ("ik,kj->ij", _random(s * 4000, 4096)[:, ::2], _random(2048, 8)),
-    "tall gram": lambda s: ("ki,kj->ij", _random(s * 10**6, 8), _random(s * 10**6, 8)),
+    "tall gram": lambda s: ("ki,kj->ij", *(_random(s * 3 * 10**6, 8) for _ in "ab")),
     "permuted": lambda s: ("aebd,ce->dcba", _random(48, 48, s * 168, 48), _random(24, 48)),
     "float16": lambda s: (
         "ik,kj->ij",

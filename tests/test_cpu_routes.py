@@ -32,7 +32,7 @@ def plan_for(monkeypatch):
 def small_blocks(monkeypatch):
     for module, name, value in (
         (host_machine, "_THREAD_SECONDS", 1e-9),
-        (host_kernels, "_OPERAND_BYTES", 4096),
+        (host_kernels, "_OPERAND_BYTES", 1024),
         (host_kernels, "_K_ROWS", 8),
         (host_kernels, "_FAR_BYTES", 64),
         (host_kernels, "_SHARE_DEPTH", 4),

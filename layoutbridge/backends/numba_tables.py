@@ -101,8 +101,10 @@ class Tables:
                 loops.append((extent, (source, target, 0, 0)))
         # The source is read in its own order, which is what its prefetcher can follow.
         loops.sort(key=lambda loop: abs(loop[1][0]))
+        # The inner table's span is also how far ahead the kernel prefetches.
+        fewest = 32 if pack.across is None else 4
         inner = next(
-            (i for i in range(1, len(loops)) if prod(count for count, _ in loops[:i]) >= 32),
+            (i for i in range(1, len(loops)) if prod(count for count, _ in loops[:i]) >= fewest),
             len(loops),
         )
         rows, row_stride = (

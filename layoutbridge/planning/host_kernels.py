@@ -26,6 +26,7 @@ from layoutbridge.planning.host_steps import (
     GROUPS_OF,
     REVISITED_BY,
     Access,
+    Ahead,
     Cut,
     Pack,
     Tile,
@@ -338,7 +339,7 @@ def _step(shape: _Shape, machine: Machine, shares: int) -> TiledProduct:
         scaled=p.alpha != ONE,
         adds=p.c is not None,
         prefetch=along != "k" and depth == 1 and p.sizes[3] >= 8 and p.sizes[1] > 8,
-        streams=tuple(not packs[i] and _streams(p, blocks, i) for i in (0, 1)),
+        ahead=(_ahead(shape, blocks, 0), _ahead(shape, blocks, 1)),
     )
     return TiledProduct(
         *(p, blocks, lane, tile, packs, threads),
@@ -349,15 +350,19 @@ def _step(shape: _Shape, machine: Machine, shares: int) -> TiledProduct:
     )
 
 
-def _streams(p: Product, cuts: Sequence[Cut], position: int) -> bool:
-    """Whether an operand comes from memory in blocks without gaps, and is used only briefly."""
-    size = itemsize = (p.a, p.b)[position].dtype.itemsize
+def _ahead(shape: _Shape, cuts: Sequence[Cut], position: int) -> Ahead:
+    """Rows read side by side defeat the processor's own prefetcher, unless they are used long."""
+    p = shape.product
+    size = (p.a, p.b)[position].dtype.itemsize
+    cached = p.elements(position) * size <= 4 * _OPERAND_BYTES
+    if shape.packs[position] or cached or p.sizes[2 - position] > 64:
+        return Ahead.NOTHING
     for i in by_stride(cuts, position):
         if cuts[i].block > 1 and cuts[i].strides[position] != size:
-            return False
+            along_n = position == 1 and cuts[shape.lane].group == "n"
+            return Ahead.NEXT_TILE if along_n else Ahead.NOTHING
         size *= cuts[i].block
-    brief = p.sizes[2 - position] <= 64
-    return brief and p.elements(position) * itemsize > 4 * _OPERAND_BYTES
+    return Ahead.STREAM
 
 
 def _seed_blocks(cuts: list[Cut], shape: _Shape, sizes: list[int]) -> None:

@@ -58,6 +58,16 @@ class Access(IntEnum):
     TRANSPOSED = 4
 
 
+class Ahead(IntEnum):
+    """What to prefetch of an operand that is read in place."""
+
+    NOTHING = 0
+    # What lies a fixed distance further on.
+    STREAM = 1
+    # What the next tile along n will read.
+    NEXT_TILE = 2
+
+
 class Mover(NamedTuple):
     """A kernel that copies a block."""
 
@@ -73,7 +83,7 @@ class Tile(NamedTuple):
     The lanes run ``along`` batch, n or k; ``ragged`` says that some vectors are not full.
     ``order`` lists the other loops, outermost first. A ``depth`` other than 0 is the number of
     steps along k, which are unrolled. With ``partial``, k has several blocks. ``prefetch`` asks
-    ahead for ``out``, and ``streams`` for each operand that is read once, from start to end.
+    ahead for ``out``, and ``ahead`` says how to do so for each operand.
     """
 
     operands: tuple[tuple[DType, Access], ...]
@@ -90,7 +100,7 @@ class Tile(NamedTuple):
     scaled: bool
     adds: bool
     prefetch: bool
-    streams: tuple[bool, ...]
+    ahead: tuple[Ahead, ...]
 
 
 class Pack(NamedTuple):

@@ -15,7 +15,7 @@ from typing import Any
 
 from layoutbridge.kernels.cpu.frame import ALPHA, BETA, C_SHIFT, ENTRY, FIRST, LAST, PARTIAL
 from layoutbridge.kernels.cpu.vectors import WORD, Value, Vectors
-from layoutbridge.planning.host_steps import GROUPS, Access, Tile
+from layoutbridge.planning.host_steps import GROUPS, Access, Ahead, Tile
 
 _X, _Y, _OUT, _COUNT = range(ENTRY)
 _ROW_BYTES = 8 * ENTRY
@@ -51,7 +51,9 @@ def emit(
             ahead = [v.at(row, sizes[inner] * _ROW_BYTES) for row in rows[inner]]
             for target in _targets(v, out, rows | {inner: ahead}):
                 v.prefetch(target)
-        sums = _sums(v, tile, xs, ys, counts, spans["k"])
+        here, there = (v.word(rows["n"][0], ENTRY * i + _Y) for i in (0, tile.columns))
+        distances = {Ahead.STREAM: _AHEAD_BYTES, Ahead.NEXT_TILE: builder.sub(there, here)}
+        sums = _sums(v, tile, xs, ys, counts, spans["k"], [distances.get(x) for x in tile.ahead])
         if tile.along == "k":
             sums = [v.totals(sums[i : i + v.lanes]) for i in range(0, len(sums), v.lanes)]
         with ExitStack() as last:
@@ -74,6 +76,7 @@ def _sums(
     ys: list[Value],
     counts: list[Value],
     span: tuple[Value, Value],
+    distances: list[Value],
 ) -> list[Value]:
     builder = v.builder
     slots, first = [[v.variable() for _ in ys] for _ in xs], (xs[0], ys[0])
@@ -84,8 +87,9 @@ def _sums(
         def read(position: int, base: Value, count: Value) -> Value:
             dtype, access = tile.operands[position]
             address = v.at(base, v.word(step, position))
-            if tile.streams[position] and (access != Access.BROADCAST or base is first[position]):
-                v.prefetch(v.at(address, _AHEAD_BYTES))
+            distance = distances[position]
+            if distance is not None and (access != Access.BROADCAST or base is first[position]):
+                v.prefetch(v.at(address, distance))
             # Spare lanes of a sum must be zero in both factors, as zero times infinity is NaN.
             # Other spare lanes may hold anything that can be read.
             count = count if tile.along == "k" or access == Access.ADJACENT else None
