@@ -9,7 +9,7 @@ import pytest
 import layoutbridge as lb
 from layoutbridge.calls import dispatch
 from layoutbridge.dtypes import fits_kind, named
-from layoutbridge.planning import host_blas, host_copies, host_kernels, host_machine
+from layoutbridge.planning import host_blas, host_copies, host_kernels, host_machine, host_tiles
 from layoutbridge.planning.host import HostModel
 from layoutbridge.planning.host_machine import Machine
 from tests.cases import pick, sample
@@ -32,9 +32,9 @@ def plan_for(monkeypatch):
 def small_blocks(monkeypatch):
     for module, name, value in (
         (host_machine, "_THREAD_SECONDS", 1e-9),
-        (host_kernels, "_OPERAND_BYTES", 1024),
-        (host_kernels, "_K_ROWS", 8),
-        (host_kernels, "_FAR_BYTES", 64),
+        (host_kernels, "OPERAND_BYTES", 1024),
+        (host_kernels, "K_ROWS", 8),
+        (host_tiles, "_FAR_BYTES", 64),
         (host_kernels, "_SHARE_DEPTH", 4),
         (host_copies, "_BLOCK_BYTES", 2048),
         (host_blas, "_CACHED_BLOCK", 512),
