@@ -14,10 +14,11 @@ FIRST_PROCESS = os.getpid()
 
 # Offsets into this buffer are addresses. Wrapping it touches no memory.
 BYTES: Any = (ctypes.c_char * ADDRESS_LIMIT).from_address(0)
-WORDS = memoryview(BYTES).cast("B").cast("Q")
+OCTETS = memoryview(BYTES).cast("B")
+WORDS = OCTETS.cast("Q")
 
 # NumPy takes a buffer at address zero for no buffer at all, so views count from address one.
-_FROM_ONE: Any = memoryview(BYTES).cast("B")[1:]
+_FROM_ONE: Any = OCTETS[1:]
 
 
 def view(

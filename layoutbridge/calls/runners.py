@@ -14,6 +14,7 @@ from layoutbridge.errors import BackendError, LayoutBridgeError, OptionError, Ou
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.numpy import NumPyAdapter, address_of
 from layoutbridge.layout import cuda_index
+from layoutbridge.memory import OCTETS
 from layoutbridge.planning.planner import SCRATCH_ALIGNMENT, Schedule
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 # Takes the tensors, their addresses (a list that it extends), what keeps those valid, the
 # scalars, and a stream or None. Returns the result.
 Runner = Callable[[Sequence[Any], list[int], Any, tuple[complex, ...], int | None], Any]
+
+_FEW_BYTES = 2048
 
 
 def make_runner(
@@ -115,7 +118,10 @@ def _host_runner(schedule: Schedule, result: Adapter, has_out: bool) -> Runner:
     if lone is None or allocate is None:
         return run
     multiply, (a, b, z), (a_slot, b_slot, _) = lone.multiply, lone.views, lone.slots
+    nbytes = schedule.problem.out.nbytes
     allocates = lone.shapes_result and isinstance(result, NumPyAdapter)
+    # Making a view of another framework's new tensor takes longer than moving a few bytes there.
+    moves = lone.shapes_result and nbytes <= _FEW_BYTES
 
     # One NumPy call into a new result is the commonest small product, so it skips all the above.
     def run_alone(
@@ -131,7 +137,11 @@ def _host_runner(schedule: Schedule, result: Adapter, has_out: bool) -> Runner:
             if allocates:
                 return _quiet().run(multiply, a(addresses[a_slot]), b(addresses[b_slot]))
             out, address = allocate(0)
-            _quiet().run(multiply, a(addresses[a_slot]), b(addresses[b_slot]), z(address))
+            if moves:
+                product = _quiet().run(multiply, a(addresses[a_slot]), b(addresses[b_slot]))
+                OCTETS[address : address + nbytes] = product.tobytes()
+            else:
+                _quiet().run(multiply, a(addresses[a_slot]), b(addresses[b_slot]), z(address))
             return publish(out, None)
         except Exception as error:
             reraise(error)
