@@ -12,7 +12,7 @@ from layoutbridge.dtypes import fits_kind, named
 from layoutbridge.planning import host_blas, host_copies, host_kernels, host_machine, host_tiles
 from layoutbridge.planning.host import HostModel
 from layoutbridge.planning.host_machine import Machine
-from tests.cases import pick, sample
+from tests.cases import assert_right, pick, random_values, sample
 from tests.places import EXACT, FLOATS, NUMPY, TORCH
 from tests.products import check_einsums, check_matmuls, check_product
 
@@ -112,3 +112,15 @@ def test_kernels_copy_and_cast_as_numpy_does(plan_for, small_blocks, seed):
         with np.errstate(all="ignore"):
             expected = np.einsum(f"abc->{output}", x.values).astype(target)
         np.testing.assert_array_equal(result, expected, strict=True)
+
+
+@pytest.mark.parametrize("long", [1500, 1501, 1577])
+@pytest.mark.parametrize("flipped", [False, True])
+def test_thin_products_are_cut_into_panels(plan_for, monkeypatch, long, flipped):
+    plan_for(has_numba=False)
+    monkeypatch.setattr(Machine, "has_small_gemms", lambda _: True)
+    rng = np.random.default_rng(long)
+    a, b = (random_values(rng, (3, rows, 100), "f4") for rows in (8, long))
+    a, b = (b, a.mT) if flipped else (a, b.mT)
+    assert "=150 " in str(lb.plan(a, b, copy=False))
+    assert_right(lb.matmul(a, b, alpha=2, copy=False), np.matmul, [a, b], "f4", 2)

@@ -12,7 +12,7 @@ from layoutbridge.dtypes import FLOAT16, FLOAT64, DType
 from layoutbridge.errors import BackendError
 from layoutbridge.layout import Layout, leading_dimension
 from layoutbridge.planning.draft import Draft, Job, Route, input_obstacle, output_obstacle
-from layoutbridge.planning.gemm import arrangements
+from layoutbridge.planning.gemm import arrangements, blas_arguments
 from layoutbridge.planning.gemm_routes import GemmTypes, gemm_routes
 from layoutbridge.planning.host_blocks import Limits, cuts_of, grow
 from layoutbridge.planning.host_machine import (
@@ -50,8 +50,11 @@ _CALL_SECONDS = 3.5e-8
 _THREADED_CALL_SECONDS = 1.6e-5
 _UNCONTENDED_SECONDS = 8e-7
 _LOOP_SECONDS = 5e-10
-# With m, n and k all this large, BLAS runs at its peak and copies cost little beside it.
+# With m, n and k all this large, or half as large in a lone GEMM, BLAS runs near its peak.
 _DENSE = 192
+# OpenBLAS takes dot products in place if they have at least _THIN terms and are this few.
+_SMALL_DOTS = 1200
+_THIN = 32
 # Whole tensors are staged only within this much memory. Larger ones go block by block.
 _WHOLE_BYTES = 8 << 20
 # Elements in a block that stays in cache, and how many times larger a block may be.
@@ -120,8 +123,39 @@ class _Blas(NamedTuple):
         if prod(product.sizes[1:]) > SERIAL_GEMM or product.a.conjugated or product.b.conjugated:
             return False
         # Threads that make short calls would spend their time on the lock round BLAS's buffers.
-        small = dtype.kind == "f" and (arguments.transa, arguments.transb) != ("T", "N")
+        small = dtype.kind == "f" and not _is_dots(arguments)
         return seconds > _UNCONTENDED_SECONDS or (small and self.machine.has_small_gemms())
+
+
+def _is_dots(arguments: GemmArgs) -> bool:
+    """Whether k runs fastest in both operands."""
+    return (arguments.transa, arguments.transb) == ("T", "N")
+
+
+def _panel_routes(draft: Draft, job: Job, machine: Machine) -> Iterator[Route]:
+    """Cut a few rows times many columns into GEMMs so small that BLAS does not repack them."""
+    large = max(draft.volume(term.strides) for term in job[:2]) > SERIAL_GEMM // _THIN
+    gemm = in_place(draft, job, machine) if large and job.c is None else None
+    if gemm is None or gemm.product.a.dtype.kind != "f" or not _is_dots(gemm.arguments):
+        return
+    p, (_, m, n, k) = gemm.product, gemm.product.sizes
+    name, thin = ("m", n) if m > n else ("n", m)
+    width = min(_SMALL_DOTS // thin, SERIAL_GEMM // (thin * k))
+    if not (
+        1 < thin <= _THIN and k >= _THIN and 8 <= width < max(m, n) and machine.has_small_gemms()
+    ):
+        return
+    ((extent, strides),) = getattr(p, name)
+    count, rest = divmod(extent, width)
+    panels = Axis(count, tuple(stride * width for stride in strides))
+    parts = [p._replace(batch=(*p.batch, panels), **{name: (Axis(width, strides),)})]  # type: ignore[arg-type]
+    if rest:
+        a, b, out = (
+            x.shifted(count * s * x.unit) for x, s in zip(p[:3], panels.strides, strict=True)
+        )
+        parts.append(p._replace(a=a, b=b, out=out, **{name: (Axis(rest, strides),)}))  # type: ignore[arg-type]
+    steps = [_Blas(machine).gemm(part, blas_arguments(part) or gemm.arguments) for part in parts]
+    yield lambda draft: draft.steps.extend(steps)
 
 
 def in_place(draft: Draft, job: Job, machine: Machine) -> Gemm | None:
@@ -141,11 +175,11 @@ def in_place(draft: Draft, job: Job, machine: Machine) -> Gemm | None:
 
 def is_dense(sizes: Sequence[int], dtype: DType) -> bool:
     """Whether a product with these sizes of batch, m, n and k is what BLAS is made for."""
-    return min(sizes[1:]) >= _DENSE and has_blas(dtype)
+    return min(sizes[1:]) >= (_DENSE if sizes[0] > 1 else _DENSE // 2) and has_blas(dtype)
 
 
 def blas_routes(draft: Draft, job: Job, machine: Machine) -> Iterator[Route]:
-    """Routes in place first, then with whole copies, then block by block."""
+    """Routes in place first, then with whole copies, then in panels and in blocks."""
     blas, wide = _Blas(machine), job.work.accumulator
     kinds = [wide]
     # NumPy's own float16 loop is slow, but it sums in float32 and needs no cast.
@@ -155,6 +189,7 @@ def blas_routes(draft: Draft, job: Job, machine: Machine) -> Iterator[Route]:
     for dtype in kinds:
         for route in gemm_routes(draft, job, blas, GemmTypes(dtype, (dtype,))):
             yield partial(_within_memory, route=route)
+    yield from _panel_routes(draft, job, machine)
     sizes = [draft.volume(term.strides) for term in job[:3]]
     if sum(sizes) > _FEWEST_BLOCKED[wide.is_exact]:
         yield partial(
