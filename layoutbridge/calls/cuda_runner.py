@@ -42,6 +42,7 @@ def cuda_runner(
         if int(current_context()[1] or 0) != context:
             with driver.entered(index):
                 return run(tensors, addresses, held, scalars, asked)
+        scratch = None
         try:
             stream = own = current_stream(index) or 0
             if asked is not None and asked != own:
@@ -51,7 +52,7 @@ def cuda_runner(
             elif size or allocate:
                 out, scratch = reserve(tensors, addresses, stream)
             else:
-                out, scratch = tensors[-1], None
+                out = tensors[-1]
             if one_stream and stream == own:
                 for launch in launches:
                     launch(addresses, scalars, stream)
@@ -59,15 +60,15 @@ def cuda_runner(
                 launch_among_streams(
                     tensors, (out, held), addresses, scalars, stream, asked is None
                 )
-            del scratch
             if allocate is not None:
                 return publish(out, stream)
             mark_written(out, stream)
             return out
         except Exception as error:
-            # The traceback would keep it, perhaps for longer than its stream lives.
-            scratch = None
             reraise(error)
+        finally:
+            # A traceback would keep it, perhaps for longer than its stream lives.
+            del scratch
 
     def reserve(tensors: Sequence[Any], addresses: list[int], stream: int) -> tuple[Any, Any]:
         if allocate is None:
