@@ -135,6 +135,8 @@ def add_elementwise(draft: Draft, step: Combine, device: CudaDevice) -> None:
     buffers, axes = forwards(step.buffers, step.axes)
     *inputs, out = buffers
     _require_readable(buffers, axes, len(inputs))
+    if len(inputs) == 1 and step.may_be_in_place:
+        raise BackendError("cuTENSOR permutes only out of place.")
     casts = {(x.dtype, out.dtype) for x in inputs} - {(out.dtype, out.dtype)}
     if casts - (_CASTS if len(inputs) == 1 else set()):
         raise BackendError(f"cuTENSOR cannot cast {inputs[0].dtype} to {out.dtype}.")

@@ -144,6 +144,13 @@ class Combine(Step):
     def buffers(self) -> tuple[Buffer, ...]:
         return (*self.inputs, self.out)
 
+    @property
+    def may_be_in_place(self) -> bool:
+        """Whether the first input is ``out``, or is a ``c`` that a call may pass as ``out`` too."""
+        source = self.inputs[0]
+        alike = source.dtype == self.out.dtype and all(s[0] == s[-1] for _, s in self.axes)
+        return alike and (source.slot == self.out.slot or source.name == "c")
+
     def __str__(self) -> str:
         names = ", ".join(buffer.name for buffer in self.inputs)
         action = f"{self.op} {names} into" if len(self.inputs) > 1 else f"write {names} to"

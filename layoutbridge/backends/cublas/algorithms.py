@@ -16,6 +16,7 @@ from layoutbridge.backends.vendor import (
 )
 from layoutbridge.dtypes import FLOAT32
 from layoutbridge.errors import BackendError
+from layoutbridge.layout import PLAN_ALIGNMENT
 from layoutbridge.planning.cublas import adds_to_half
 from layoutbridge.planning.cuda_device import INT32_MAX
 from layoutbridge.planning.steps import Gemm
@@ -37,7 +38,8 @@ def choose_algorithm(
     owner: Descriptors, described: tuple[int, ...], step: Gemm, aligned: tuple[int, int, int]
 ) -> np.ndarray[Any, Any]:
     """The library's first choice that is safe, as an array of one heuristic result."""
-    if (quick := _quick_to_launch(described, step)) is not None:
+    # The library's check of an algorithm does not cover alignment.
+    if min(aligned) == PLAN_ALIGNMENT and (quick := _quick_to_launch(described, step)) is not None:
         return quick
     preference = owner.own(lt.matmul_preference_create(), lt.matmul_preference_destroy)
     for attribute, value, kind in (
