@@ -69,7 +69,7 @@ def race_calls(pairs, device):
     print("\n| call, peer | ours us | peer us | ratio |\n|---|---|---|---|")
     rows, finish = [], finish_on(device)
     for name, calls in pairs.items():
-        turns = [[seconds_per_call(call, finish, 0.03) for call in calls] for _ in range(7)]
+        turns = [[seconds_per_call(call, finish, 0.03) for call in calls] for _ in range(11)]
         ours, peer = (1e6 * statistics.median(times) for times in zip(*turns, strict=True))
         print(f"| {name} | {ours:.2f} | {peer:.2f} | {peer / ours:.2f} |", flush=True)
         rows.append({"name": name, "ours": ours, "peer": peer})

@@ -78,12 +78,17 @@ def _gpu_peers(case, a, b, subscripts, x, y):
 
         return planned(Matmul(a, b))
 
-    def with_cutensor():
+    def with_cutensor(layout):
         from nvmath.tensor import BinaryContraction
 
-        return planned(BinaryContraction(subscripts, x, y))
+        return planned(BinaryContraction(subscripts, x, y, options={"result_layout": layout}))
 
-    peers = {"cupy": with_cupy, "cutensor": with_cutensor}
+    # cuTENSOR may write the row-major result itself, or a layout of its choice that is then copied.
+    peers = {
+        "cupy": with_cupy,
+        "cutensor": lambda: with_cutensor("C"),
+        "cutensor, copied": lambda: with_cutensor("optimized"),
+    }
     return peers if case.subscripts else peers | {"nvmath Matmul": with_cublaslt}
 
 

@@ -42,8 +42,9 @@ def matmul(a: Any, b: Any, /, out: Any = None, **options: Unpack[Options]) -> An
 @one_graph_node
 def einsum(*arguments: Any, out: Any = None, **options: Unpack[Options]) -> Any:
     """``alpha * numpy.einsum(subscripts, *operands) + beta * c``, for any tensors."""
-    form, operands = _split(arguments)
-    return route(form, operands, out, options)
+    if arguments and isinstance(arguments[0], str):
+        return route(arguments[0], arguments[1:], out, options)
+    return route(*from_interleaved(arguments), out, options)
 
 
 def _split(arguments: tuple[Any, ...]) -> tuple[str | Subscripts, tuple[Any, ...]]:

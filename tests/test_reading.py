@@ -191,3 +191,10 @@ def test_a_producer_whose_attributes_raise_is_refused():
     proxy = type("Proxy", (), {"__dlpack__": property(lambda self: 1 / 0)})()
     with pytest.raises(lb.ExchangeError, match="ZeroDivisionError"):
         lb.matmul(proxy, np.eye(2))
+
+
+def test_a_result_follows_the_mode_of_its_own_call():
+    x = torch.ones(3, 7)
+    with torch.inference_mode():
+        assert lb.matmul(x, x.T).is_inference()
+    assert not lb.matmul(x, x.T).is_inference()

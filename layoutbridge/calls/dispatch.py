@@ -145,8 +145,10 @@ def read(
 
 def rank_of(name: str, tensor: Any) -> int:
     adapter = adapter_of(tensor)
-    rank = getattr(tensor, "ndim", None)
-    return len(_read_tensor(name, adapter, tensor)[0].shape) if rank is None else rank
+    try:
+        return int(tensor.ndim)
+    except Exception:
+        return len(_read_tensor(name, adapter, tensor)[0].shape)
 
 
 def _read_tensor(name: str, adapter: Adapter, tensor: Any) -> tuple[TensorSpec, int, Any]:

@@ -20,6 +20,7 @@ _Tensor = torch.Tensor
 _is_autocasting = torch._C._is_any_autocast_enabled
 # Dispatch modes are how torch's compilers, exporters and profilers watch each operation.
 modes_active = torch._C._len_torch_dispatch_stack
+_FEW_BYTES = 2048
 _LOST_GRADIENT = (
     "it requires grad, and the gradient would be lost. "
     "Pass x.detach(), or call under torch.no_grad()."
@@ -110,7 +111,16 @@ class TorchAdapter(Adapter):
             result = empty(shape, strides, dtype=dtype, device=device)
             return result, result.data_ptr()
 
-        return allocate
+        if spec.device != CPU or not 0 < spec.nbytes <= _FEW_BYTES:
+            return allocate
+        model, empty_like = allocate(0)[0], torch.empty_like
+
+        # Copying a tensor's description is faster than parsing one.
+        def allocate_like(stream: int) -> tuple[Any, int]:
+            result = empty_like(model)
+            return result, result.data_ptr()
+
+        return allocate_like
 
     def publish(self, result: Any, stream: int | None) -> Any:
         return result

@@ -37,9 +37,11 @@ def route(form: Form, operands: tuple[Any, ...], out: Any, options: Mapping[str,
     if watcher is not None and watcher(operands[0]):
         return _glue_of(_first_tensor(operands)).call(form, operands, out, options)
     try:
-        if options or form is not None or _LIVE:
+        # A type with a watcher is a tensor's, so two operands of that type hold no scalar.
+        alike = watcher and len(operands) == 2 and type(operands[0]) is type(operands[1])
+        if options or _LIVE or not (form is None or alike):
             return on_memory(form, operands, out, options)
-        return dispatch.call(None, operands, out, None)
+        return dispatch.call(form, operands, out, None)
     except LayoutBridgeError:
         if (glue := claimant(operands, out, options)) is None:
             raise

@@ -26,6 +26,7 @@ def producer(case: Case) -> None:
         [
             {"__dlpack__": fail},
             {"__dlpack__": None},
+            {"__dlpack__": fail, "ndim": property(fail)},
             {"__dlpack__": property(fail)},
             {"__dlpack__": fail, "__dlpack_device__": property(fail)},
             {"__dlpack__": lambda self, **_: capsule},
