@@ -196,6 +196,10 @@ def test_a_result_that_dies_in_a_garbage_cycle_is_freed_safely():
         memory = weakref.ref(result.owner)
         del result, cycle
         gc.collect(1)
-    gc.collect()
+    # A background thread holds each result until its work has ended.
+    deadline = time.monotonic() + 10
+    while memory() is not None and time.monotonic() < deadline:
+        time.sleep(0.01)
+        gc.collect()
     assert memory() is None
     assert (fetch(lb.matmul(x, x)) == 64).all()
