@@ -26,7 +26,7 @@ _call = dispatch.call
 
 
 @one_graph_node
-def matmul(a: Any, b: Any, /, out: Any = None, **options: Unpack[Options]) -> Any:
+def matmul(a: Any, b: Any, out: Any = None, **options: Unpack[Options]) -> Any:
     """``alpha * (a @ b) + beta * c`` as ``numpy.matmul`` defines ``@``, for any tensors."""
     if type(a) is not ndarray or options or LIVE:
         return route(None, (a, b), out, options)
@@ -40,8 +40,14 @@ def matmul(a: Any, b: Any, /, out: Any = None, **options: Unpack[Options]) -> An
 
 
 @one_graph_node
-def einsum(*arguments: Any, out: Any = None, **options: Unpack[Options]) -> Any:
-    """``alpha * numpy.einsum(subscripts, *operands) + beta * c``, for any tensors."""
+def einsum(
+    *arguments: Any, out: Any = None, optimize: Any = True, **options: Unpack[Options]
+) -> Any:
+    """``alpha * numpy.einsum(subscripts, *operands) + beta * c``, for any tensors.
+
+    ``optimize`` is taken so that a NumPy call runs unchanged; the order is always optimised.
+    """
+    # This is _split, spelled out because a small call would feel the extra frame.
     if arguments and isinstance(arguments[0], str):
         return route(arguments[0], arguments[1:], out, options)
     return route(*from_interleaved(arguments), out, options)
@@ -54,9 +60,7 @@ def _split(arguments: tuple[Any, ...]) -> tuple[str | Subscripts, tuple[Any, ...
 
 
 @one_graph_node
-def tensordot(
-    a: Any, b: Any, /, axes: Any = 2, *, out: Any = None, **options: Unpack[Options]
-) -> Any:
+def tensordot(a: Any, b: Any, axes: Any = 2, *, out: Any = None, **options: Unpack[Options]) -> Any:
     """``numpy.tensordot``: sum over the last ``axes`` axes of ``a`` and the first of ``b``.
 
     ``axes`` may instead be a pair that lists the axes of each operand.

@@ -49,6 +49,13 @@ def test_numpys_language(subscripts, shapes):
     assert not any(np.shares_memory(result, x) for x in values)
 
 
+def test_numpys_keywords():
+    x = np.arange(4.0).reshape(2, 2)
+    np.testing.assert_array_equal(lb.einsum("ij,jk", x, x, optimize="greedy"), x @ x)
+    np.testing.assert_array_equal(lb.matmul(a=x, b=x.T), x @ x.T)
+    np.testing.assert_array_equal(lb.tensordot(a=x, b=x, axes=1), x @ x)
+
+
 def test_the_interleaved_form():
     a, b = random_values(RNG, (5, 2, 3), "f8"), random_values(RNG, (3, 4), "f8")
     for tail in ([], [[..., 0, 30]]):

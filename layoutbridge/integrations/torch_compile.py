@@ -16,7 +16,7 @@ def traced_call(path: str, arguments: tuple[Any, ...], keywords: dict[str, Any])
     """What the compiler traces in place of the function at ``path``."""
     result = graph_node(path, arguments, keywords)
     # Within its graph the compiler has made a tensor of each NumPy array.
-    for example in (keywords.get("out"), keywords.get("like"), *arguments):
+    for example in (keywords.get("out"), keywords.get("like"), *arguments, keywords.get("a")):
         if isinstance(example, torch.Tensor):
             break
         if isinstance(example, np.ndarray):
