@@ -23,8 +23,7 @@ def interpret(step):
     import triton.language as tl
     from triton.runtime.interpreter import TensorHandle
 
-    from layoutbridge.backends.triton import call_of
-    from layoutbridge.kernels.gpu.call import Integer, Scalar, triton_type
+    from layoutbridge.kernels.gpu.call import Integer, Scalar, call_of, triton_type
 
     call = call_of(step)
 

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from layoutbridge.backends.triton import call_of
-from layoutbridge.kernels.gpu.call import compile_variant, variant_of
+from layoutbridge.kernels.gpu.call import call_of, compile_variant, variant_of
 from layoutbridge.planning.problem import Settings
 from tests.cases import matmul_shapes, random_strides
 from tests.gpu_plans import schedule_on, spec
