@@ -1,7 +1,9 @@
 """DTensor, shard_map and Dask against the unsharded result. All traffic stays on loopback."""
 
+import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -31,11 +33,13 @@ def da():
     import dask.array
     from distributed import Client, LocalCluster
 
-    cluster = LocalCluster(
-        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
-    )
-    with cluster, Client(cluster):
-        yield dask.array
+    # Dask limits BLAS's threads in the environment, which later tests' processes would inherit.
+    with mock.patch.dict(os.environ):
+        cluster = LocalCluster(
+            n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+        )
+        with cluster, Client(cluster):
+            yield dask.array
 
 
 @each_case
