@@ -23,7 +23,8 @@ def interpret(step):
     import triton.language as tl
     from triton.runtime.interpreter import TensorHandle
 
-    from layoutbridge.kernels.gpu.call import Integer, Scalar, call_of, triton_type
+    from layoutbridge.kernels.gpu.call import Integer, Scalar, triton_type
+    from tests.gpu_plans import call_of
 
     call = call_of(step)
 

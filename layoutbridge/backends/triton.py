@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from layoutbridge import dtypes
@@ -13,9 +14,9 @@ from layoutbridge.cuda.driver import check, cu, device_attribute
 from layoutbridge.errors import BackendError
 from layoutbridge.kernels.gpu.call import (
     Integer,
+    KernelCall,
     Scalar,
     Variant,
-    call_of,
     compile_variant,
     leaves,
     variant_of,
@@ -26,6 +27,11 @@ from layoutbridge.planning.steps import Buffer
 _WORD = 8
 # Triton appends two pointers, to scratch memory that our kernels do not use.
 _HIDDEN_PARAMETERS = 2
+
+
+def call_of(step: Any) -> KernelCall:
+    call: KernelCall = import_module(f"layoutbridge.kernels.gpu.{step.kernel}").call_of(step)
+    return call
 
 
 @cache

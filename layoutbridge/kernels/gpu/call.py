@@ -7,7 +7,6 @@ loads, and on tile sizes. It is never specialised on an extent, so few shapes ne
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import triton
@@ -50,11 +49,6 @@ class KernelCall(NamedTuple):
     stages: int = 1
     # The argument, if any, whose buffers are all scratch memory on a vector boundary.
     aligned: int | None = None
-
-
-def call_of(step: Any) -> KernelCall:
-    """The call that a plan step stands for, from the module of the kernel that it names."""
-    return import_module(f"{__package__}.{step.kernel}").call_of(step)
 
 
 def type_code(dtype: DType) -> str:
