@@ -25,11 +25,11 @@ from layoutbridge.exchange.registry import register_adapter
 from layoutbridge.exchange.tensor import Tensor
 from layoutbridge.layout import Order
 from layoutbridge.planning.steps import GemmArgs
+from layoutbridge.scopes import options, trace
 
 if TYPE_CHECKING:
     from layoutbridge.exchange.conversion import convert
     from layoutbridge.exchange.raw import from_pointer
-    from layoutbridge.scopes import options, trace
 
 __version__ = "0.1.0"
 
@@ -70,8 +70,6 @@ __all__ = [
 _LAZY = {
     "convert": "layoutbridge.exchange.conversion",
     "from_pointer": "layoutbridge.exchange.raw",
-    "options": "layoutbridge.scopes",
-    "trace": "layoutbridge.scopes",
     "transpose": "layoutbridge.integrations.opt_einsum",
 }
 

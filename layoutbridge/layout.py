@@ -8,6 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 from layoutbridge.dtypes import DType
+from layoutbridge.errors import DeviceError
 
 CPU = "cpu"
 MAX_RANK = 64
@@ -176,3 +177,8 @@ def cuda_index(device: str) -> int | None:
     """The ordinal of a CUDA device, or ``None`` for any other device."""
     kind, _, index = device.partition(":")
     return int(index) if kind == "cuda" else None
+
+
+def require_supported_device(name: str, device: str) -> None:
+    if device != CPU and cuda_index(device) is None:
+        raise DeviceError(f"{name} is on {device}. Move it to host or CUDA memory.")

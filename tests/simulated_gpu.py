@@ -13,6 +13,7 @@ import numpy as np
 
 from layoutbridge import backends, dtypes
 from layoutbridge.backends import numpy as host
+from layoutbridge.backends.numpy_views import viewer
 from layoutbridge.calls import dispatch
 from layoutbridge.planning.cuda import CudaModel
 from layoutbridge.planning.cuda_device import CudaDevice
@@ -63,16 +64,13 @@ def contract(step):
 
     def run(pointers, scalars, stream):
         a, b = (
-            host.viewer(x, p.axes, i)(pointers).astype(p.work.accumulator)
-            for i, x in enumerate(p[:2])
+            viewer(x, p.axes, i)(pointers).astype(p.work.accumulator) for i, x in enumerate(p[:2])
         )
         a, b = a.conj() if p.a.conjugated else a, b.conj() if p.b.conjugated else b
         total = p.alpha.value(scalars) * (a * b).sum(tuple(range(len(kept), len(p.axes))))
         if p.c is not None:
-            total = total + p.beta.value(scalars) * host.viewer(p.c, kept, 2)(pointers).astype(
-                a.dtype
-            )
-        host.viewer(p.out, kept, 2)(pointers)[...] = total
+            total = total + p.beta.value(scalars) * viewer(p.c, kept, 2)(pointers).astype(a.dtype)
+        viewer(p.out, kept, 2)(pointers)[...] = total
 
     return run
 

@@ -30,8 +30,6 @@ from layoutbridge.planning.steps import (
 # Elements in one block of workspace.
 _ELEMENTWISE_BLOCK = 1 << 16
 
-__all__ = ["prepare", "viewer"]
-
 _OPERATIONS: dict[str, np.ufunc] = {
     "add": np.add,
     "multiply": np.multiply,

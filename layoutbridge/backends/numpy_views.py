@@ -44,9 +44,9 @@ def view_at(
     return view
 
 
-def viewer(buffer: Buffer, axes: Axes, position: int, matrix: Layout | None = None) -> Viewer:
+def viewer(buffer: Buffer, axes: Axes, position: int) -> Viewer:
     """Like ``view_at``, for a function that takes the addresses of all a call's slots."""
-    view, slot = view_at(buffer, axes, position, matrix), buffer.slot
+    view, slot = view_at(buffer, axes, position), buffer.slot
     return lambda pointers: view(pointers[slot])
 
 

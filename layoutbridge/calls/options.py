@@ -99,7 +99,7 @@ def read_elementwise_options(
     if not hasattr(scales, "__len__") or len(scales) != count:
         raise OptionError(f"scales={scales!r} must hold one number for each of {count} operands.")
     values, factors = zip(*(read_scalar("a scale", scale) for scale in scales), strict=True)
-    return _request(options, factors, (1, *values), {}, _one_of("op", op, OPERATIONS))
+    return _request(options, factors, (1, *values), {}, one_of("op", op, OPERATIONS))
 
 
 def _require_known(options: Mapping[str, Any], known: frozenset[str]) -> None:
@@ -159,16 +159,16 @@ def _choices(
         factors=factors,
         dtype=None if dtype is None else as_dtype(dtype),
         copy=copy is None,
-        precision="full" if precision is None else _one_of("precision", precision, PRECISIONS),
-        backend=None if backend is None else _one_of("backend", backend, BACKEND_NAMES),
+        precision="full" if precision is None else one_of("precision", precision, PRECISIONS),
+        backend=None if backend is None else one_of("backend", backend, BACKEND_NAMES),
         allow_transposed_out=bool(allow_transposed_out),
         op=op,
-        activation=None if activation is None else _one_of("activation", activation, ACTIVATIONS),
+        activation=None if activation is None else one_of("activation", activation, ACTIVATIONS),
     )
     return Choices(settings, like, extras)
 
 
-def _one_of(option: str, value: Any, valid: Sequence[str]) -> str:
+def one_of(option: str, value: Any, valid: Sequence[str]) -> str:
     name = str(value).strip().lower()
     if name not in valid:
         raise OptionError(f"{option}={value!r} is not valid. Choose from {', '.join(valid)}.")

@@ -13,7 +13,6 @@ import numpy as np
 from layoutbridge.calls.runners import reraise
 from layoutbridge.errors import (
     CopyRequiredError,
-    DeviceError,
     DTypeError,
     ExchangeError,
     OptionError,
@@ -25,7 +24,7 @@ from layoutbridge.exchange.devices import ANY_CUDA, read_device
 from layoutbridge.exchange.registry import READERS, adapter_named, adapter_of
 from layoutbridge.exchange.sharing import Sharer, sharer
 from layoutbridge.exchange.tensor import HOST_ALIGNMENT
-from layoutbridge.layout import CPU, TensorSpec, alignment_of, cuda_index
+from layoutbridge.layout import TensorSpec, alignment_of, cuda_index, require_supported_device
 
 _MISALIGNMENT = HOST_ALIGNMENT - 1
 _ALLOW_COPY = "Pass copy=None to allow a copy"
@@ -132,8 +131,7 @@ def _destination(device: Any, origin: str) -> str:
 def _route(source: Adapter, key: Any, offset: int, target: Adapter, device: str | None) -> Route:
     spec = source.describe(key)._replace(alignment=alignment_of(offset, limit=HOST_ALIGNMENT))
     consumer = consumer_of(target)
-    if spec.device != CPU and cuda_index(spec.device) is None:
-        raise DeviceError(f"x is on {spec.device}. Move it to host or CUDA memory.")
+    require_supported_device("x", spec.device)
     if spec.dtype.kind == "?":
         raise DTypeError(f"x is {spec.dtype}, which is not supported. Cast it to a numeric type.")
     consumer.require(spec._replace(device=device or spec.device))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from layoutbridge.dtypes import DType
-from layoutbridge.errors import DeviceError, ExchangeError
+from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.registry import adapter_of
-from layoutbridge.layout import CPU, Order, alignment_of, classify, cuda_index
+from layoutbridge.layout import Order, TensorSpec, alignment_of, classify, require_supported_device
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,16 +48,22 @@ class TensorInfo:
         )
 
 
-def inspect(x: object) -> TensorInfo:
-    """Report the layout of any tensor, without reading or copying its elements."""
+def look_at(name: str, x: object, verb: str) -> tuple[TensorSpec, int, Any]:
+    """The layout, address and holder of a tensor that no result will depend on."""
     adapter = adapter_of(x)
     try:
         key, address, held = adapter.probe(adapter.for_inspection(x))
     except ExchangeError as error:
-        raise ExchangeError(f"Cannot inspect x: {error}") from error
+        raise ExchangeError(f"Cannot {verb} {name}: {error}") from error
     spec = adapter.describe(key)
-    if spec.device != CPU and cuda_index(spec.device) is None:
-        raise DeviceError(f"x is on {spec.device}. Move it to host or CUDA memory.")
+    require_supported_device(name, spec.device)
+    return spec, address, held
+
+
+def inspect(x: object) -> TensorInfo:
+    """Report the layout of any tensor, without reading or copying its elements."""
+    adapter = adapter_of(x)
+    spec, address, held = look_at("x", x, "inspect")
     if spec.byte_strides or spec.dtype.kind == "?":
         raise ExchangeError(
             f"x ({spec.dtype}, byte strides {spec.byte_layout.strides}) has no DLPack layout: "

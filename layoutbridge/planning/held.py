@@ -10,7 +10,6 @@ from layoutbridge.planning.cuda_device import LAUNCH_SECONDS, CudaDevice, overla
 from layoutbridge.planning.direct import ROUND_SECONDS, fastest_stride, ordered_for
 from layoutbridge.planning.draft import Draft
 from layoutbridge.planning.steps import Axes, Contract, Product, volume
-from layoutbridge.planning.tiled import swapped
 from layoutbridge.planning.tiling import vector_width, warp_cost
 
 # k is rounded up to one of these, and each has a kernel of its own.
@@ -42,7 +41,11 @@ def add_held(draft: Draft, product: Product, device: CudaDevice) -> None:
     if not product.batch or len(product.k) > 1 or k > DEPTHS[-1]:
         raise BackendError("This is no batch of matrices that fit in registers.")
     # Threads run along the result.
-    p = swapped(product) if fastest_stride(product.n, 2) < fastest_stride(product.m, 2) else product
+    p = (
+        product.swapped()
+        if fastest_stride(product.n, 2) < fastest_stride(product.m, 2)
+        else product
+    )
     lanes, depth = ordered_for((*p.batch, *p.m), 2), next(d for d in DEPTHS if d >= k)
     n, width = volume(p.n), vector_width(p.b, 1, p.axes, p.k, 4)
     sweeping = depth / width * warp_cost(lanes, 1, p.b) + warp_cost(lanes, 2, p.out)

@@ -19,7 +19,7 @@ from layoutbridge.planning.host_steps import (
     Pack,
     lane_type,
 )
-from layoutbridge.planning.steps import Axis, Product
+from layoutbridge.planning.steps import Product
 
 # Bytes in one block of an operand, which must share the second-level cache, and its steps along k.
 OPERAND_BYTES = 512 << 10
@@ -55,17 +55,9 @@ class Shape(NamedTuple):
         return self.cycles + sum(self.pack_cycles)
 
 
-def _swapped(p: Product) -> Product:
-    batch, m, n, k = (
-        tuple(Axis(extent, (y, x, z)) for extent, (x, y, z) in axes)
-        for axes in (p.batch, p.m, p.n, p.k)
-    )
-    return p._replace(a=p.b, b=p.a, batch=batch, m=n, n=m, k=k)
-
-
 def shapes_of(product: Product, machine: Machine, repack: bool) -> Iterator[Shape]:
     work = lane_type(product.work)
-    for p in (product, _swapped(product)):
+    for p in (product, product.swapped()):
         # The last cut gives lanes of one element, with which any strides will do.
         cuts = [*cuts_of(p), Cut("n", 1, (0, 0, 0))]
         candidates = {order[0] for i in range(3) if (order := by_stride(cuts, i))}

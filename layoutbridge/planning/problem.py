@@ -10,7 +10,7 @@ from typing import NamedTuple
 from layoutbridge import dtypes
 from layoutbridge.dtypes import DType
 from layoutbridge.errors import DeviceError, DTypeError, ExchangeError, ShapeError
-from layoutbridge.layout import CPU, TensorSpec, compact_strides, cuda_index
+from layoutbridge.layout import CPU, TensorSpec, compact_strides, require_supported_device
 from layoutbridge.memory import ADDRESS_LIMIT
 from layoutbridge.planning.equation import Equation, broadcast, matmul_equation
 from layoutbridge.planning.subscripts import Subscripts, einsum_equation, parse
@@ -108,8 +108,7 @@ def _common_device(tensors: dict[str, TensorSpec]) -> str:
     first, *_ = tensors
     device = tensors[first].device
     for name, spec in tensors.items():
-        if spec.device != CPU and cuda_index(spec.device) is None:
-            raise DeviceError(f"{name} is on {spec.device}. Move it to host or CUDA memory.")
+        require_supported_device(name, spec.device)
         if spec.device != device:
             raise DeviceError(
                 f"{first} is on {device} but {name} is on {spec.device}. Data never changes "

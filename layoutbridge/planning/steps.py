@@ -223,6 +223,14 @@ class Product(NamedTuple):
     def flops(self) -> int:
         return volume(self.axes) * (8 if self.work.kind == "c" else 2)
 
+    def swapped(self) -> Product:
+        """The same product with ``a`` and ``b`` exchanged."""
+        batch, m, n, k = (
+            tuple(Axis(extent, (b, a, out)) for extent, (a, b, out) in axes)
+            for axes in (self.batch, self.m, self.n, self.k)
+        )
+        return self._replace(a=self.b, b=self.a, batch=batch, m=n, n=m, k=k)
+
     def elements(self, position: int) -> int:
         """How many distinct elements ``a`` (0), ``b`` (1) or ``out`` (2) has."""
         return prod(axis.extent for axis in self.axes if axis.strides[position])

@@ -17,7 +17,7 @@ from layoutbridge.planning.direct import (
     share_out,
 )
 from layoutbridge.planning.draft import Draft
-from layoutbridge.planning.steps import Axis, Contract, Product, volume
+from layoutbridge.planning.steps import Contract, Product, volume
 from layoutbridge.planning.tiling import vector_width
 
 
@@ -50,15 +50,6 @@ class Tiled(Contract):
         return f"{Contract.__str__(self)}, in tiles of {self.tile.rows}x{self.tile.columns}"
 
 
-def swapped(product: Product) -> Product:
-    """The same product with ``a`` and ``b`` exchanged."""
-    batch, m, n, k = (
-        tuple(Axis(extent, (b, a, out)) for extent, (a, b, out) in axes)
-        for axes in (product.batch, product.m, product.n, product.k)
-    )
-    return product._replace(a=product.b, b=product.a, batch=batch, m=n, n=m, k=k)
-
-
 def along_k(product: Product, position: int) -> bool:
     """Whether an operand's elements are neighbours along k rather than along m or n."""
     free = product.n if position else product.m
@@ -71,7 +62,7 @@ def out_along_m(product: Product) -> bool:
 
 def arranged(product: Product) -> tuple[Product, int]:
     """Order each group for the tensor that gains most, and count the axes that follow ``out``."""
-    p = swapped(product) if volume(product.n) > volume(product.m) else product
+    p = product.swapped() if volume(product.n) > volume(product.m) else product
     a, b, out = (p.elements(i) for i in range(3))
     k = ordered_for(p.k, 0 if along_k(p, 0) or not along_k(p, 1) else 1)
     n = ordered_for(

@@ -10,7 +10,7 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from layoutbridge import dtypes
-from layoutbridge.calls.options import read_scalar
+from layoutbridge.calls.options import ACTIVATIONS, one_of, read_scalar
 from layoutbridge.dtypes import DType
 from layoutbridge.errors import DTypeError, OptionError, ShapeError
 from layoutbridge.planning.equation import Equation, broadcast, matmul_equation
@@ -100,15 +100,9 @@ def _describe(arguments: Sequence[Any], options: ProductOptions, dtype: DType | 
         reordered=len(operands) > 2 or bool(summed & (stepped[0] ^ stepped[-1])),
         factors=_factors(options),
         addends=_addends(options, equation.shape),
-        activation=activation and _choice("activation", activation, ("relu", "gelu")),
-        precision=_choice("precision", options.get("precision") or "full", tuple(OPERAND_ERRORS)),
+        activation=activation and one_of("activation", activation, ACTIVATIONS),
+        precision=one_of("precision", options.get("precision") or "full", tuple(OPERAND_ERRORS)),
     )
-
-
-def _choice(option: str, value: Any, valid: Sequence[str]) -> str:
-    if (name := str(value).strip().lower()) not in valid:
-        raise OptionError(f"{option}={value!r} is not one of {', '.join(valid)}.")
-    return name
 
 
 def _common_type(given: Sequence[Any], operands: Sequence[Array]) -> DType:

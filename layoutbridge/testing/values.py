@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from layoutbridge import dtypes, memory
-from layoutbridge.errors import DeviceError, DTypeError, ExchangeError
-from layoutbridge.exchange.registry import adapter_of
-from layoutbridge.layout import CPU, cuda_index
+from layoutbridge.errors import DTypeError
+from layoutbridge.exchange.info import look_at
+from layoutbridge.layout import cuda_index
 
 Array = np.ndarray[Any, Any]
 PYTHON_VALUES = (bool, int, float, complex, list, tuple)
@@ -36,20 +36,12 @@ def _require_numeric(name: str, dtype: dtypes.DType) -> None:
 
 def _read(name: str, x: Any) -> Array:
     """Copy the bytes, so that no step of the code under test handles what is judged."""
-    adapter = adapter_of(x)
-    try:
-        key, address, held = adapter.probe(adapter.for_inspection(x))
-    except ExchangeError as error:
-        raise ExchangeError(f"Cannot use {name}: {error}") from error
-    spec = adapter.describe(key)
-    index = cuda_index(spec.device)
-    if index is None and spec.device != CPU:
-        raise DeviceError(f"{name} is on {spec.device}. Move it to host or CUDA memory.")
+    spec, address, held = look_at(name, x, "use")
     _require_numeric(name, spec.dtype)
     dtype, (low, high) = dtypes.to_numpy(spec.dtype), spec.span
     if not high:
         return np.empty(spec.shape, dtype)
-    if index is not None:
+    if (index := cuda_index(spec.device)) is not None:
         staged = _download(index, address + low, high - low)
         address = staged.ctypes.data - low
     stored = dtype.newbyteorder() if spec.byte_swapped else dtype

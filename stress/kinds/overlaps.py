@@ -9,8 +9,9 @@ import layoutbridge as lb
 from layoutbridge import dtypes
 from layoutbridge.layout import TensorSpec
 from stress.case import Case, refused
+from stress.roles import on_device
 from tests.cases import Sample, assert_right, positions_of, random_values
-from tests.places import Foreign, Place, fetch
+from tests.places import Foreign, fetch
 
 
 def overlap(case: Case) -> None:
@@ -19,7 +20,7 @@ def overlap(case: Case) -> None:
     batch = case.pick([(), (), (2,)])
     dtype = dtypes.named(case.pick(["float32", "float64", "complex64"]))
     flat = random_values(rng, 400, dtype)
-    base = Place("torch", "cuda" if machine.is_gpu else "cpu").put(flat)
+    base = on_device(case, flat)
     spread = case.pick([10, 60, 200])
 
     def carve(shape: tuple[int, ...]) -> Sample:
