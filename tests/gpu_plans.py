@@ -1,7 +1,5 @@
 """Plan for a described GPU from layouts alone."""
 
-from importlib import import_module
-
 from layoutbridge import dtypes
 from layoutbridge.layout import TensorSpec, compact_strides
 from layoutbridge.planning.cuda import CudaModel
@@ -18,8 +16,3 @@ def spec(shape, dtype, strides=None, **fields):
 def schedule_on(form, *operands, settings=None, **device):
     problem = pose(form, operands, {}, settings or Settings())
     return schedule(problem, CudaModel(CudaDevice(**device)))
-
-
-def call_of(step):
-    """A step's kernel call. The backend finds it alike, but importing that loads CUDA."""
-    return import_module(f"layoutbridge.kernels.gpu.{step.kernel}").call_of(step)

@@ -24,8 +24,7 @@ def interpret(step):
     import triton.language as tl
     from triton.runtime.interpreter import TensorHandle
 
-    from layoutbridge.kernels.gpu.call import Integer, Scalar, triton_type
-    from tests.gpu_plans import call_of
+    from layoutbridge.kernels.gpu.call import Integer, Scalar, call_of, triton_type
 
     call = call_of(step)
 
@@ -47,7 +46,7 @@ def interpret(step):
                 kind = triton_type(x.dtype)
             elif isinstance(x, Integer):
                 value, kind = (
-                    (np.int64(x.value), tl.int64) if x.wide else (np.int32(x.value), tl.int32)
+                    (np.int64(x.value), tl.int64) if x.wide else (np.int64(x.value).astype("i4"), tl.int32)
                 )
             else:
                 return tl.constexpr(x)

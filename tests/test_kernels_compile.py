@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from layoutbridge.kernels.gpu.call import compile_variant, variant_of
+from layoutbridge.kernels.gpu.call import call_of, compile_variant, variant_of
 from layoutbridge.planning.problem import Settings
 from tests.cases import matmul_shapes, random_strides
-from tests.gpu_plans import call_of, schedule_on, spec
+from tests.gpu_plans import schedule_on, spec
 
 # For each kernel, calls whose default plans use it: a form, two operands and a precision.
 CALLS = {

@@ -13,7 +13,7 @@ from layoutbridge.backends import Launch
 from layoutbridge.backends.vendor import DATA_TYPES, WORKSPACE_LIMIT, Descriptors, HostScalars
 from layoutbridge.dtypes import FLOAT32, FLOAT64, DType
 from layoutbridge.errors import BackendError
-from layoutbridge.planning.steps import Axes, Buffer, Combine, Contract, Reduce, Scale, Step
+from layoutbridge.planning.steps import Axes, Buffer, Combine, Contract, Reduce, Step
 
 _Operator = ct.Operator
 _OPERATORS = {
@@ -145,8 +145,7 @@ def _combine(operation: _Operation, step: Combine) -> Launch:
     )[len(inputs) - 1]
     descriptor = create(*described, *[_OPERATORS[step.op]] * (len(inputs) - 1), _compute(work))
     plan, _ = operation.plan(descriptor)
-    scales: list[Scale | None] = [*step.scales]
-    host = HostScalars(scales, _scalar_type(operation.handle, descriptor))
+    host = HostScalars(step.scales, _scalar_type(operation.handle, descriptor))
 
     def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
         factors = host.fixed or host.of(scalars)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import struct
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 from layoutbridge import dtypes
@@ -17,6 +16,7 @@ from layoutbridge.kernels.gpu.call import (
     KernelCall,
     Scalar,
     Variant,
+    call_of,
     compile_variant,
     leaves,
     variant_of,
@@ -27,11 +27,6 @@ from layoutbridge.planning.steps import Buffer
 _WORD = 8
 # Triton appends two pointers, to scratch memory that our kernels do not use.
 _HIDDEN_PARAMETERS = 2
-
-
-def call_of(step: Any) -> KernelCall:
-    call: KernelCall = import_module(f"layoutbridge.kernels.gpu.{step.kernel}").call_of(step)
-    return call
 
 
 @cache
@@ -47,6 +42,25 @@ def _load(variant: Variant, index: int) -> tuple[Any, int]:
     return function, shared
 
 
+class _Block:
+    """A launch's configuration and parameters, and the stream and addresses last put in them."""
+
+    __slots__ = ("config", "pointers", "stream", "table", "words")
+
+    def __init__(self, call: KernelCall, shared: int, values: list[int]) -> None:
+        self.config = config = cu.CUlaunchConfig()
+        config.gridDimX, config.blockDimX = call.programs, 32 * call.warps
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.sharedMemBytes = shared
+        # One little-endian word for each parameter, then the address of each.
+        self.words = (ctypes.c_int64 * (2 * len(values)))(*values)
+        start = ctypes.addressof(self.words)
+        self.table = start + len(values) * _WORD
+        self.words[len(values) :] = [*range(start, self.table, _WORD)]
+        self.stream = 0
+        self.pointers: list[int] = []
+
+
 def prepare(step: Any, index: int) -> Launch:
     call = call_of(step)
     if call.programs > INT32_MAX:
@@ -60,34 +74,28 @@ def prepare(step: Any, index: int) -> Launch:
     varying = [(i * _WORD, x) for i, x in enumerate(passed) if isinstance(x, Scalar)]
     fixed = [x.value if isinstance(x, Integer) else 0 for x in passed] + [0] * _HIDDEN_PARAMETERS
     write_addresses = struct.Struct(f"{len(buffers)}Q").pack_into
-    programs, threads, launch = call.programs, 32 * call.warps, cu.cuLaunchKernel
-    # The launch releases the GIL, so each thread in flight needs a parameter block of its own.
-    idle: list[tuple[Any, int, list[int]]] = []
-
-    def new_block() -> tuple[Any, int, list[int]]:
-        """One little-endian word for each parameter, the address of each, and what they hold."""
-        words = (ctypes.c_int64 * (2 * len(fixed)))(*fixed)
-        start, size = ctypes.addressof(words), len(fixed) * _WORD
-        words[len(fixed) :] = [*range(start, start + size, _WORD)]
-        return words, start + size, []
+    launch = cu.cuLaunchKernelEx
+    # The launch releases the GIL, so each thread in flight needs a block of its own.
+    idle: list[_Block] = []
 
     def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
         try:
             block = idle.pop()
         except IndexError:
-            block = new_block()
-        words, table, written = block
-        if written != pointers:
-            written[:] = pointers
+            block = _Block(call, shared, fixed)
+        if block.stream != stream:
+            block.config.hStream = block.stream = stream
+        if block.pointers != pointers:
+            block.pointers = pointers.copy()
             starts = map(pointers.__getitem__, slots)
-            write_addresses(words, 0, *(map(int.__add__, starts, offsets) if shifted else starts))
+            write_addresses(block.words, 0, *(map(int.__add__, starts, offsets) if shifted else starts))
         for at, scalar in varying:
             value = scalar.scale.value(scalars)
             part = dtypes.scalar(
                 value.imag if scalar.imaginary else value.real, scalar.dtype.component
             )
-            struct.pack_into("8s", words, at, part.tobytes())
-        status = launch(function, programs, 1, 1, threads, 1, 1, shared, stream, table, 0)
+            struct.pack_into("8s", block.words, at, part.tobytes())
+        status = launch(block.config, function, block.table, 0)
         idle.append(block)
         if status[0]:
             check(status)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -11,7 +11,7 @@ from cuda.bindings import driver as cu
 
 from layoutbridge.errors import BackendError, DeviceError
 
-__all__ = ["check", "context", "cu", "device_attribute", "entered", "outside_capture"]
+__all__ = ["check", "context", "cu", "device_attribute", "entered", "on_device", "outside_capture"]
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -48,6 +48,15 @@ def entered(index: int) -> Iterator[None]:
         yield
     finally:
         check(cu.cuCtxPopCurrent())
+
+
+def on_device(index: int, function: Callable[..., None], *arguments: Any) -> None:
+    """Call a function with a device current. Mostly it is already, and ``entered`` is slow."""
+    if cu.cuCtxGetCurrent()[1] == context(index):
+        function(*arguments)
+    else:
+        with entered(index):
+            function(*arguments)
 
 
 @contextmanager

@@ -5,13 +5,18 @@ Streams are integer handles, with 0 for the legacy default stream. The device mu
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
-from layoutbridge.cuda.driver import check, cu, outside_capture
+from layoutbridge.cuda.driver import check, cu, on_device, outside_capture
 
 _NO_TIMING = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+_NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
+_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _POLL_SECONDS = 0.002
 
 
@@ -32,7 +37,7 @@ class Event:
             check(cu.cuStreamWaitEvent(stream, self._handle, 0))
 
     def is_pending(self) -> bool:
-        return bool(cu.cuEventQuery(self._handle)[0] == cu.CUresult.CUDA_ERROR_NOT_READY)
+        return bool(cu.cuEventQuery(self._handle)[0] == _NOT_READY)
 
     def __del__(self, destroy: Any = cu.cuEventDestroy) -> None:
         handle, self._handle = self._handle, None
@@ -45,11 +50,23 @@ def is_capturing(stream: int) -> bool:
     return stream != 0 and bool(check(cu.cuStreamIsCapturing(stream)))
 
 
+# Spare events of each context. A wait takes an event as it then is, so one can be used again.
+_spare: defaultdict[int, list[Any]] = defaultdict(list)
+
+
 def order(first: int, then: int) -> None:
     """Make later work on ``then`` wait for the work already on ``first``."""
     # A graph cannot depend on work outside it, nor the reverse: its launch does the ordering.
-    if first != then and is_capturing(first) == is_capturing(then):
-        Event(first).precede(then)
+    if first == then or is_capturing(first) != is_capturing(then):
+        return
+    spare = _spare[int(cu.cuCtxGetCurrent()[1] or 0)]
+    try:
+        event = spare.pop()
+    except IndexError:
+        event = check(cu.cuEventCreate(_NO_TIMING))
+    check(cu.cuEventRecord(event, first))
+    check(cu.cuStreamWaitEvent(then, event, 0))
+    spare.append(event)
 
 
 _held: list[tuple[Event, object]] = []
@@ -67,6 +84,34 @@ def hold(objects: object, stream: int) -> None:
         if len(_held) > 1:
             return
     threading.Thread(target=_release_when_done, name="layoutbridge-release", daemon=True).start()
+
+
+def _hold_if_busy(objects: object, stream: int) -> None:
+    # Work being captured has not been queued.
+    if is_capturing(stream):
+        return
+    # In the default mode, a query would invalidate a capture on any other stream.
+    mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
+    status = cu.cuStreamQuery(stream)[0]
+    cu.cuThreadExchangeStreamCaptureMode(mode)
+    if status == _NOT_READY:
+        hold(objects, stream)
+
+
+class Loan:
+    """Keeps ``owner`` until the borrower's last view is gone and its stream has finished with it.
+
+    An allocator reuses memory in the order of its own stream, blind to the borrower's.
+    """
+
+    __slots__ = ("_index", "_owner", "_stream")
+
+    def __init__(self, owner: object, index: int, stream: Callable[[int], int | None]) -> None:
+        self._owner, self._index, self._stream = owner, index, stream
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            on_device(self._index, _hold_if_busy, self._owner, self._stream(self._index) or 0)
 
 
 def _release_when_done() -> None:

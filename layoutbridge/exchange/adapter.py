@@ -112,6 +112,10 @@ class Adapter:
         """The stream on which the framework orders its work and its frees, if it has one."""
         return None
 
+    def is_ready(self, x: Any) -> bool:
+        """Whether the values of ``x`` are known to be final, so that no stream need wait."""
+        return False
+
     def precede(self, x: Any, stream: int) -> None:
         """Make ``stream`` wait for the values of ``x``. Used if there is no current stream."""
         if hasattr(x, "__dlpack__"):

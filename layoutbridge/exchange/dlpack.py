@@ -190,8 +190,7 @@ def require_addressable(address: int, spec: TensorSpec) -> None:
 class _Carrier(np.ndarray[Any, Any]):
     """An empty array that keeps alive what its capsule points to."""
 
-    __slots__ = ("integers", "owner")
-    integers: object
+    __slots__ = ("owner",)
     owner: object
 
 
@@ -204,22 +203,22 @@ def exporter(
     NumPy makes the capsule and we rewrite its descriptor. The deleter is then NumPy's C
     function, which is safe on any thread and at interpreter exit, as a Python one is not.
     """
-    rank, byte, pack = len(spec.shape), np.dtype(np.uint8), _TENSOR.pack_into
-    integers = (ctypes.c_int64 * (2 * rank + 1))(*spec.shape, *spec.strides)
+    rank = len(spec.shape)
+    # NumPy flags a capsule read-only if the array's buffer is.
+    model = _Carrier(0, np.uint8, b"" if readonly and versioned else None)
+    model.owner = integers = (ctypes.c_int64 * (2 * rank + 1))(*spec.shape, *spec.strides)
     shape_at = ctypes.addressof(integers)
-    strides_at = shape_at + 8 * rank
     device = _DEVICE.pack(*device_code(spec.device))
     dtype = _DTYPE.pack(spec.dtype.code, spec.dtype.itemsize * 8, 1)
-    header = _HEADER_SIZE if versioned else 0
-    # NumPy flags a capsule read-only if the array's buffer is.
-    nothing = b"" if readonly and versioned else None
+    fields = _TENSOR.pack(0, device, rank, dtype, shape_at, shape_at + 8 * rank, 0)[8:]
+    write, header = struct.Struct(f"Q{len(fields)}s").pack_into, _HEADER_SIZE * versioned
 
     def export(address: int, owner: object) -> Any:
-        carrier = _Carrier(0, byte, nothing)
-        carrier.owner, carrier.integers = owner, integers
+        # A view is the quickest array to make. Its base is the model.
+        carrier: Any = model[...]
+        carrier.owner = owner
         capsule = carrier.__dlpack__(max_version=VERSION) if versioned else carrier.__dlpack__()
-        pointer = _WORDS[(id(capsule) >> 3) + _POINTER_FIELD] + header
-        pack(_BYTES, pointer, address, device, rank, dtype, shape_at, strides_at, 0)
+        write(_BYTES, _WORDS[(id(capsule) >> 3) + _POINTER_FIELD] + header, address, fields)
         return capsule
 
     return export

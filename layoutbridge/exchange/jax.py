@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 from jax.experimental.buffer_callback import buffer_callback
+from jaxlib._jax import buffer_to_dlpack_managed_tensor
 
 from layoutbridge.dtypes import DType, to_numpy
 from layoutbridge.errors import DTypeError, ExchangeError
-from layoutbridge.exchange import dlpack
 from layoutbridge.exchange.adapter import Adapter, Allocator
 from layoutbridge.exchange.tensor import Tensor
 from layoutbridge.layout import TensorSpec, cuda_index
@@ -30,10 +30,13 @@ def require_representable(dtype: DType) -> None:
         )
 
 
+def cuda_device(index: int) -> Any:
+    return next(d for d in jax.local_devices(backend="cuda") if d.local_hardware_id == index)
+
+
 def _compile_on(index: int, function: Callable[[], Any]) -> Callable[[], Any]:
     """Compile a function of no arguments, so that it runs at once even inside a trace."""
-    device = next(d for d in jax.local_devices(backend="cuda") if d.local_hardware_id == index)
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.SingleDeviceSharding(cuda_device(index))
     compiled: Callable[[], Any] = jax.jit(function, out_shardings=sharding).lower().compile()
     return compiled
 
@@ -91,7 +94,9 @@ class JaxAdapter(Adapter):
             raise ExchangeError("it is a JAX tracer, which has no memory. Pass a concrete array.")
         if x.is_deleted():
             raise ExchangeError("this JAX array was deleted or donated. Pass a live one.")
-        return dlpack.request(x, _stream_of(x.sharding))
+        stream = _stream_of(x.sharding)
+        # This is all that __dlpack__ does, in a third of its time.
+        return buffer_to_dlpack_managed_tensor(x.addressable_data(0), stream)
 
     def why_unwritable(self, x: Any, held: Any) -> str:
         return "JAX arrays are immutable"
@@ -121,6 +126,10 @@ class JaxAdapter(Adapter):
 
     def current_stream(self, index: int) -> int:
         return _compute_stream(index)
+
+    def is_ready(self, x: Any) -> bool:
+        ready: bool = x.is_ready()
+        return ready
 
 
 ADAPTER = JaxAdapter()

@@ -43,19 +43,19 @@ def _nothing(spec: TensorSpec, take: Importer) -> Sharer:
 
 
 def _between_streams(source: Adapter, consumer: Consumer, take: Importer, index: int) -> Sharer:
-    from layoutbridge.cuda import driver, handover
+    from layoutbridge.cuda import streams
+    from layoutbridge.cuda.driver import on_device
 
-    producers, consumers = source.current_stream, consumer.adapter.current_stream
+    producers, consumers = source.current_stream, consumer.entry_stream
 
     def share(x: Any, address: int, owner: Any, readonly: bool) -> Any:
         first, then = producers(index), consumers(index) or 0
         if first != then:
             if first is None:
-                with driver.entered(index):
-                    source.precede(x, then)
-            else:
-                handover.order(first, then, index)
-            owner = handover.Loan(owner, index, consumer.keep_stream(index))
+                on_device(index, source.precede, x, then)
+            elif not source.is_ready(x):
+                on_device(index, streams.order, first, then)
+            owner = streams.Loan(owner, index, consumer.keep_stream(index))
         return take(address, owner, readonly)
 
     return share

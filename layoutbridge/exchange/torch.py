@@ -13,14 +13,15 @@ from torch.autograd import forward_ad
 from layoutbridge.dtypes import DType, named
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.adapter import Adapter, Allocator, Probe, transposes
-from layoutbridge.layout import CPU, Layout, TensorSpec
+from layoutbridge.layout import CPU, Layout, TensorSpec, cuda_index
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 _Tensor = torch.Tensor
 _is_autocasting = torch._C._is_any_autocast_enabled
 # Dispatch modes are how torch's compilers, exporters and profilers watch each operation.
 modes_active = torch._C._len_torch_dispatch_stack
-_FEW_BYTES = 2048
+# Its allocators, which torch.compile's code calls too, skip the dispatcher and take half the time.
+_guards = torch._C._dynamo.guards
 _LOST_GRADIENT = (
     "it requires grad, and the gradient would be lost. "
     "Pass x.detach(), or call under torch.no_grad()."
@@ -82,7 +83,7 @@ class TorchAdapter(Adapter):
 
     def mark_written(self, x: Any, stream: int | None) -> None:
         # Backward compares this counter to notice that a saved tensor has changed.
-        torch.autograd.graph.increment_version(x)
+        torch._C._increment_version((x,))
 
     def address_reader(self, x: Any) -> Callable[[], int]:
         data_ptr = x.data_ptr
@@ -101,26 +102,19 @@ class TorchAdapter(Adapter):
 
     def allocator(self, spec: TensorSpec) -> Allocator:
         shape, strides = spec.layout
-        dtype, device, empty = (
-            getattr(torch, spec.dtype),
-            torch.device(spec.device),
-            torch.empty_strided,
-        )
+        dtype, index = getattr(torch, spec.dtype), cuda_index(spec.device)
+        if index is not None:
+            torch.cuda.init()
+        empty = _guards._empty_strided_cpu if index is None else _guards._empty_strided_cuda
 
         def allocate(stream: int) -> tuple[Any, int]:
-            result = empty(shape, strides, dtype=dtype, device=device)
+            if index is None or torch._C._cuda_getDevice() == index:
+                result = empty(shape, strides, dtype)
+            else:
+                result = torch.empty_strided(shape, strides, dtype=dtype, device=index)
             return result, result.data_ptr()
 
-        if spec.device != CPU or not 0 < spec.nbytes <= _FEW_BYTES:
-            return allocate
-        model, empty_like = allocate(0)[0], torch.empty_like
-
-        # Copying a tensor's description is faster than parsing one.
-        def allocate_like(stream: int) -> tuple[Any, int]:
-            result = empty_like(model)
-            return result, result.data_ptr()
-
-        return allocate_like
+        return allocate
 
     def publish(self, result: Any, stream: int | None) -> Any:
         return result

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import tvm_ffi
 
 from layoutbridge.errors import BackendError
 from layoutbridge.exchange.adapter import Adapter, Probe
-from layoutbridge.exchange.dlpack import read_tensor
+from layoutbridge.exchange.dlpack import DEVICE_CUDA, read_tensor
 from layoutbridge.exchange.tensor import Tensor
 from layoutbridge.layout import cuda_index
 from layoutbridge.memory import WORDS
@@ -30,11 +29,6 @@ def _require_known_fields() -> None:
         )
 
 
-@cache
-def _device(index: int) -> Any:
-    return tvm_ffi.device("cuda", index)
-
-
 class TvmAdapter(Adapter):
     name = "tvm"
 
@@ -47,16 +41,18 @@ class TvmAdapter(Adapter):
 
     def wrap(self, result: Tensor) -> Any:
         if (index := cuda_index(result.device)) is not None:
-            from layoutbridge.cuda.handover import Loan
+            from layoutbridge.cuda.streams import Loan
 
             # Our pool frees on the default stream, which knows nothing of the work on TVM's.
-            result.owner = Loan(result.owner, index, partial(self.current_stream, index))
+            result.owner = Loan(result.owner, index, self.current_stream)
         # This makes the default stream wait for the result too. tvm-ffi ignores the stream that a
         # later consumer names, so nothing else would order that consumer.
         return tvm_ffi.from_dlpack(result)
 
     def current_stream(self, index: int) -> int:
-        return int(tvm_ffi.get_raw_stream(_device(index)))
+        # get_raw_stream takes a device object apart for this, at four times the cost.
+        stream: int = tvm_ffi.core._env_get_current_stream(DEVICE_CUDA, index)
+        return stream
 
 
 _require_known_fields()

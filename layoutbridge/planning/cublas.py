@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from layoutbridge.dtypes import FLOAT16, FLOAT32, INT8, INT32, promote
+from layoutbridge.dtypes import FLOAT16, FLOAT32, FLOAT64, INT8, INT32, promote
 from layoutbridge.errors import BackendError
 from layoutbridge.layout import PLAN_ALIGNMENT, alignment_of
 from layoutbridge.planning.cuda_device import INT32_MAX, LAUNCH_SECONDS, CudaDevice, overlapped
@@ -32,7 +32,7 @@ def gemm_types(job: Job, device: CudaDevice) -> list[GemmTypes]:
         if device.capability >= (8, 9) and "float8_e4m3fn" in (a, b):
             found.append(GemmTypes(a, (reads, FLOAT32), vector=16, along_k=True, b_reads=b))
     if reads.itemsize > 2:
-        return [GemmTypes(reads, (reads,))]
+        return [GemmTypes(reads, (reads,), vector=2 if reads == FLOAT64 else 1)]
     found.append(GemmTypes(reads, (reads, FLOAT32), vector=8))
     return found if job.c is None else [*found, GemmTypes(reads, (FLOAT32,), vector=8)]
 
@@ -125,10 +125,12 @@ class Cublas(NamedTuple):
         device, size = self.device, product.a.dtype.itemsize
         count, m, n, k = product.sizes
         rate, bandwidth = device.flop_rate(product.a.dtype, product.precision), device.bandwidth
+        contiguous = (g.m if g.transa == "N" else g.k), (g.k if g.transb == "N" else g.n), g.m
+        steps = (size * extent for extent in (*contiguous, g.lda, g.ldb, g.ldc))
+        alignment = alignment_of(*alignments(product), *steps)
+        if product.a.dtype == FLOAT64 and alignment < PLAN_ALIGNMENT:
+            rate /= 1.35
         if size == 2:
-            contiguous = (g.m if g.transa == "N" else g.k), (g.k if g.transb == "N" else g.n), g.m
-            steps = (2 * extent for extent in (*contiguous, g.lda, g.ldb, g.ldc))
-            alignment = alignment_of(*alignments(product), *steps)
             rate /= {16: 1, 2: 6}.get(alignment, 2.2)
             bandwidth /= {16: 1, 2: 2.5}.get(alignment, 1.4)
         # Work is done in whole tiles, whose narrow side can shrink only so far.

@@ -87,11 +87,18 @@ def multiplied_as(product: Product) -> DType:
     return INT8 if a == b == INT8 and work == INT32 else work
 
 
+def sums_in_float64(product: Product, device: CudaDevice) -> bool:
+    """Whether to use float64 tensor cores. They are faster for float32 too, and more accurate."""
+    # Triton cannot feed them from types narrower than float32.
+    wide = min(product.a.dtype.itemsize, product.b.dtype.itemsize) >= 4
+    wanted = product.work == FLOAT64 or (product.work == FLOAT32 and product.precision != "tf32")
+    return wide and wanted and device.has_float64_cores
+
+
 def choose_tile(product: Product, device: CudaDevice) -> Tile:
     """One of a few tiles, each the best that was measured for its class of shapes. m >= n."""
     _, m, n, k = product.sizes
     dtype = multiplied_as(product)
-    # Triton cannot feed float64 tensor cores from types narrower than float32.
     wide_operands = min(product.a.dtype.itemsize, product.b.dtype.itemsize) >= 4
     if (dtype.is_exact and dtype != INT8) or (dtype == FLOAT64 and not wide_operands):
         return Tile(64, 16 if n <= 16 else 64, 1, dtype, stages=1)
@@ -102,9 +109,7 @@ def choose_tile(product: Product, device: CudaDevice) -> Tile:
             return Tile(16 if m <= 16 else 128, 16 if n <= 16 else 64, 64, dtype)
         large = n >= 256 and k >= 256 and device.shared_bytes >= 200_000
         return Tile(128, 256, 64, dtype, warps=8) if large else Tile(128, 128, 32, dtype)
-    # float32 is widened where that is faster, which also makes it more accurate.
-    widens = device.has_float64_cores and wide_operands and product.precision != "tf32"
-    widened = FLOAT64 if widens else dtype
+    widened = FLOAT64 if sums_in_float64(product, device) else dtype
     narrow = 8 if n <= 8 else 16
     if m <= 16:
         return Tile(8 if m <= 8 else 16, narrow, 64, widened, warps=1)

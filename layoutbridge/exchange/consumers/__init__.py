@@ -25,6 +25,8 @@ class Consumer:
 
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
+        # For a device, the stream on which imported values must be ready.
+        self.entry_stream: Callable[[int], int | None] = adapter.current_stream
 
     def require(self, spec: TensorSpec) -> None:
         """Refuse a device or a type that the framework cannot hold, even in a copy."""
@@ -38,7 +40,7 @@ class Consumer:
         return None
 
     def importer(self, spec: TensorSpec) -> Importer:
-        """On a GPU, the values are ready in the order of the framework's current stream."""
+        """On a GPU, the values are ready in the order of ``entry_stream``."""
         adapter, index = self.adapter, cuda_index(spec.device)
 
         def take(address: int, owner: object, readonly: bool) -> Any:
@@ -55,10 +57,10 @@ class Consumer:
     def address_of(self, result: Any) -> int:
         return self.adapter.probe(result)[1]
 
-    def keep_stream(self, index: int) -> Callable[[], int | None]:
+    def keep_stream(self, index: int) -> Callable[[int], int | None]:
         """A way to get the stream that is current now, when the imported memory is released."""
         stream = self.adapter.current_stream(index)
-        return lambda: stream
+        return lambda index: stream
 
 
 def misalignment(spec: TensorSpec, needed: int, title: str) -> str | None:

@@ -40,10 +40,10 @@ class CuPyConsumer(Consumer):
     def address_of(self, result: Any) -> int:
         return result.data.ptr
 
-    def keep_stream(self, index: int) -> Callable[[], int]:
+    def keep_stream(self, index: int) -> Callable[[int], int]:
         # CuPy destroys a stream with its last reference.
         stream = cupy.cuda.get_current_stream(index)
-        return lambda: stream.ptr
+        return lambda index: stream.ptr
 
 
 CONSUMER = CuPyConsumer

@@ -2,45 +2,38 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import jax
-from jax.dlpack import from_dlpack
+from jaxlib._jax import dlpack_managed_tensor_to_buffer
 
 from layoutbridge.errors import DeviceError
 from layoutbridge.exchange import dlpack
+from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.consumers import Consumer, Importer, misalignment, with_tame_strides
-from layoutbridge.exchange.jax import ADAPTER, require_representable
+from layoutbridge.exchange.jax import cuda_device, require_representable
 from layoutbridge.exchange.tensor import HOST_ALIGNMENT
-from layoutbridge.layout import CPU, TensorSpec, compact_strides
+from layoutbridge.layout import CPU, TensorSpec, compact_strides, cuda_index
 
 # XLA imports any device address, but refuses to compute on one aligned less than this.
 _DEVICE_ALIGNMENT = 16
 
 
-class _Offer:
-    """JAX accepts no bare capsule, and takes the values for ready on a stream that it names."""
-
-    __slots__ = ("_capsule", "_device")
-
-    def __init__(self, capsule: Any, device: tuple[int, int]) -> None:
-        self._capsule, self._device = capsule, device
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return self._device
-
-    def __dlpack__(self, stream: int | None = None, **_: Any) -> Any:
-        kind, index = self._device
-        if kind == dlpack.DEVICE_CUDA:
-            from layoutbridge.cuda.handover import order
-
-            order(ADAPTER.current_stream(index), stream or 0, index)
-        return self._capsule
+@cache
+def _entry_stream(index: int) -> int:
+    """XLA takes an imported array for ready when this stream has reached the import."""
+    stream: int = cuda_device(index).get_stream_for_external_ready_events()
+    return stream
 
 
 class JaxConsumer(Consumer):
     title = "JAX"
     keeps_read_only = True
+
+    def __init__(self, adapter: Adapter) -> None:
+        super().__init__(adapter)
+        self.entry_stream = _entry_stream
 
     def require(self, spec: TensorSpec) -> None:
         try:
@@ -62,13 +55,16 @@ class JaxConsumer(Consumer):
         # JAX reads an axis order even from strides that mean nothing, and compiles anew for it.
         in_order = compact.canonical() == spec.canonical()
         export = dlpack.exporter(compact if in_order else with_tame_strides(spec))
-        device, wide = dlpack.device_code(spec.device), spec.dtype.component.itemsize == 8
+        index, wide = cuda_index(spec.device), spec.dtype.component.itemsize == 8
+        device = jax.local_devices(backend=CPU)[0] if index is None else cuda_device(index)
+        stream = None if index is None else _entry_stream(index)
 
         def take(address: int, owner: object, readonly: bool) -> Any:
             if wide:
                 # 64-bit mode can change between two calls with the same layout.
                 require_representable(spec.dtype)
-            return from_dlpack(_Offer(export(address, owner), device))
+            # from_dlpack calls this, after spending ten times as long on what is settled here.
+            return dlpack_managed_tensor_to_buffer(export(address, owner), device, stream)
 
         return take
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 
 import tvm_ffi
 
@@ -25,9 +24,9 @@ class TvmConsumer(Consumer):
         export, from_dlpack = dlpack.exporter(spec), tvm_ffi.from_dlpack
         return lambda address, owner, readonly: from_dlpack(export(address, owner))
 
-    def keep_stream(self, index: int) -> Callable[[], int | None]:
+    def keep_stream(self, index: int) -> Callable[[int], int | None]:
         # TVM has only a handle, whose stream may be destroyed once it is no longer current.
-        return partial(self.adapter.current_stream, index)
+        return self.adapter.current_stream
 
 
 CONSUMER = TvmConsumer

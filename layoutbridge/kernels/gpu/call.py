@@ -7,6 +7,7 @@ loads, and on tile sizes. It is never specialised on an extent, so few shapes ne
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import triton
@@ -51,6 +52,12 @@ class KernelCall(NamedTuple):
     aligned: int | None = None
 
 
+def call_of(step: Any) -> KernelCall:
+    """The call that runs a step, from the module of the kernel that it names."""
+    call: KernelCall = import_module(f"{__package__}.{step.kernel}").call_of(step)
+    return call
+
+
 def type_code(dtype: DType) -> str:
     """Triton's name for the parts of a type. Bool is kept in bytes."""
     part = dtype.component
@@ -87,14 +94,25 @@ class Indexing:
     def integer(self, value: int) -> Integer | int:
         return value if value in (0, 1) else Integer(value, self.wide)
 
+    def divisor(self, value: int) -> tuple[Integer, ...]:
+        """What ``divide`` takes. In 32 bits, a multiplication and a shift stand for a division."""
+        if self.wide:
+            return (Integer(value, True),)
+        shift = (value - 1).bit_length()
+        return tuple(Integer(x, False) for x in (value, -(-(1 << 31 + shift) // value), shift))
+
     def group(self, axes: Axes) -> tuple[Any, ...]:
-        """``(volume, extents, strides of each buffer...)``, with the fastest axis first."""
+        """``(volume, divisors, steps of each buffer...)``, with the fastest axis first.
+
+        A step is an axis's stride, less the distance that the axis before it covers.
+        """
         axes = axes[::-1] or (Axis(1, (0,) * len(self._buffers)),)
-        strides = (
-            tuple(self.integer(self._parts(i, axis.strides[i])) for axis in axes)
-            for i in range(len(self._buffers))
-        )
-        return self.integer(volume(axes)), tuple(self.integer(a.extent) for a in axes), *strides
+        steps = []
+        for i in range(len(self._buffers)):
+            covered = (0, *(axis.extent * axis.strides[i] for axis in axes))
+            pairs = zip(axes, covered, strict=False)
+            steps.append(tuple(self.integer(self._parts(i, x.strides[i] - y)) for x, y in pairs))
+        return self.integer(volume(axes)), tuple(self.divisor(a.extent) for a in axes[:-1]), *steps
 
     def vector(self, position: int, along: Axes, side: int, overrun: bool = False) -> int:
         return vector_width(self._buffers[position], position, self._axes, along, side, overrun)

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from layoutbridge.kernels.gpu.call import Indexing, KernelCall, scale_arguments, triton_type
 from layoutbridge.kernels.gpu.elements import (
+    divide,
     gather,
     kind_of,
     multiply,
@@ -31,6 +32,7 @@ def combine(
     scales: tl.tuple,
     down: tl.tuple,
     across: tl.tuple,
+    tiles_across: tl.tuple,
     KINDS: tl.tuple,
     WAYS: tl.tuple,
     WORK: tl.constexpr,
@@ -41,10 +43,8 @@ def combine(
     COLUMNS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    tile = program(WIDE)
-    tiles_across = (across[0] + COLUMNS - 1) // COLUMNS
-    rows = tile // tiles_across * ROWS + tl.arange(0, ROWS)
-    columns = tile % tiles_across * COLUMNS + tl.arange(0, COLUMNS)
+    row, column = divide(program(WIDE), tiles_across)
+    rows, columns = row * ROWS + tl.arange(0, ROWS), column * COLUMNS + tl.arange(0, COLUMNS)
     for i in tl.static_range(len(scales)):
         # A padded buffer has room for whole vectors, so its edge is rounded up to one.
         in_rows = rows < (down[0] if WAYS[i][0] else round_up(down[0], WAYS[i][1]))
@@ -71,7 +71,7 @@ def combine(
     OUT: tl.constexpr = len(scales)
     y, x = offsets(rows, down, OUT)[:, None], offsets(columns, across, OUT)[None, :]
     in_rows, in_columns = rows < down[0], columns < round_up(across[0], WAYS[OUT][1])
-    at, mask = vectors(tensors[OUT], y, in_rows[:, None], x, in_columns[None, :], WAYS[OUT][1])
+    at, mask = vectors(tensors[OUT], y, in_rows[:, None], x, in_columns[None, :], WAYS[OUT])
     store(at, mask, real, imaginary, KINDS[OUT])
 
 
@@ -86,11 +86,13 @@ def call_of(step: TiledCombine) -> KernelCall:
         else (True, indexing.vector(i, across, columns, overrun=True))
         for i, turned in enumerate((*step.turned, False))
     )
+    tiles_across = -(-volume(across) // columns)
     arguments = (
         step.buffers,
         tuple(scale_arguments(scale, step.work) for scale in step.scales),
         indexing.group(down),
         indexing.group(across),
+        indexing.divisor(tiles_across),
         tuple(map(kind_of, step.buffers)),
         ways,
         triton_type(step.work),
@@ -101,4 +103,4 @@ def call_of(step: TiledCombine) -> KernelCall:
         columns,
         indexing.wide,
     )
-    return KernelCall(combine, arguments, -(-volume(down) // rows) * -(-volume(across) // columns))
+    return KernelCall(combine, arguments, -(-volume(down) // rows) * tiles_across)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from layoutbridge.kernels.gpu.call import KernelCall, triton_type
-from layoutbridge.kernels.gpu.elements import gather, multiply, offsets, program
+from layoutbridge.kernels.gpu.elements import divide, gather, multiply, offsets, program
 from layoutbridge.kernels.gpu.products import finish, leading_arguments
 from layoutbridge.planning.direct import Direct
 from layoutbridge.planning.steps import volume
@@ -18,6 +18,7 @@ def direct(
     shares: tl.tuple,
     kept: tl.tuple,
     k: tl.tuple,
+    tiles: tl.tuple,
     WORK: tl.constexpr,
     IS_COMPLEX: tl.constexpr,
     SUMMING: tl.constexpr,
@@ -26,10 +27,8 @@ def direct(
     WAYS: tl.tuple,
     WIDE: tl.constexpr,
 ) -> None:
-    tile = program(WIDE)
-    tiles = (kept[0] + RESULTS - 1) // RESULTS
-    share = tile // tiles
-    results = tile % tiles * RESULTS + tl.arange(0, RESULTS)
+    share, tile = divide(program(WIDE), tiles)
+    results = tile * RESULTS + tl.arange(0, RESULTS)
     wanted = results < kept[0]
     lines_of_a, lines_of_b = offsets(results, kept, 0), offsets(results, kept, 1)
     real = tl.zeros((RESULTS, DEPTH), WORK)
@@ -59,7 +58,7 @@ def direct(
     real, imaginary = tl.sum(real, 1)[None, :], tl.sum(imaginary, 1)[None, :]
     at = offsets(results, kept, 2)[None, :]
     down = tl.full((1, 1), 0, at.dtype) + share * shares[1]
-    finish(tensors, scales, KINDS, down, True, at, wanted[None, :], real, imaginary, IS_COMPLEX, 1)
+    finish(tensors, scales, KINDS, down, True, at, wanted[None, :], real, imaginary, IS_COMPLEX, (True, 1))
 
 
 def call_of(step: Direct) -> KernelCall:
@@ -71,10 +70,12 @@ def call_of(step: Direct) -> KernelCall:
         if lanes.along_k
         else (step.kept, lanes.results if lanes.depth > 1 else 1)
     )
+    tiles = -(-volume(step.kept) // lanes.results)
     arguments = (
         *leading,
         indexing.group(step.kept),
         indexing.group(p.k),
+        indexing.divisor(tiles),
         triton_type(p.work),
         p.work.kind == "c",
         step.summing,
@@ -83,5 +84,4 @@ def call_of(step: Direct) -> KernelCall:
         tuple((lanes.along_k, indexing.vector(i, *run)) for i in (0, 1)),
         indexing.wide,
     )
-    programs = -(-volume(step.kept) // lanes.results) * step.shares.number
-    return KernelCall(direct, arguments, programs, lanes.warps)
+    return KernelCall(direct, arguments, tiles * step.shares.number, lanes.warps)

@@ -25,43 +25,63 @@ def program(WIDE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def divide(index: tl.tensor, divisor: tl.tuple) -> tl.tuple:
+    """The quotient and remainder of an index that is not negative."""
+    if len(divisor) == 1:
+        above = (index.to(tl.uint64) // divisor[0].to(tl.uint64)).to(tl.int64)
+    else:
+        high = tl.umulhi(index.to(tl.uint32) * 2, divisor[1].to(tl.uint32))
+        above = (high >> divisor[2].to(tl.uint32)).to(tl.int32)
+    return above, index - above * divisor[0]
+
+
+@triton.jit
+def digits(index: tl.tensor, divisors: tl.tuple) -> tl.tuple:
+    """An index as one digit for each divisor, fastest first, and then what is left."""
+    found = ()
+    for i in tl.static_range(len(divisors)):
+        index, digit = divide(index, divisors[i])
+        found += (digit,)  # type: ignore[assignment]
+    return found + (index,)  # noqa: RUF005
+
+
+@triton.jit
 def offsets(index: tl.tensor, group: tl.tuple, TENSOR: tl.constexpr) -> tl.tensor:
-    """Where the ``index``-th element of a group of axes lies in one tensor."""
-    extents = group[1]
-    strides = group[2 + TENSOR]
-    # Unsigned division takes half the instructions.
-    SIGNED: tl.constexpr = (index * 1).dtype
-    UNSIGNED: tl.constexpr = tl.uint64 if tl.int64 == SIGNED else tl.uint32
-    total = index * 0
-    for i in tl.static_range(len(extents) - 1):
-        above = (index.to(UNSIGNED) // extents[i].to(UNSIGNED)).to(SIGNED)
-        total += (index - above * extents[i]) * strides[i]
-        index = above
-    return total + index * strides[len(extents) - 1]
+    """Where the ``index``-th element of a group of axes lies in one tensor.
+
+    The terms of this sum may wrap round, but their total does not.
+    """
+    steps = group[2 + TENSOR]
+    total = index * steps[0]
+    for i in tl.static_range(len(group[1])):
+        index = divide(index, group[1][i])[0]
+        total += index * steps[i + 1]
+    return total
 
 
 @triton.jit
 def vectors(
-    base: tl.tensor,
-    down: tl.tensor,
-    in_down: tl.tensor,
-    across: tl.tensor,
-    in_across: tl.tensor,
-    VECTOR: tl.constexpr,
+    base: tl.tensor, down: tl.tensor, in_down: tl.tensor, across: tl.tensor, in_across: tl.tensor, WAY: tl.tuple
 ) -> tl.tuple:
-    """The addresses and mask of a tile whose threads run across, ``VECTOR`` elements at a time.
+    """The addresses and mask of a tile. ``WAY`` is whether it lies along rows, and its vectors' width.
 
     The compiler cannot see through ``offsets``, so it is told what the planner knows.
     """
-    at = (base + down) + across
+    at = (base + down) + across if WAY[0] else (base + across) + down
     mask = in_down & in_across
-    if VECTOR > 1:
-        BYTES: tl.constexpr = VECTOR * base.dtype.element_ty.primitive_bitwidth // 8
-        at = tl.multiple_of(tl.max_contiguous(at, (1, VECTOR)), (1, BYTES))
-        mask = tl.max_constancy(mask, (1, VECTOR))
-    elif across.shape[1] > 1:
-        # With no alignment to go with it, this only makes neighbouring threads run across.
+    BYTES: tl.constexpr = WAY[1] * base.dtype.element_ty.primitive_bitwidth // 8
+    if WAY[1] > 1:
+        if WAY[0]:
+            at = tl.multiple_of(tl.max_contiguous(at, (1, WAY[1])), (1, BYTES))
+            mask = tl.max_constancy(mask, (1, WAY[1]))
+        else:
+            at = tl.multiple_of(tl.max_contiguous(at, (WAY[1], 1)), (BYTES, 1))
+            mask = tl.max_constancy(mask, (WAY[1], 1))
+    # With no alignment to go with it, a run of two only makes neighbouring threads go that way.
+    elif WAY[0] and at.shape[1] > 1:
         at = tl.multiple_of(tl.max_contiguous(at, (1, 2)), (1, 1))
+    elif not WAY[0] and at.shape[0] > 1:
+        at = tl.multiple_of(tl.max_contiguous(at, (2, 1)), (1, 1))
     return at, mask
 
 
@@ -76,19 +96,9 @@ def gather(
     DTYPE: tl.constexpr,
     WAY: tl.tuple,
 ) -> tl.tuple:
-    """Load a tile the way that it lies: ``WAY`` is whether along rows, and the vector width."""
-    if WAY[0]:
-        at, mask = vectors(
-            base, rows[:, None], in_rows[:, None], columns[None, :], in_columns[None, :], WAY[1]
-        )
-        real, imaginary = load(at, mask, KIND, DTYPE)
-    else:
-        at, mask = vectors(
-            base, columns[:, None], in_columns[:, None], rows[None, :], in_rows[None, :], WAY[1]
-        )
-        real, imaginary = load(at, mask, KIND, DTYPE)
-        real, imaginary = tl.trans(real), tl.trans(imaginary)
-    return real, imaginary
+    """Load a tile the way that it lies."""
+    at, mask = vectors(base, rows[:, None], in_rows[:, None], columns[None, :], in_columns[None, :], WAY)
+    return load(at, mask, KIND, DTYPE)
 
 
 @triton.jit

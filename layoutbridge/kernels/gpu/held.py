@@ -62,12 +62,12 @@ def held(
         total = tl.zeros((THREADS,), WORK)
         for i in tl.static_range(0, DEPTH, VECTOR):
             present = tl.full((1, VECTOR), i, tl.int32) < (DEPTH if i < CERTAIN else k[0])
-            where, mask = vectors(b + i * k[3][0], matrices, True, steps, present, VECTOR)
+            where, mask = vectors(b + i * k[3][0], matrices, True, steps, present, (True, VECTOR))
             terms = columns_of(load(where, mask, KINDS[1], WORK)[0])
             for j in tl.static_range(VECTOR):
                 total += line[i + j] * terms[j]
         sums, down = total[None, :], offsets(column, n, 2)
-        finish(tensors, scales, KINDS, down, True, results, wanted, sums, sums, False, 1)
+        finish(tensors, scales, KINDS, down, True, results, wanted, sums, sums, False, (True, 1))
 
 
 def call_of(step: Held) -> KernelCall:

@@ -11,6 +11,17 @@ from layoutbridge.planning.direct import Shares
 from layoutbridge.planning.steps import Axes, Contract, volume
 from layoutbridge.planning.tiled import along_k, out_along_m
 
+_BAND = 8
+
+
+def banded(down: int, across: int) -> tuple[int, int, int]:
+    """Visit tiles in bands of rows, which keep both operands in the cache.
+
+    Gives a band's height, its width and the number of bands. The last may pass the edge.
+    """
+    bands = -(-down // _BAND)
+    return -(-down // bands), across, bands
+
 
 def leading_arguments(step: Contract, shares: Shares) -> tuple[Indexing, tuple[Any, ...]]:
     """The tensors (a, b, out and perhaps c), alpha and beta, the kinds, and the shares of k."""
@@ -35,16 +46,16 @@ def finish(
     real: tl.tensor,
     imaginary: tl.tensor,
     IS_COMPLEX: tl.constexpr,
-    VECTOR: tl.constexpr,
+    WAY: tl.tuple,
 ) -> None:
     """Write ``alpha * sum + beta * c``, rounding once. Positions are as ``vectors`` takes them."""
     real, imaginary = scaled(real, imaginary, scales[0], IS_COMPLEX)
     if len(tensors) == 4:
-        at, mask = vectors(tensors[3], down, in_down, across, in_across, VECTOR)
+        at, mask = vectors(tensors[3], down, in_down, across, in_across, WAY)
         c, ci = load(at, mask, KINDS[3], real.dtype)
         c, ci = scaled(c, ci, scales[1], IS_COMPLEX)
         real, imaginary = real + c, imaginary + ci
-    at, mask = vectors(tensors[2], down, in_down, across, in_across, VECTOR)
+    at, mask = vectors(tensors[2], down, in_down, across, in_across, WAY)
     store(at, mask, real, imaginary, KINDS[2])
 
 
@@ -60,15 +71,10 @@ def finish_tile(
     total: tl.tensor,
     WAY: tl.tuple,
 ) -> None:
-    """Finish a real tile the way that ``out`` lies. ``WAY`` is as ``gather`` takes it."""
-    if WAY[0]:
-        down, in_down, across, in_across = rows, in_rows, columns, in_columns
-    else:
-        down, in_down, across, in_across = columns, in_columns, rows, in_rows
-        total = tl.trans(total)
+    """Finish a real tile the way that ``out`` lies."""
     finish(
-        tensors, scales, KINDS, down[:, None], in_down[:, None], across[None, :],
-        in_across[None, :], total, total, False, WAY[1],
+        tensors, scales, KINDS, rows[:, None], in_rows[:, None], columns[None, :],
+        in_columns[None, :], total, total, False, WAY,
     )  # fmt: skip
 
 

@@ -1,18 +1,19 @@
 """A float32 GEMM from float16 pieces: three tensor-core products for each step along k."""
 
+from math import prod
+
 import triton
 import triton.language as tl
 
 from layoutbridge.kernels.gpu.call import Indexing, Integer, KernelCall, scale_arguments
-from layoutbridge.kernels.gpu.elements import gather, kind_of, offsets, program
-from layoutbridge.kernels.gpu.products import finish_tile, ways_of
+from layoutbridge.kernels.gpu.elements import digits, gather, kind_of, offsets, program
+from layoutbridge.kernels.gpu.products import banded, finish_tile, ways_of
 from layoutbridge.kernels.gpu.split import (
     LEAST_EXPONENT,
     TOP_EXPONENT,
     TRAILING_SCALE,
     power_of_two,
 )
-from layoutbridge.kernels.gpu.tiled import locate
 from layoutbridge.planning.split import K_MULTIPLE, SplitProduct
 
 _PLAIN_DEPTH, _PLAIN_RUN = tl.constexpr(16), tl.constexpr(64)
@@ -29,14 +30,17 @@ def split_product(
     m: tl.tuple,
     n: tl.tuple,
     k: tl.tuple,
+    grid: tl.tuple,
     WAYS: tl.tuple,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    down, across = (m[0] + ROWS - 1) // ROWS, (n[0] + COLUMNS - 1) // COLUMNS
-    matrix, row, column = locate(program(WIDE), down, across)
+    row, column, band, matrix = digits(program(WIDE), grid)
+    row += band * grid[0][0]
+    if row * ROWS >= m[0]:
+        return
     rows, columns = row * ROWS + tl.arange(0, ROWS), column * COLUMNS + tl.arange(0, COLUMNS)
     in_rows, in_columns = rows < m[0], columns < n[0]
     # Lines past the edge repeat the last one, so the loop needs no mask.
@@ -87,6 +91,7 @@ def call_of(step: SplitProduct) -> KernelCall:
     depth = k + -k % K_MULTIPLE
     indexing = Indexing(p[:3], p.axes, [2 * count * max(m, n) * depth])
     tensors = step.buffers[: -len(step.prepared)]
+    grid = banded(-(-m // tile.rows), -(-n // tile.columns))
     arguments = (
         tensors,
         step.prepared,
@@ -94,11 +99,12 @@ def call_of(step: SplitProduct) -> KernelCall:
         tuple(map(kind_of, tensors)),
         Integer(depth, indexing.wide, K_MULTIPLE),
         *map(indexing.group, (p.batch, p.m, p.n, p.k)),
+        tuple(map(indexing.divisor, grid)),
         ways_of(step, indexing, p.m, (), (tile.rows, 1, tile.columns, _PLAIN_DEPTH.value)),
         tile.rows,
         tile.columns,
         tile.depth,
         indexing.wide,
     )
-    programs = count * -(-m // tile.rows) * -(-n // tile.columns)
+    programs = count * prod(grid)
     return KernelCall(split_product, arguments, programs, tile.warps, tile.stages, aligned=1)

@@ -1,26 +1,15 @@
 """A tiled GEMM that gathers its operands from, and scatters its result to, any strides."""
 
+from math import prod
+
 import triton
 import triton.language as tl
 
 from layoutbridge.kernels.gpu.call import KernelCall, triton_type
-from layoutbridge.kernels.gpu.elements import gather, offsets, program
-from layoutbridge.kernels.gpu.products import finish_tile, leading_arguments, ways_of
+from layoutbridge.kernels.gpu.elements import digits, divide, gather, offsets, program
+from layoutbridge.kernels.gpu.products import banded, finish_tile, leading_arguments, ways_of
 from layoutbridge.planning.steps import volume
 from layoutbridge.planning.tiled import Tiled
-
-_BAND = tl.constexpr(8)
-
-
-@triton.jit
-def locate(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
-    """A program's matrix, row and column. Bands of rows keep both operands in the cache."""
-    within = tile % (down * across)
-    top = within // (_BAND * across) * _BAND
-    height = tl.minimum(down - top, _BAND)
-    within = within % (_BAND * across)
-    return tile // (down * across), top + within % height, within // height
-
 
 @triton.jit
 def tiled(
@@ -33,6 +22,7 @@ def tiled(
     run: tl.tuple,
     n: tl.tuple,
     k: tl.tuple,
+    grid: tl.tuple,
     DTYPE: tl.constexpr,
     SUM: tl.constexpr,
     WORK: tl.constexpr,
@@ -45,11 +35,13 @@ def tiled(
     WIDE: tl.constexpr,
 ) -> None:
     """A tile has ``ROWS`` indices of ``m`` for each of ``RUN`` indices of ``run``."""
-    runs = (run[0] + RUN - 1) // RUN
-    down = (m[0] + ROWS - 1) // ROWS * runs
-    matrix, row, column = locate(program(WIDE), down, (n[0] + COLUMNS - 1) // COLUMNS)
-    share, matrix = matrix // batch[0], matrix % batch[0]
-    top, side = row // runs * ROWS, row % runs * RUN
+    row, column, band, matrix, share = digits(program(WIDE), grid[:4])
+    top, side = band * grid[0][0] + row, 0
+    if RUN > 1:
+        top, side = divide(top, grid[4])
+    top, side = top * ROWS, side * RUN
+    if top >= m[0]:
+        return
     lanes = tl.arange(0, RUN * ROWS)
     rows, sides = top + lanes % ROWS, side + lanes // ROWS
     columns = column * COLUMNS + tl.arange(0, COLUMNS)
@@ -90,9 +82,12 @@ def call_of(step: Tiled) -> KernelCall:
     m, run = p.m[:cut], p.m[cut:]
     side = min(tile.run, tile.rows // 4) if run else 1
     rows = tile.rows // side
+    runs = -(-volume(run) // side)
+    grid = (*banded(-(-volume(m) // rows) * runs, -(-volume(p.n) // tile.columns)), volume(p.batch))
     arguments = (
         *leading,
         *map(indexing.group, (p.batch, m, run, p.n, p.k)),
+        tuple(map(indexing.divisor, (*grid, runs))),
         triton_type(tile.dtype),
         triton_type(max(tile.dtype, p.work, key=lambda dtype: dtype.itemsize)),
         triton_type(p.work),
@@ -104,6 +99,4 @@ def call_of(step: Tiled) -> KernelCall:
         tile.depth,
         indexing.wide,
     )
-    down = -(-volume(m) // rows) * -(-volume(run) // side)
-    programs = step.shares.number * volume(p.batch) * down * -(-volume(p.n) // tile.columns)
-    return KernelCall(tiled, arguments, programs, tile.warps, tile.stages)
+    return KernelCall(tiled, arguments, step.shares.number * prod(grid), tile.warps, tile.stages)
