@@ -46,7 +46,9 @@ def interpret(step):
                 kind = triton_type(x.dtype)
             elif isinstance(x, Integer):
                 value, kind = (
-                    (np.int64(x.value), tl.int64) if x.wide else (np.int64(x.value).astype("i4"), tl.int32)
+                    (np.int64(x.value), tl.int64)
+                    if x.wide
+                    else (np.int64(x.value).astype("i4"), tl.int32)
                 )
             else:
                 return tl.constexpr(x)
@@ -110,6 +112,12 @@ def main(name, count):
     from tests.places import EXACT, NUMPY, TORCH
     from tests.products import check_einsums, check_matmuls
 
+    if name in ("swept", "packed"):
+        from tests.gpu_plans import check_short_sums
+
+        simulate(CudaDevice())
+        check_short_sums(name, count, [NUMPY, TORCH])
+        return
     single, double = ["float16", "float32", "complex64"], ["float64", "complex128"]
     device, type_sets, options = {
         "cublas alone": (CudaDevice(has_cutensor=False, has_triton=False), [single, double], {}),
@@ -126,8 +134,8 @@ def main(name, count):
     for seed, types in enumerate(type_sets):
         check_matmuls(seed, count, [NUMPY, TORCH], types, **options)
         check_einsums(seed, count, [NUMPY, TORCH], types, **options)
-    print("right")
 
 
 if __name__ == "__main__":
     main(sys.argv[1], int(sys.argv[2]))
+    print("right")

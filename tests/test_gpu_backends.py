@@ -4,10 +4,13 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 import layoutbridge as lb
+from benchmarks.cases import tccg_cases
 from layoutbridge import dtypes
 from tests.cases import assert_right, random_values
+from tests.gpu_plans import check_short_sums
 from tests.places import EXACT, FLOATS, FOREIGN_GPU, TORCH_GPU
 from tests.products import check_einsums, check_matmuls
 
@@ -28,6 +31,29 @@ def test_kernels(dtype, check):
     # Nearly every case compiles a kernel.
     count = 12 if dtype in FLOATS else 4
     check(200 + (FLOATS + EXACT).index(dtype), count, PLACES, [dtype], backend="kernel")
+
+
+@pytest.mark.parametrize("route", ["swept", "packed"])
+def test_short_sums(route):
+    check_short_sums(route, 24, PLACES)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("number", range(48))
+def test_tccg_contractions_at_uneven_extents(number, dtype):
+    case = tccg_cases(dtype, seed=1, shrink=2)[number]
+    # Sums of small integers are exact in any order.
+    a, b = (torch.randint(-3, 4, x.base, device="cuda").double() for x in (case.a, case.b))
+    result = lb.einsum(case.subscripts, *(x.to(getattr(torch, dtype)) for x in (a, b)))
+    assert torch.equal(result.double(), torch.einsum(case.subscripts, a, b))
+
+
+@pytest.mark.parametrize(("dtype", "k"), [(torch.float32, 8), (torch.float32, 72), (torch.half, 9)])
+def test_kernels_write_more_than_two_to_the_31_elements(dtype, k):
+    a, b = (torch.randint(-3, 4, s, device="cuda").to(dtype) for s in ((65541, k), (k, 32771)))
+    result = lb.matmul(a, b, backend="kernel")
+    for rows in (slice(100), slice(32700, 32800), slice(-100, None)):
+        assert torch.equal(result[rows], a[rows] @ b)
 
 
 # Sizes at which tiles are partial and k is shared out, for each way that a tile can lie.

@@ -4,6 +4,7 @@ import pytest
 
 import layoutbridge as lb
 from layoutbridge import dtypes
+from layoutbridge.kernels.gpu.call import Indexing
 from layoutbridge.planning.problem import Settings
 from tests.gpu_plans import schedule_on, spec
 from tests.test_package import python
@@ -17,6 +18,8 @@ from tests.test_package import python
         ("cutensor", 60),
         ("no triton", 150),
         ("kernel", 30),
+        ("swept", 12),
+        ("packed", 12),
     ],
 )
 def test_gpu_plans_compute_the_right_values(machine, count):
@@ -42,10 +45,35 @@ def test_odd_half_matrices_are_padded_only_when_that_pays():
     assert "m=4096 n=4096 k=4095" in str(large)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex64"])
+@pytest.mark.parametrize("dtype", ["float16", "float64", "complex64"])
 def test_dense_products_stay_on_cublas(dtype):
     plan = schedule_on(None, *[spec((4096, 4096), dtype)] * 2)
     assert (plan.backend, len(plan.steps)) == ("cublas", 1)
+
+
+@pytest.mark.parametrize(
+    ("device", "backend"),
+    [({}, "kernel"), ({"slow_float64": True}, "cublas"), ({"capability": (8, 9)}, "cublas")],
+)
+def test_dense_float32_leaves_cublas_only_for_fast_float64_cores(device, backend):
+    plan = schedule_on(None, *[spec((4096, 4096), "float32")] * 2, **device)
+    assert (plan.backend, len(plan.steps)) == (backend, 1)
+
+
+def test_a_short_sum_copies_only_the_operand_that_it_sweeps():
+    x = spec((20, 24, 20, 24), "float32")
+    copy, product = schedule_on("bgfd,caeg->fedcba", x, x).steps
+    assert (copy.inputs[0].slot, copy.copied_bytes, product.kernel) == (0, x.nbytes, "swept")
+
+
+@pytest.mark.parametrize("value", [1, 2, 3, 7, 24, 641, 2**16, 2**16 + 1, 2**30 + 1, 2**31 - 2**20])
+def test_a_multiplication_and_a_shift_divide_exactly(value):
+    indexing = Indexing([], (), [1, 1])
+    _, multiplier, shift = (x.value for x in indexing.divisor(value))
+    last = (2**31 - 1) // value * value
+    assert multiplier < 2**32
+    for index in (0, value - 1, value, last - 1, last, 2**31 - 1):
+        assert 2 * index * multiplier >> 32 + shift == index // value
 
 
 def test_capability_12_gets_no_zero_batch_stride():

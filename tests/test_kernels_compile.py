@@ -1,12 +1,14 @@
 """Every kernel compiles for the GPUs that we name, with no GPU present, and seldom has to."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
 from layoutbridge.kernels.gpu.call import call_of, compile_variant, variant_of
 from layoutbridge.planning.problem import Settings
 from tests.cases import matmul_shapes, random_strides
-from tests.gpu_plans import schedule_on, spec
+from tests.gpu_plans import favouring, schedule_on, spec
 
 # For each kernel, calls whose default plans use it: a form, two operands and a precision.
 CALLS = {
@@ -22,6 +24,10 @@ CALLS = {
         (None, spec((1024, 1024), "int64"), spec((1024, 1024), "int64"), "full"),
         ("aebd,ce->dcba", spec((72, 72, 72, 72), "float64"), spec((24, 72), "float64"), "full"),
     ],
+    "swept": [
+        (None, spec((6000, 24), "float32"), spec((24, 5000), "float32"), "full"),
+        (None, spec((50001, 16), "float64"), spec((16, 50000), "float64"), "full"),
+    ],
     "split": [(None, spec((4096, 4096), "float32"), spec((4096, 4096), "float32"), "split")],
 }
 CALLS["split_product"] = CALLS["split"]
@@ -33,7 +39,8 @@ def test_kernels_compile_and_fit(kernel, capability):
     shared = {(8, 0): 163 << 10, (9, 0): 227 << 10}[capability]
     for *call, precision in CALLS[kernel]:
         settings = Settings(precision=precision, backend=None if kernel == "combine" else "kernel")
-        plan = schedule_on(*call, settings=settings, capability=capability, shared_bytes=shared)
+        with favouring(kernel) if kernel == "swept" else nullcontext():
+            plan = schedule_on(*call, settings=settings, capability=capability, shared_bytes=shared)
         step = next(step for step in plan.steps if getattr(step, "kernel", "") == kernel)
         compiled = compile_variant(variant_of(call_of(step)), capability)
         assert compiled.asm["cubin"].startswith(b"\x7fELF")

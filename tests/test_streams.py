@@ -3,6 +3,7 @@
 import gc
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -143,6 +144,47 @@ def test_cupy_graph_capture(route):
         a.fill_(value)
         graph.launch()
         assert (out == value * a.shape[-1]).all()
+
+
+def bound_kernel():
+    a, b, out = ones(16, 16), ones(16, 16), ones(16, 16)
+    return a, out, lb.plan(a, b, out=out, backend="kernel", alpha=0.5).bind(a, b, out=out)
+
+
+def test_a_bound_kernel_follows_the_current_stream_and_may_be_dropped_early():
+    a, out, run = bound_kernel()
+    run()
+    a.mul_(1)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        stall()
+        a.mul_(3)
+        assert run() is out
+        del run
+        assert not side.query(), "the host waited"
+    side.synchronize()
+    assert (out == 24).all()
+
+
+def test_a_kernel_can_be_bound_run_and_dropped_during_a_capture():
+    a, out, earlier = bound_kernel()
+    graph, twice = torch.cuda.CUDAGraph(), ones(16, 16)
+    with torch.cuda.graph(graph):
+        earlier()
+        later = lb.plan(out, out, backend="kernel").bind(out, out, out=twice)
+        later()
+        del later
+    a.fill_(2)
+    graph.replay()
+    assert (twice == 16**3).all()
+
+
+def test_threads_share_a_bound_kernel():
+    a, out = ones(16, 16), ones(16, 16)
+    run = lb.plan(a, a, out=out, beta=1, backend="kernel").bind(a, a, out=out)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: run(), range(2000)))
+    assert (out == 1 + 16 * 2000).all()
 
 
 def test_the_current_device_is_left_as_it_was():

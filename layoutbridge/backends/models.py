@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cache
 from importlib.util import find_spec
 
@@ -19,7 +20,7 @@ def model_of(device: str) -> Model:
 
 
 def _cuda_model(index: int) -> Model:
-    from layoutbridge.cuda.driver import device_attribute
+    from layoutbridge.cuda.driver import device_attribute, device_name
     from layoutbridge.planning.cuda import CudaModel
     from layoutbridge.planning.cuda_device import CudaDevice
 
@@ -32,6 +33,7 @@ def _cuda_model(index: int) -> Model:
             cublas_version=_cublas_version(),
             has_cutensor=_has_cutensor(),
             has_triton=major >= 8 and find_spec("triton") is not None,
+            slow_float64=re.search(r"\bH(20|800)\b", device_name(index)) is not None,
         )
     )
 

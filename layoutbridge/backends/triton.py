@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 from layoutbridge import dtypes
 from layoutbridge.backends import Launch
 from layoutbridge.cuda.driver import check, cu, device_attribute
+from layoutbridge.cuda.graph import Graph
 from layoutbridge.errors import BackendError
 from layoutbridge.kernels.gpu.call import (
     Integer,
-    KernelCall,
     Scalar,
     Variant,
     call_of,
@@ -26,7 +27,7 @@ from layoutbridge.planning.steps import Buffer
 
 _WORD = 8
 # Triton appends two pointers, to scratch memory that our kernels do not use.
-_HIDDEN_PARAMETERS = 2
+_HIDDEN = 2
 
 
 @cache
@@ -42,62 +43,64 @@ def _load(variant: Variant, index: int) -> tuple[Any, int]:
     return function, shared
 
 
-class _Block:
-    """A launch's configuration and parameters, and the stream and addresses last put in them."""
+class _Parameters:
+    """One kernel's launch configuration and parameters. One thread uses them at a time."""
 
-    __slots__ = ("config", "pointers", "stream", "table", "words")
-
-    def __init__(self, call: KernelCall, shared: int, values: list[int]) -> None:
+    def __init__(self, step: Any, index: int) -> None:
+        call = call_of(step)
+        if call.programs > INT32_MAX:
+            raise BackendError(
+                f"The step '{step}' needs {call.programs:,} tiles; a GPU takes 2**31."
+            )
+        self.function, shared = _load(variant_of(call), index)
         self.config = config = cu.CUlaunchConfig()
         config.gridDimX, config.blockDimX = call.programs, 32 * call.warps
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.sharedMemBytes = shared
+        passed = [x for _, x in leaves(call.arguments) if isinstance(x, Buffer | Scalar | Integer)]
+        # Every kernel takes its buffers first.
+        self._buffers = [(x.slot, x.offset) for x in passed if isinstance(x, Buffer)]
+        self._write_addresses = struct.Struct(f"{len(self._buffers)}Q").pack_into
+        self._varying = [(i * _WORD, x) for i, x in enumerate(passed) if isinstance(x, Scalar)]
         # One little-endian word for each parameter, then the address of each.
-        self.words = (ctypes.c_int64 * (2 * len(values)))(*values)
-        start = ctypes.addressof(self.words)
+        values = [x.value if isinstance(x, Integer) else 0 for x in passed] + [0] * _HIDDEN
+        self._words = (ctypes.c_int64 * (2 * len(values)))(*values)
+        start = ctypes.addressof(self._words)
         self.table = start + len(values) * _WORD
-        self.words[len(values) :] = [*range(start, self.table, _WORD)]
+        self._words[len(values) :] = [*range(start, self.table, _WORD)]
         self.stream = 0
-        self.pointers: list[int] = []
+
+    def write(self, pointers: Sequence[int], scalars: tuple[complex, ...]) -> None:
+        self._write_addresses(self._words, 0, *[pointers[i] + by for i, by in self._buffers])
+        for at, scalar in self._varying:
+            value = scalar.scale.value(scalars)
+            part = value.imag if scalar.imaginary else value.real
+            stored = dtypes.scalar(part, scalar.dtype.component).tobytes()
+            struct.pack_into("8s", self._words, at, stored)
 
 
 def prepare(step: Any, index: int) -> Launch:
-    call = call_of(step)
-    if call.programs > INT32_MAX:
-        raise BackendError(f"The step '{step}' needs {call.programs:,} tiles; a GPU takes 2**31.")
-    function, shared = _load(variant_of(call), index)
-    passed = [x for _, x in leaves(call.arguments) if isinstance(x, Buffer | Scalar | Integer)]
-    # Every kernel takes its buffers first.
-    buffers = [x for x in passed if isinstance(x, Buffer)]
-    slots, offsets = [x.slot for x in buffers], [x.offset for x in buffers]
-    shifted = any(offsets)
-    varying = [(i * _WORD, x) for i, x in enumerate(passed) if isinstance(x, Scalar)]
-    fixed = [x.value if isinstance(x, Integer) else 0 for x in passed] + [0] * _HIDDEN_PARAMETERS
-    write_addresses = struct.Struct(f"{len(buffers)}Q").pack_into
-    launch = cu.cuLaunchKernelEx
-    # The launch releases the GIL, so each thread in flight needs a block of its own.
-    idle: list[_Block] = []
+    # The launch releases the GIL, so each thread in flight needs parameters of its own.
+    idle, launch = [_Parameters(step, index)], cu.cuLaunchKernelEx
 
     def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
         try:
-            block = idle.pop()
+            own = idle.pop()
         except IndexError:
-            block = _Block(call, shared, fixed)
-        if block.stream != stream:
-            block.config.hStream = block.stream = stream
-        if block.pointers != pointers:
-            block.pointers = pointers.copy()
-            starts = map(pointers.__getitem__, slots)
-            write_addresses(block.words, 0, *(map(int.__add__, starts, offsets) if shifted else starts))
-        for at, scalar in varying:
-            value = scalar.scale.value(scalars)
-            part = dtypes.scalar(
-                value.imag if scalar.imaginary else value.real, scalar.dtype.component
-            )
-            struct.pack_into("8s", block.words, at, part.tobytes())
-        status = launch(block.config, function, block.table, 0)
-        idle.append(block)
+            own = _Parameters(step, index)
+        own.write(pointers, scalars)
+        if own.stream != stream:
+            own.config.hStream = own.stream = stream
+        status = launch(own.config, own.function, own.table, 0)
+        idle.append(own)
         if status[0]:
             check(status)
 
     return Launch(run)
+
+
+def as_graph(step: Any, index: int, pointers: Sequence[int], scalars: tuple[complex, ...]) -> Graph:
+    """The step with its arguments fixed."""
+    parameters = _Parameters(step, index)
+    parameters.write(pointers, scalars)
+    return Graph(index, parameters.function, parameters.config, parameters.table)

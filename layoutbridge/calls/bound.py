@@ -9,17 +9,28 @@ from layoutbridge.calls import dispatch
 from layoutbridge.calls.options import Request
 from layoutbridge.calls.runners import fixed_product
 from layoutbridge.errors import ExchangeError
+from layoutbridge.layout import cuda_index
 
 
 def bound(
     reading: dispatch.Reading, prepared: dispatch.Prepared, request: Request
 ) -> Callable[[], Any]:
     tensors, addresses, holds = reading.tensors, reading.addresses, reading.holds
-    run, scalars, stream = prepared.run, request.scalars, request.stream
-    # Work that is all on the host can have its arrays made once.
+    schedule, adapters, scalars = prepared.schedule, reading.adapters, request.scalars
+    out = tensors[-1]
+
+    def plainly() -> Any:
+        return prepared.run(tensors, addresses.copy(), holds, scalars, request.stream)
+
     fixed = None
-    if stream is None and reading.guard is not None:
-        fixed = fixed_product(prepared.schedule, reading.adapters, tensors[-1], addresses)
+    # With every address known, a lone step can have its arguments made once.
+    if request.stream is None and reading.guard is not None:
+        if (index := cuda_index(schedule.problem.out.device)) is None:
+            fixed = fixed_product(schedule, adapters, out, addresses)
+        else:
+            from layoutbridge.calls.cuda_runner import fixed_kernel
+
+            fixed = fixed_kernel(schedule, adapters, out, addresses, scalars, index, plainly)
     watched = [
         (reader, address, name)
         for name, adapter, tensor, address in zip(
@@ -34,6 +45,6 @@ def bound(
                 raise ExchangeError(
                     f"The memory of {name} has moved or been freed since bind. Bind the plan again."
                 )
-        return fixed() if fixed else run(tensors, addresses.copy(), holds, scalars, stream)
+        return fixed() if fixed else plainly()
 
     return call

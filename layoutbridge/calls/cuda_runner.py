@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from layoutbridge import backends
@@ -25,7 +25,7 @@ def cuda_runner(
     size = schedule.scratch_bytes + max((launch.workspace for launch in prepared), default=0)
     frameworks = list(dict.fromkeys([result, *adapters]))
     one_stream = len(frameworks) == 1 and not streamless
-    context, current_context = int(driver.context(index)), driver.cu.cuCtxGetCurrent
+    context, current_context = driver.context(index), driver.cu.cuCtxGetCurrent
     current_stream, publish, mark_written = (
         result.current_stream,
         result.publish,
@@ -39,7 +39,7 @@ def cuda_runner(
         scalars: tuple[complex, ...],
         asked: int | None,
     ) -> Any:
-        if int(current_context()[1] or 0) != context:
+        if current_context()[1] != context:
             with driver.entered(index):
                 return run(tensors, addresses, held, scalars, asked)
         scratch = None
@@ -49,10 +49,8 @@ def cuda_runner(
                 stream = asked
                 with result.using_stream(stream, index):
                     out, scratch = reserve(tensors, addresses, stream)
-            elif size or allocate:
-                out, scratch = reserve(tensors, addresses, stream)
             else:
-                out = tensors[-1]
+                out, scratch = reserve(tensors, addresses, stream)
             if one_stream and stream == own:
                 for launch in launches:
                     launch(addresses, scalars, stream)
@@ -90,10 +88,10 @@ def cuda_runner(
         stream: int,
         rejoin: bool,
     ) -> None:
-        others = []
+        others = set()
         for adapter in frameworks:
             if (other := adapter.current_stream(index)) is not None and other != stream:
-                others.append(other)
+                others.add(other)
         for other in others:
             streams.order(other, stream)
         for i in streamless:
@@ -107,5 +105,42 @@ def cuda_runner(
                 streams.order(stream, other)
         if streamless or (others and not rejoin):
             streams.hold((tensors, held), stream)
+
+    return run
+
+
+def fixed_kernel(
+    schedule: Schedule,
+    adapters: Sequence[Adapter],
+    out: Any,
+    addresses: Sequence[int],
+    scalars: tuple[complex, ...],
+    index: int,
+    otherwise: Callable[[], Any],
+) -> Callable[[], Any] | None:
+    """Run a schedule of one kernel of ours on tensors that never move. Others give ``None``."""
+    lone = [step.engine for step in schedule.steps] == ["triton"] and not schedule.scratch_bytes
+    current_stream, mark_written = adapters[-1].current_stream, adapters[-1].mark_written
+    if not lone or len(set(adapters)) > 1:
+        return None
+    from layoutbridge.backends.triton import as_graph
+
+    with driver.entered(index), driver.outside_capture():
+        if current_stream(index) is None:
+            return None
+        graph = as_graph(schedule.steps[0], index, addresses, scalars)
+    context, cu = driver.context(index), driver.cu
+
+    def run() -> Any:
+        stream = current_stream(index)
+        # One graph cannot be launched into the capture of another.
+        if cu.cuCtxGetCurrent()[1] != context or (stream and streams.is_capturing(stream)):
+            return otherwise()
+        with graph.lock:
+            status = cu.cuGraphLaunch(graph.handle, stream)
+        if status[0]:
+            driver.check(status)
+        mark_written(out, stream)
+        return out
 
     return run

@@ -11,7 +11,16 @@ from cuda.bindings import driver as cu
 
 from layoutbridge.errors import BackendError, DeviceError
 
-__all__ = ["check", "context", "cu", "device_attribute", "entered", "on_device", "outside_capture"]
+__all__ = [
+    "check",
+    "context",
+    "cu",
+    "device_attribute",
+    "device_name",
+    "entered",
+    "on_device",
+    "outside_capture",
+]
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -38,6 +47,12 @@ def device_attribute(index: int, name: str) -> int:
     context(index)
     attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
     return int(check(cu.cuDeviceGetAttribute(attribute, index)))
+
+
+def device_name(index: int) -> str:
+    context(index)
+    name: bytes = check(cu.cuDeviceGetName(256, index))
+    return name.partition(b"\0")[0].decode()
 
 
 @contextmanager

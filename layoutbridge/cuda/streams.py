@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from layoutbridge.cuda.driver import check, cu, on_device, outside_capture
+from layoutbridge.cuda.driver import check, context, cu, entered, outside_capture
 
 _NO_TIMING = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 _NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
@@ -86,18 +86,6 @@ def hold(objects: object, stream: int) -> None:
     threading.Thread(target=_release_when_done, name="layoutbridge-release", daemon=True).start()
 
 
-def _hold_if_busy(objects: object, stream: int) -> None:
-    # Work being captured has not been queued.
-    if is_capturing(stream):
-        return
-    # In the default mode, a query would invalidate a capture on any other stream.
-    mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
-    status = cu.cuStreamQuery(stream)[0]
-    cu.cuThreadExchangeStreamCaptureMode(mode)
-    if status == _NOT_READY:
-        hold(objects, stream)
-
-
 class Loan:
     """Keeps ``owner`` until the borrower's last view is gone and its stream has finished with it.
 
@@ -110,8 +98,21 @@ class Loan:
         self._owner, self._index, self._stream = owner, index, stream
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():
-            on_device(self._index, _hold_if_busy, self._owner, self._stream(self._index) or 0)
+        if is_finalizing():
+            return
+        if cu.cuCtxGetCurrent()[1] != context(self._index):
+            with entered(self._index):
+                return self.__del__()
+        stream = self._stream(self._index) or 0
+        # Work being captured has not been queued.
+        if stream and is_capturing(stream):
+            return
+        # In the default mode, a query would invalidate a capture on any other stream.
+        mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
+        status = cu.cuStreamQuery(stream)[0]
+        cu.cuThreadExchangeStreamCaptureMode(mode)
+        if status == _NOT_READY:
+            hold(self._owner, stream)
 
 
 def _release_when_done() -> None:

@@ -55,8 +55,8 @@ class Adapter:
             raise
         except Exception as error:
             raise ExchangeError(f"it failed while it was read: {error!r}") from error
-        reading = dlpack.read_capsule(capsule)
-        return reading.spec, reading.address, (reading, capsule)
+        spec, address, flags = dlpack.read_capsule(capsule)
+        return spec, address, (flags, capsule)
 
     def for_inspection(self, x: Any) -> Any:
         """The same memory without its derivative, for uses that read only the layout."""
@@ -69,7 +69,7 @@ class Adapter:
 
     def why_unwritable(self, x: Any, held: Any) -> str | None:
         """Why ``x`` cannot be an output, if it cannot. ``held`` comes from ``probe``."""
-        flags = held[0].flags
+        flags = held[0]
         if flags & dlpack.COPIED:
             return EXPORTS_A_COPY
         return "it is flagged read-only" if flags & dlpack.READ_ONLY else None

@@ -21,7 +21,7 @@ from layoutbridge.exchange import copying
 from layoutbridge.exchange.adapter import EXPORTS_A_COPY, Adapter, Probe
 from layoutbridge.exchange.consumers import Consumer, consumer_of
 from layoutbridge.exchange.devices import ANY_CUDA, read_device
-from layoutbridge.exchange.registry import READERS, adapter_named, adapter_of
+from layoutbridge.exchange.registry import BY_NAME, READERS, adapter_named, adapter_of
 from layoutbridge.exchange.sharing import Sharer, sharer
 from layoutbridge.exchange.tensor import HOST_ALIGNMENT
 from layoutbridge.layout import TensorSpec, alignment_of, cuda_index, require_supported_device
@@ -59,7 +59,9 @@ def convert(
     memory with a framework that cannot protect it.
     """
     source, probe = READERS[type(x)]
-    target = adapter_named(to) if type(to) is str else _target(to)
+    target = BY_NAME.get(to) if type(to) is str else None
+    if target is None:
+        target = _target(to)
     if copy is not False and copy is not None and not isinstance(copy, int | np.bool):
         raise OptionError(f"copy={copy!r} is not valid. Pass False, None or True.")
     try:

@@ -65,17 +65,6 @@ def _pointer_field() -> int:
 _POINTER_FIELD = _pointer_field()
 
 
-class Reading:
-    """What a capsule says. A plain class is much cheaper to make than a named tuple."""
-
-    __slots__ = ("address", "flags", "spec")
-
-    def __init__(self, spec: TensorSpec, address: int, flags: int) -> None:
-        self.spec = spec
-        self.address = address
-        self.flags = flags
-
-
 def device_name(device_type: int, device_id: int) -> str:
     if device_type in (DEVICE_CPU, DEVICE_PINNED):
         return CPU
@@ -106,8 +95,8 @@ def request(producer: Any, stream: int | None = None) -> Any:
         raise ExchangeError(f"this {name} refused to export itself: {error}") from error
 
 
-def read_capsule(capsule: Any) -> Reading:
-    """Read a capsule without consuming it. The memory lives as long as the capsule does."""
+def read_capsule(capsule: Any) -> tuple[TensorSpec, int, int]:
+    """A capsule's spec, address and flags. It is not consumed, and the memory lives with it."""
     if type(capsule) is not CapsuleType:
         raise ExchangeError(f"__dlpack__ returned a {type(capsule).__name__}, not a capsule.")
     name, pointer = _capsule_name(capsule), _WORDS[(id(capsule) >> 3) + _POINTER_FIELD]
@@ -123,7 +112,7 @@ def read_capsule(capsule: Any) -> Reading:
         raise ExchangeError(
             f"the capsule is named {name!r}, so it is used up or is not DLPack. Export it again."
         )
-    return Reading(spec, address, flags)
+    return spec, address, flags
 
 
 def read_tensor(pointer: int) -> tuple[TensorSpec, int]:

@@ -11,8 +11,9 @@ from jax.experimental.buffer_callback import buffer_callback
 from jaxlib._jax import buffer_to_dlpack_managed_tensor
 
 from layoutbridge.dtypes import DType, to_numpy
-from layoutbridge.errors import DTypeError, ExchangeError
-from layoutbridge.exchange.adapter import Adapter, Allocator
+from layoutbridge.errors import DTypeError, ExchangeError, LayoutBridgeError
+from layoutbridge.exchange import dlpack
+from layoutbridge.exchange.adapter import Adapter, Allocator, Probe
 from layoutbridge.exchange.tensor import Tensor
 from layoutbridge.layout import TensorSpec, cuda_index
 
@@ -81,6 +82,14 @@ def _size_class(size: int) -> int:
     return max(-(-size // step), 1) * step
 
 
+def _why_unreadable(x: Any, error: Exception) -> str:
+    if isinstance(x, jax.core.Tracer):
+        return "it is a JAX tracer, which has no memory. Pass a concrete array."
+    if x.is_deleted():
+        return "this JAX array was deleted or donated. Pass a live one."
+    return f"this JAX array refused to export itself: {error}"
+
+
 class JaxAdapter(Adapter):
     name = "jax"
 
@@ -89,14 +98,17 @@ class JaxAdapter(Adapter):
         """Whether a call is traced, or is on a GPU, where the glue may know a cheaper way."""
         return isinstance(first, jax.core.Tracer) or _on_one_gpu(first.sharding)
 
-    def export(self, x: Any) -> Any:
-        if isinstance(x, jax.core.Tracer):
-            raise ExchangeError("it is a JAX tracer, which has no memory. Pass a concrete array.")
-        if x.is_deleted():
-            raise ExchangeError("this JAX array was deleted or donated. Pass a live one.")
-        stream = _stream_of(x.sharding)
-        # This is all that __dlpack__ does, in a third of its time.
-        return buffer_to_dlpack_managed_tensor(x.addressable_data(0), stream)
+    def probe(self, x: Any) -> Probe:
+        try:
+            # This is all that __dlpack__ does, in a third of its time.
+            stream = _stream_of(x.sharding)
+            capsule = buffer_to_dlpack_managed_tensor(x.addressable_data(0), stream)
+        except LayoutBridgeError:
+            raise
+        except Exception as error:
+            raise ExchangeError(_why_unreadable(x, error)) from error
+        spec, address, _ = dlpack.read_capsule(capsule)
+        return spec, address, capsule
 
     def why_unwritable(self, x: Any, held: Any) -> str:
         return "JAX arrays are immutable"
@@ -116,8 +128,8 @@ class JaxAdapter(Adapter):
                 return on_host(stream)
             # The block is wrapped afresh by publish: JAX would otherwise take it for ready.
             block = _block_maker(index, _size_class(spec.nbytes))()
-            reading, capsule = self.probe(block)[2]
-            return Tensor(spec, reading.address, (block, capsule)), reading.address
+            _, address, capsule = self.probe(block)
+            return Tensor(spec, address, (block, capsule)), address
 
         return allocate
 

@@ -27,7 +27,7 @@ _CLASSES = {
 _MAX_TYPES = 1024
 
 _GENERIC = Adapter()
-_by_name: dict[str, Adapter] = {_GENERIC.name: _GENERIC}
+BY_NAME: dict[str, Adapter] = {_GENERIC.name: _GENERIC}
 _registered: dict[type, Adapter] = {Tensor: TensorAdapter(), CapsuleType: CapsuleAdapter()}
 
 
@@ -61,20 +61,20 @@ def adapter_of(x: object) -> Adapter:
 
 def adapter_named(name: str) -> Adapter:
     """The adapter of a framework named in any letter case."""
-    if name in _by_name:
-        return _by_name[name]
+    if name in BY_NAME:
+        return BY_NAME[name]
     name = name.strip().lower()
-    if name not in _by_name:
+    if name not in BY_NAME:
         if name not in FRAMEWORKS:
-            known = ", ".join(dict.fromkeys([*FRAMEWORKS, *_by_name]))
+            known = ", ".join(dict.fromkeys([*FRAMEWORKS, *BY_NAME]))
             raise OptionError(f"There is no framework named {name!r}. Choose from {known}.")
         try:
-            _by_name[name] = import_module(f"layoutbridge.exchange.{name}").ADAPTER
+            BY_NAME[name] = import_module(f"layoutbridge.exchange.{name}").ADAPTER
         except ImportError as error:
             raise BackendError(
                 f"{name} cannot be imported ({error}). Install it: pip install '.[{name}]'."
             ) from error
-    return _by_name[name]
+    return BY_NAME[name]
 
 
 def register_adapter(cls: type, adapter: Adapter) -> None:
@@ -83,5 +83,5 @@ def register_adapter(cls: type, adapter: Adapter) -> None:
         raise OptionError("register_adapter takes a class and an instance of lb.Adapter.")
     _registered[cls] = adapter
     if adapter.name != _GENERIC.name:
-        _by_name[adapter.name.lower()] = adapter
+        BY_NAME[adapter.name.lower()] = adapter
     READERS.clear()

@@ -28,17 +28,17 @@ _callback = threading.local()
 class _Borrowed:
     """One of XLA's buffers, which is ours only until the callback returns."""
 
-    __slots__ = ("reading",)
+    __slots__ = ("address", "spec")
 
     def __init__(self, buffer: Any) -> None:
-        self.reading = dlpack.read_capsule(buffer.__dlpack__())
+        self.spec, self.address, _ = dlpack.read_capsule(buffer.__dlpack__())
 
 
 class _BorrowedAdapter(Adapter):
     """XLA orders and frees its buffers on the callback's stream, so nothing waits or is held."""
 
     def probe(self, x: _Borrowed) -> Probe:
-        return x.reading.spec, x.reading.address, None
+        return x.spec, x.address, None
 
     def why_unwritable(self, x: Any, held: Any) -> None:
         return None

@@ -32,7 +32,7 @@ def gemm_types(job: Job, device: CudaDevice) -> list[GemmTypes]:
         if device.capability >= (8, 9) and "float8_e4m3fn" in (a, b):
             found.append(GemmTypes(a, (reads, FLOAT32), vector=16, along_k=True, b_reads=b))
     if reads.itemsize > 2:
-        return [GemmTypes(reads, (reads,), vector=2 if reads == FLOAT64 else 1)]
+        return [GemmTypes(reads, (reads,), vector=4 if reads == FLOAT64 else 1)]
     found.append(GemmTypes(reads, (reads, FLOAT32), vector=8))
     return found if job.c is None else [*found, GemmTypes(reads, (FLOAT32,), vector=8)]
 
@@ -126,10 +126,10 @@ class Cublas(NamedTuple):
         count, m, n, k = product.sizes
         rate, bandwidth = device.flop_rate(product.a.dtype, product.precision), device.bandwidth
         contiguous = (g.m if g.transa == "N" else g.k), (g.k if g.transb == "N" else g.n), g.m
-        steps = (size * extent for extent in (*contiguous, g.lda, g.ldb, g.ldc))
+        steps = [size * extent for extent in (*contiguous, g.lda, g.ldb, g.ldc)]
         alignment = alignment_of(*alignments(product), *steps)
-        if product.a.dtype == FLOAT64 and alignment < PLAN_ALIGNMENT:
-            rate /= 1.35
+        if product.a.dtype == FLOAT64 and device.has_float64_cores:
+            rate /= 1.35 if alignment < 16 else 1.15 if alignment_of(*steps, limit=32) < 32 else 1
         if size == 2:
             rate /= {16: 1, 2: 6}.get(alignment, 2.2)
             bandwidth /= {16: 1, 2: 2.5}.get(alignment, 1.4)
@@ -139,7 +139,10 @@ class Cublas(NamedTuple):
         tiled = (narrow + -narrow % side) * (wide + -wide % (32 if wide <= 32 else 64))
         rate *= 0.65 if size == 4 and narrow <= 32 else 1
         # Starting and finishing a tile costs as much as some more terms would.
-        terms = max(k + -k % (32 if size <= 2 else 8) + 16, {4: 52, 8: 104}.get(size, 64))
+        terms = max(
+            k + -k % (32 if size <= 2 else 8) + 16,
+            {4: 52, 8: 104 if count > 1 else 0}.get(size, 64),
+        )
         computing = product.flops * tiled / (m * n) * terms / k / rate
         # Each matrix of a batch reads a broadcast operand again, from the cache at best.
         rereading = count * (m * k + k * n + m * n) * size / (1.5 * bandwidth)

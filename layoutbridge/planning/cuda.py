@@ -37,7 +37,7 @@ class CudaModel:
         }
 
     def product_routes(self, draft: Draft, job: Job) -> Iterator[Route]:
-        yield from self.fused_routes(draft, job)
+        yield from self.blas_routes(draft, job)
         # cuTENSOR refuses some half layouts, by no published rule, and is no faster on the rest.
         wanted = job.work.itemsize > 2 or draft.settings.backend == "cutensor"
         if draft.allows("cutensor") and wanted and not job.work.is_exact:
@@ -49,7 +49,7 @@ class CudaModel:
         elif job.work.is_exact:
             yield partial(_refuse_integers, job=job)
 
-    def fused_routes(self, draft: Draft, job: Job) -> Iterator[Route]:
+    def blas_routes(self, draft: Draft, job: Job) -> Iterator[Route]:
         """The routes through cuBLAS, which alone can do a job's epilogue within its GEMM."""
         if draft.allows("cublas"):
             for types in gemm_types(job, self.device):

@@ -35,6 +35,8 @@ class CudaDevice:
     cublas_version: int = 130100
     has_cutensor: bool = True
     has_triton: bool = True
+    # Some cards share a capability with others, but have a fraction of their float64 rate.
+    slow_float64: bool = False
 
     @property
     def bandwidth(self) -> float:
@@ -42,6 +44,8 @@ class CudaDevice:
 
     def flop_rate(self, dtype: DType, precision: str = "full") -> float:
         half, single, double, _ = _RATES.get(self.capability, _CONSUMER_RATES)
+        if self.slow_float64:
+            double = _CONSUMER_RATES[2]
         if dtype.component == FLOAT32 and precision == "tf32":
             single = half / 2.5
         rate = {1: 2 * half, 2: half, 4: single, 8: double}[dtype.component.itemsize]

@@ -17,7 +17,7 @@ Multiply = Callable[[Draft, Job], None]
 class Fusing(Protocol):
     """A model whose GEMM can take an epilogue."""
 
-    def fused_routes(self, draft: Draft, job: Job) -> Iterable[Route]: ...
+    def blas_routes(self, draft: Draft, job: Job) -> Iterable[Route]: ...
 
 
 def epilogue_routes(job: Job, multiply: Multiply) -> Iterator[Route]:

@@ -7,47 +7,60 @@ from functools import partial
 
 from layoutbridge import dtypes
 from layoutbridge.dtypes import FLOAT32
-from layoutbridge.errors import BackendError
 from layoutbridge.layout import PLAN_ALIGNMENT
 from layoutbridge.planning.cuda_device import CudaDevice
 from layoutbridge.planning.direct import add_direct, kernel_type
 from layoutbridge.planning.draft import Draft, Job, Route
 from layoutbridge.planning.held import add_held
-from layoutbridge.planning.modes import group
+from layoutbridge.planning.modes import Groups, group
 from layoutbridge.planning.split import add_split
 from layoutbridge.planning.steps import Product
+from layoutbridge.planning.swept import add_swept
 from layoutbridge.planning.tiled import add_tiled
 
 Kernel = Callable[[Draft, Product, CudaDevice], None]
+_REUSE = 128
 
 
 def kernel_routes(draft: Draft, job: Job, device: CudaDevice) -> Iterator[Route]:
     yield partial(through_kernel, job=job, device=device, kernel=add_direct)
     if job.work.kind != "c":
-        yield partial(through_kernel, job=job, device=device, kernel=add_tiled)
-        yield partial(through_kernel, job=job, device=device, kernel=add_held)
-        yield partial(_tiled_after_packing, job=job, device=device)
+        for kernel in (add_tiled, add_held, add_swept):
+            yield partial(through_kernel, job=job, device=device, kernel=kernel)
+        if draft.settings.copy:
+            yield from _packing_routes(draft, job, device)
     if draft.settings.precision == "split" and job.work.component == FLOAT32:
         yield partial(add_split, job=job, device=device)
 
 
-def _tiled_after_packing(draft: Draft, job: Job, device: CudaDevice) -> None:
-    """Where the result dwarfs both operands, it pays to lay them out as the result runs."""
-    groups, out = group(job.a, job.b, job.out.strides), job.out
-    if 16 * max(draft.volume(term.strides) for term in job[:2]) > draft.volume(out.strides):
-        raise BackendError("The operands are too large to be worth laying out afresh.")
-    a, b = (
-        draft.pack(
-            term,
-            term.buffer.dtype,
-            "the kernel reads it faster in the result's order",
-            *(out.ordered(mode for mode in groups.batch if term.strides.get(mode)), groups.k),
-            out.ordered(free),
-            padded=[PLAN_ALIGNMENT // term.buffer.dtype.itemsize],
-        )
-        for term, free in ((job.a, groups.m), (job.b, groups.n))
+def _packing_routes(draft: Draft, job: Job, device: CudaDevice) -> Iterator[Route]:
+    """An operand that is read many times may be worth laying out as the kernels like it."""
+    groups = group(job.a, job.b, job.out.strides)
+    # Each element of one operand is used once for every line of the other.
+    a_reused, b_reused = (draft.volume(lines) >= _REUSE for lines in (groups.n, groups.m))
+    choices = [(0,)] * a_reused + [(1,)] * b_reused + [(0, 1)] * (a_reused and b_reused)
+    for positions in choices:
+        yield partial(after_packing, job=job, groups=groups, device=device, positions=positions)
+
+
+def after_packing(
+    draft: Draft, job: Job, groups: Groups, device: CudaDevice, positions: tuple[int, ...]
+) -> None:
+    terms, out = [job.a, job.b], job.out
+    k = terms[1 - positions[0]].ordered(groups.k)
+    for i in positions:
+        dtype, free = terms[i].buffer.dtype, out.ordered(groups.n if i else groups.m)
+        batch = out.ordered(mode for mode in groups.batch if terms[i].strides.get(mode))
+        # Lines can be padded to whole vectors, but the spare terms of a sum would count.
+        width = PLAN_ALIGNMENT // dtype.itemsize
+        order = (k, free) if draft.volume(k) % width else (free, k)
+        reason = "the kernel reads it faster aligned and in the result's order"
+        terms[i] = draft.pack(terms[i], dtype, reason, batch, *order, padded=[width])
+    packed = job._replace(a=terms[0], b=terms[1])
+    draft.choose_engine(
+        partial(through_kernel, job=packed, device=device, kernel=kernel)
+        for kernel in (add_tiled, add_swept)
     )
-    through_kernel(draft, job._replace(a=a, b=b), device, add_tiled)
 
 
 def sum_route(job: Job, device: CudaDevice) -> Route:

@@ -157,7 +157,7 @@ def _multiply(draft: Draft, job: Job) -> None:
     if job.epilogue is None:
         draft.choose(draft.model.product_routes(draft, job))
     else:
-        fused = draft.model.fused_routes(draft, job) if isinstance(draft.model, Fusing) else ()
+        fused = draft.model.blas_routes(draft, job) if isinstance(draft.model, Fusing) else ()
         draft.choose([*fused, *epilogue_routes(job, _multiply)])
 
 

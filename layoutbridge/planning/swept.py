@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from layoutbridge.dtypes import FLOAT64
+from layoutbridge.dtypes import FLOAT32, FLOAT64
 from layoutbridge.errors import BackendError
 from layoutbridge.planning.cuda_device import LAUNCH_SECONDS, CudaDevice, overlapped
-from layoutbridge.planning.direct import ordered_for
+from layoutbridge.planning.direct import ROUND_SECONDS, ordered_for
 from layoutbridge.planning.draft import Draft
 from layoutbridge.planning.steps import Contract, Product
-from layoutbridge.planning.tiled import Tile, out_along_m, sums_in_float64
+from layoutbridge.planning.tiled import Tile, along_k, out_along_m, spread, sums_in_float64
 
-MAX_K = 48
-_TILE = Tile(32, 64, 16, FLOAT64)
-_TILES = 16
+# Longer sums fill the registers, and the tiled kernel is as fast on them.
+_MAX_K = {FLOAT32: 48, FLOAT64: 32}
+_MAX_ROUNDS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,12 +31,30 @@ class Swept(Contract):
 
 
 def add_swept(draft: Draft, product: Product, device: CudaDevice) -> None:
-    p, tile = product.swapped() if out_along_m(product) else product, _TILE
+    p = product.swapped() if out_along_m(product) else product
     count, m, n, k = p.sizes
-    if k > MAX_K or not sums_in_float64(p, device):
-        raise BackendError("This is no short sum on float64 tensor cores.")
+    if not sums_in_float64(p, device) or k > _MAX_K[p.work]:
+        raise BackendError("This is no short sum for float64 tensor cores.")
     p = p._replace(m=ordered_for(p.m, 2), n=ordered_for(p.n, 2), k=ordered_for(p.k, 0))
+    tile = Tile(32, 128 if k <= 32 and -n % 128 <= n // 16 else 64, 16, FLOAT64)
+    down, across = -(-m // tile.rows), count * -(-n // tile.columns)
+    # Long sweeps pay for keeping b, but there must be programs enough to fill the device.
+    rounds = min(max(down * across // (8 * device.multiprocessors), 1), _MAX_ROUNDS, down)
+    step = Swept(p, tile, rounds * tile.rows, engine="triton")
+    draft.steps.append(replace(step, seconds=_seconds(step, device)))
+
+
+def _seconds(step: Swept, device: CudaDevice) -> float:
+    p, tile = step.product, step.tile
+    count, m, n, k = p.sizes
+    rounds = step.length // tile.rows
     results = count * (m + -m % tile.rows) * (n + -n % tile.columns)
     computing = 2 * results * (k + -k % tile.depth) / device.flop_rate(FLOAT64)
-    seconds = LAUNCH_SECONDS + overlapped(1.2 * computing, p.nbytes / device.bandwidth)
-    draft.steps.append(Swept(p, tile, _TILES * tile.rows, engine="triton", seconds=seconds))
+    computing *= 1.45 if p.work == FLOAT64 else 1.1
+    # b is read once a sweep and a in every round, and both are slow to gather from far apart.
+    a_along, b_along = (p.k if along_k(p, i) else free for i, free in enumerate((p.m, p.n)))
+    slowdown = (
+        1 + 0.6 * (spread(p, 0, a_along) > 1) + (2.5 if spread(p, 1, b_along) > 1 else 0.4) / rounds
+    )
+    moving = p.nbytes / device.bandwidth
+    return LAUNCH_SECONDS + 4 * ROUND_SECONDS + slowdown * overlapped(computing, moving)

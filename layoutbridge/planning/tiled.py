@@ -17,7 +17,7 @@ from layoutbridge.planning.direct import (
     share_out,
 )
 from layoutbridge.planning.draft import Draft
-from layoutbridge.planning.steps import Contract, Product, volume
+from layoutbridge.planning.steps import Axes, Contract, Product, volume
 from layoutbridge.planning.tiling import vector_width
 
 
@@ -30,7 +30,11 @@ class Tile(NamedTuple):
     dtype: DType
     warps: int = 4
     stages: int = 3
-    run: int = 16
+
+    @property
+    def run(self) -> int:
+        """Enough rows to fill a sector of the result."""
+        return 16 if self.dtype.itemsize <= 2 else 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,7 +122,7 @@ def choose_tile(product: Product, device: CudaDevice) -> Tile:
             Tile(64, narrow, 32, widened) if along_k(product, 0) else Tile(128, narrow, 32, dtype)
         )
     if m > 64 and (n + -n % 32) <= 0.8 * (n + -n % 64):
-        return Tile(128, 32, 16, widened)
+        return Tile(128, 32, 16, widened, stages=4)
     return Tile(64, 64, 16, widened, stages=2 if k <= 32 else 3)
 
 
@@ -137,39 +141,45 @@ def add_tiled(draft: Draft, product: Product, device: CudaDevice) -> None:
         add_direct(draft, summation, device, summing=True)
 
 
-def _seconds(step: Tiled, device: CudaDevice) -> float:
+def spread(product: Product, position: int, along: Axes) -> float:
+    """How many elements are fetched for each one wanted, by loads that run along these axes."""
+    buffer = product[:2][position]
+    step = abs(along[-1].strides[position]) * buffer.unit if along else 0
+    return max(min(step, 64) / buffer.dtype.itemsize, 1)
+
+
+def _rate(step: Tiled, device: CudaDevice) -> float:
     p, tile = step.product, step.tile
-    count, m, n, k = p.sizes
-    if step.following_out:
-        run = volume(p.m[-step.following_out :])
-        m = m // run * (run + -run % tile.run)
-    results = count * (m + -m % tile.rows) * (n + -n % tile.columns)
     if tile.depth == 1 or (tile.dtype == FLOAT32 and p.precision != "tf32"):
-        rate = device.scalar_rate(tile.dtype) * (0.25 if tile.depth == 1 else 0.7)
-    else:
-        rate = device.flop_rate(tile.dtype, p.precision) * (0.58 if p.a.dtype == FLOAT64 else 0.87)
+        return device.scalar_rate(tile.dtype) * (0.25 if tile.depth == 1 else 0.7)
+    share = 0.87 if tile.dtype != FLOAT64 else 0.85 if p.work == FLOAT64 else 1
+    return share * device.flop_rate(tile.dtype, p.precision)
+
+
+def _seconds(step: Tiled, device: CudaDevice) -> float:
+    p, tile, rate = step.product, step.tile, _rate(step, device)
+    count, m, n, k = p.sizes
+    cut = len(p.m) - step.following_out
+    if step.following_out:
+        run = volume(p.m[cut:])
+        m = m // run * (run + -run % tile.run)
     nbytes, starting = float(p.nbytes), 0.0
     for i, buffer in enumerate(p[:2]):
-        along = p.k if along_k(p, i) else p.n if i else p.m[: len(p.m) - step.following_out]
+        along = p.k if along_k(p, i) else p.n if i else p.m[:cut]
         if vector_width(buffer, i, p.axes, along, overrun=True) == 1:
-            rate /= 2.2 if buffer.dtype.itemsize <= 2 else 1.12
-        # What lies between the elements of a tile is fetched with them.
-        spread = (
-            min(abs(along[-1].strides[i]) * buffer.unit, 64) / buffer.dtype.itemsize if along else 1
-        )
-        if spread > 1:
+            part = (tile.columns if i else tile.rows) / (tile.rows + tile.columns)
+            rate /= 2.2 if buffer.dtype.itemsize <= 2 else 1 + part / 3
+        if (fetched := spread(p, i, along)) > 1:
             # Such loads also make each tile slower to start.
             starting += 0.06
-            nbytes += (spread - 1) * p.elements(i) * buffer.dtype.itemsize
-            rate /= 1 + spread / 20 * (min(m, n) > 1024)
+            nbytes += (fetched - 1) * p.elements(i) * buffer.dtype.itemsize
+            rate /= 1 + fetched / 5 * (min(m, n) > 64)
     # Each result also passes through shared memory, and each program has a cost of its own.
-    each = (
-        0.07 if tile.dtype.itemsize <= 2 or tile.depth == 1 else 0.08 + 0.012 * p.out.dtype.itemsize
-    )
-    finishing = results * (each + starting * (tile.columns > 16)) * 1e-9
-    finishing *= 0.6 if tile.columns <= 32 else 1
-    finishing += results / (tile.rows * tile.columns) * 6e-8
-    working = 2 * results * (k + -k % tile.depth) / rate + finishing / device.multiprocessors
+    each = 0.15 if p.out.dtype.itemsize == 8 and tile.depth > 1 else 0.065
+    each = 0.6 * each if tile.columns <= 16 else each + starting
     rounds = -(-min(step.shares.length, k) // tile.depth)
-    moving = nbytes / device.bandwidth * (1.3 if step.following_out else 0.9)
+    each = each * 1e-9 + 2 * rounds * tile.depth / rate * device.multiprocessors
+    programs = count * step.shares.number * -(-m // tile.rows) * -(-n // tile.columns)
+    working = -(-programs // device.multiprocessors) * (tile.rows * tile.columns * each + 6e-8)
+    moving = nbytes / device.bandwidth * (1.1 if step.following_out else 0.9)
     return LAUNCH_SECONDS + overlapped(max(working, rounds * ROUND_SECONDS), moving)

@@ -58,7 +58,19 @@ def direct(
     real, imaginary = tl.sum(real, 1)[None, :], tl.sum(imaginary, 1)[None, :]
     at = offsets(results, kept, 2)[None, :]
     down = tl.full((1, 1), 0, at.dtype) + share * shares[1]
-    finish(tensors, scales, KINDS, down, True, at, wanted[None, :], real, imaginary, IS_COMPLEX, (True, 1))
+    finish(
+        tensors,
+        scales,
+        KINDS,
+        down,
+        True,
+        at,
+        wanted[None, :],
+        real,
+        imaginary,
+        IS_COMPLEX,
+        (True, 1),
+    )
 
 
 def call_of(step: Direct) -> KernelCall:

@@ -61,9 +61,14 @@ def offsets(index: tl.tensor, group: tl.tuple, TENSOR: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def vectors(
-    base: tl.tensor, down: tl.tensor, in_down: tl.tensor, across: tl.tensor, in_across: tl.tensor, WAY: tl.tuple
+    base: tl.tensor,
+    down: tl.tensor,
+    in_down: tl.tensor,
+    across: tl.tensor,
+    in_across: tl.tensor,
+    WAY: tl.tuple,
 ) -> tl.tuple:
-    """The addresses and mask of a tile. ``WAY`` is whether it lies along rows, and its vectors' width.
+    """A tile's addresses and mask. ``WAY`` is whether it lies along rows, and its vector width.
 
     The compiler cannot see through ``offsets``, so it is told what the planner knows.
     """
@@ -97,7 +102,9 @@ def gather(
     WAY: tl.tuple,
 ) -> tl.tuple:
     """Load a tile the way that it lies."""
-    at, mask = vectors(base, rows[:, None], in_rows[:, None], columns[None, :], in_columns[None, :], WAY)
+    at, mask = vectors(
+        base, rows[:, None], in_rows[:, None], columns[None, :], in_columns[None, :], WAY
+    )
     return load(at, mask, KIND, DTYPE)
 
 

@@ -56,7 +56,9 @@ def split(
         down = (rows * (2 * across * DEPTH))[:, None]
         for piece in tl.static_range(2):
             plane = tensors[2] + piece * across * DEPTH
-            at, mask = vectors(plane, down, wanted[:, None], terms[None, :], terms[None, :] >= 0, (True, 8))
+            at, mask = vectors(
+                plane, down, wanted[:, None], terms[None, :], terms[None, :] >= 0, (True, 8)
+            )
             tl.store(at, trailing if piece else leading, mask)
         small = (tl.abs(x) < _SMALLEST) & nonzero
         loss = tl.sum(tl.where(small, _SMALLEST / tl.abs(x), 0.0), 1)

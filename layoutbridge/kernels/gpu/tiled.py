@@ -11,6 +11,7 @@ from layoutbridge.kernels.gpu.products import banded, finish_tile, leading_argum
 from layoutbridge.planning.steps import volume
 from layoutbridge.planning.tiled import Tiled
 
+
 @triton.jit
 def tiled(
     tensors: tl.tuple,
