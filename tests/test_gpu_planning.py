@@ -1,9 +1,15 @@
 """The GPU's decisions, checked without one."""
 
+import gc
+import weakref
+from unittest.mock import patch
+
+import numpy as np
 import pytest
 
 import layoutbridge as lb
 from layoutbridge import dtypes
+from layoutbridge.calls import dispatch
 from layoutbridge.kernels.gpu.call import Indexing
 from layoutbridge.planning.problem import Settings
 from tests.gpu_plans import schedule_on, spec
@@ -74,6 +80,23 @@ def test_a_multiplication_and_a_shift_divide_exactly(value):
     assert multiplier < 2**32
     for index in (0, value - 1, value, last - 1, last, 2**31 - 1):
         assert 2 * index * multiplier >> 32 + shift == index // value
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int32"])
+def test_planning_leaves_no_cycle_that_holds_the_callers_tensors(dtype):
+    def caller():
+        tensor = np.ones(1)
+        schedule_on(None, *[spec((4095, 4095), dtype, (8190, 2))] * 2)
+        lb.matmul(np.ones((5, 38), dtype)[:, ::2], np.ones((19, 3), dtype))
+        return weakref.ref(tensor)
+
+    caller()
+    with patch.dict(dispatch._cache, clear=True):
+        gc.disable()
+        try:
+            assert caller()() is None
+        finally:
+            gc.enable()
 
 
 def test_capability_12_gets_no_zero_batch_stride():

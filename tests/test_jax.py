@@ -1,5 +1,7 @@
 """Our calls under jit, grad and vmap, against jax.numpy's."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import jax
@@ -9,7 +11,6 @@ import pytest
 from jax.test_util import check_grads
 
 import layoutbridge as lb
-from layoutbridge.integrations import jax_eager
 from tests.differentiable import CASES, EPILOGUES, each_case, each_type
 from tests.places import JAX, JAX_GPU, each
 from tests.test_package import python
@@ -140,21 +141,39 @@ def test_nothing_is_copied_and_no_transpose_is_left_to_xla(place):
 
 
 @each([JAX, JAX_GPU])
-def test_a_repeated_eager_call_keeps_its_values_once_it_is_compiled(place):
-    # Only calls on a GPU take this way by themselves.
-    matmul = lb.matmul if place.is_gpu else lambda *operands: jax_eager.call(None, operands)
-    start, shift = np.arange(77.0).reshape(7, 11), np.roll(np.eye(11), 1, axis=1)
-    x, steps = place.put(start), jax_eager.WORTH_COMPILING + 9
-    for _ in range(steps):
-        x = matmul(x + 1, place.put(shift))
-    np.testing.assert_array_equal(x, np.roll(start + steps, steps, axis=1))
+@pytest.mark.parametrize("rows", [7, 70_000])
+def test_eager_results_can_be_chained_and_donated(place, rows):
+    start, shift = np.arange(rows * 11.0).reshape(rows, 11), np.roll(np.eye(11), 1, axis=1)
+    x, increment = place.put(start), jax.jit(lambda x: x + 1, donate_argnums=0)
+    for _ in range(40):
+        x = increment(lb.matmul(x, place.put(shift)))
+        # This would land in the donated memory if that had been freed.
+        lb.matmul(x, place.put(0 * shift))
+    np.testing.assert_array_equal(x, np.roll(start + 40, 40, axis=1))
     assert x.devices() == place.put(start).devices()
-    a, b = arrays([(7, 11), (11, 11)], place=place)
-    assert "callback" in str(jax.make_jaxpr(lambda: matmul(a, b))())
-    np.testing.assert_array_equal(matmul(a, b), lb.matmul(a, b, alpha=1))
-    a.delete()
+    x.delete()
     with pytest.raises(lb.ExchangeError, match="deleted"):
-        lb.matmul(a, b)
+        lb.matmul(x, place.put(shift))
+
+
+@pytest.mark.gpu
+def test_small_eager_results_return_to_the_pool_from_any_thread():
+    from layoutbridge.cuda.driver import check, cu
+    from layoutbridge.cuda.pool import _pool
+
+    def in_use():
+        attribute = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT
+        return int(check(cu.cuMemPoolGetAttribute(_pool(0), attribute)))
+
+    x = JAX_GPU.put(np.ones((128, 128), "f4"))
+    results = [lb.matmul(x, x) for _ in range(200)]
+    assert all((np.array(result) == 128).all() for result in results[::2])
+    left, deadline = in_use() - 200 * x.nbytes, time.monotonic() + 10
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(results.clear).result()
+    while in_use() > left and time.monotonic() < deadline:
+        jax.block_until_ready(x + 1)
+    assert in_use() <= left
 
 
 @pytest.mark.gpu

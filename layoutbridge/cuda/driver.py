@@ -65,7 +65,7 @@ def entered(index: int) -> Iterator[None]:
         check(cu.cuCtxPopCurrent())
 
 
-def on_device(index: int, function: Callable[..., None], *arguments: Any) -> None:
+def on_device(index: int, function: Callable[..., object], *arguments: Any) -> None:
     """Call a function with a device current. Mostly it is already, and ``entered`` is slow."""
     if cu.cuCtxGetCurrent()[1] == context(index):
         function(*arguments)

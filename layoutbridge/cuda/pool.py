@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
+from collections.abc import Callable
 from functools import cache
 
-from layoutbridge.cuda.driver import check, cu, entered, outside_capture
+from layoutbridge.cuda.driver import check, cu, entered, on_device, outside_capture
 from layoutbridge.cuda.streams import Event, is_capturing
 from layoutbridge.errors import BackendError
 
@@ -34,18 +36,18 @@ def _allocate(size: int, index: int, stream: int) -> int:
 
 
 class Scratch:
-    """Memory for one call. It is freed on the call's stream, after the call's work."""
+    """Memory that one stream uses, and that is freed after the work then queued on it."""
 
-    __slots__ = ("_stream", "address")
+    __slots__ = ("_index", "_stream", "address")
 
     def __init__(self, size: int, index: int, stream: int) -> None:
         self.address = 0
-        self._stream = stream
+        self._index, self._stream = index, stream
         self.address = _allocate(size, index, stream)
 
-    def __del__(self) -> None:
-        if self.address:
-            cu.cuMemFreeAsync(self.address, self._stream)
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self.address and not is_finalizing():
+            on_device(self._index, cu.cuMemFreeAsync, self.address, self._stream)
 
 
 class Allocation:

@@ -8,17 +8,18 @@ from typing import Any
 
 import jax
 from jax.experimental.buffer_callback import buffer_callback
-from jaxlib._jax import buffer_to_dlpack_managed_tensor
+from jaxlib._jax import buffer_to_dlpack_managed_tensor, dlpack_managed_tensor_to_buffer
 
 from layoutbridge.dtypes import DType, to_numpy
 from layoutbridge.errors import DTypeError, ExchangeError, LayoutBridgeError
-from layoutbridge.exchange import dlpack
+from layoutbridge.exchange import dlpack, tensor
 from layoutbridge.exchange.adapter import Adapter, Allocator, Probe
-from layoutbridge.exchange.tensor import Tensor
-from layoutbridge.layout import TensorSpec, cuda_index
+from layoutbridge.layout import CPU, TensorSpec, cuda_index
 
 # jit traces again when this changes, so a block's defaults neither miss it nor stay behind in it.
 JIT_KEY = jax.make_user_context()
+# XLA allocates only by running a program, which takes longer than a product this small does.
+_POOLED_BYTES = 256 << 10
 
 
 def require_representable(dtype: DType) -> None:
@@ -31,13 +32,13 @@ def require_representable(dtype: DType) -> None:
         )
 
 
-def cuda_device(index: int) -> Any:
+def _cuda_device(index: int) -> Any:
     return next(d for d in jax.local_devices(backend="cuda") if d.local_hardware_id == index)
 
 
 def _compile_on(index: int, function: Callable[[], Any]) -> Callable[[], Any]:
     """Compile a function of no arguments, so that it runs at once even inside a trace."""
-    sharding = jax.sharding.SingleDeviceSharding(cuda_device(index))
+    sharding = jax.sharding.SingleDeviceSharding(_cuda_device(index))
     compiled: Callable[[], Any] = jax.jit(function, out_shardings=sharding).lower().compile()
     return compiled
 
@@ -66,9 +67,22 @@ def _stream_of(sharding: Any) -> int | None:
     return _compute_stream(device.local_hardware_id) if in_device else None
 
 
-@lru_cache(maxsize=64)
-def _on_one_gpu(sharding: Any) -> bool:
-    return sharding.num_devices == 1 and _stream_of(sharding) is not None
+@cache
+def entry_stream(index: int) -> int:
+    """XLA takes an imported array for ready when this stream has reached the import."""
+    stream: int = _cuda_device(index).get_stream_for_external_ready_events()
+    return stream
+
+
+def importer(spec: TensorSpec) -> Callable[[int, object], Any]:
+    """A function from an address, and the owner that keeps it valid, to an array."""
+    export, index = dlpack.exporter(spec), cuda_index(spec.device)
+    device = jax.local_devices(backend=CPU)[0] if index is None else _cuda_device(index)
+    stream = None if index is None else entry_stream(index)
+    # from_dlpack ends in this call, after spending as long again on what is settled here.
+    return lambda address, owner: dlpack_managed_tensor_to_buffer(
+        export(address, owner), device, stream
+    )
 
 
 @lru_cache(maxsize=256)
@@ -95,8 +109,7 @@ class JaxAdapter(Adapter):
 
     @staticmethod
     def needs_glue(first: Any) -> bool:
-        """Whether a call is traced, or is on a GPU, where the glue may know a cheaper way."""
-        return isinstance(first, jax.core.Tracer) or _on_one_gpu(first.sharding)
+        return isinstance(first, jax.core.Tracer)
 
     def probe(self, x: Any) -> Probe:
         try:
@@ -118,23 +131,33 @@ class JaxAdapter(Adapter):
         return lambda: 0 if x.is_deleted() else address
 
     def allocator(self, spec: TensorSpec) -> Allocator:
-        index = cuda_index(spec.device)
-        on_host = super().allocator(spec)
+        index, take, size = cuda_index(spec.device), importer(spec), spec.nbytes
+        wide = spec.dtype.component.itemsize == 8
 
         def allocate(stream: int) -> tuple[Any, int]:
-            # 64-bit mode can change between two calls with the same layouts.
-            require_representable(spec.dtype)
+            if wide:
+                # 64-bit mode can change between two calls with the same layouts.
+                require_representable(spec.dtype)
+            owner: Any
             if index is None:
-                return on_host(stream)
-            # The block is wrapped afresh by publish: JAX would otherwise take it for ready.
-            block = _block_maker(index, _size_class(spec.nbytes))()
-            _, address, capsule = self.probe(block)
-            return Tensor(spec, address, (block, capsule)), address
+                owner = tensor.empty(spec)
+                address = owner.address
+            elif size <= _POOLED_BYTES and stream == _compute_stream(index):
+                owner, address = self.scratch(size, index, stream)
+            else:
+                # publish wraps the block afresh: JAX would otherwise take it for ready.
+                _, address, owner = self.probe(_block_maker(index, _size_class(size))())
+            return (take, address, owner, index), address
 
         return allocate
 
-    def wrap(self, result: Tensor) -> Any:
-        return jax.dlpack.from_dlpack(result)
+    def publish(self, result: Any, stream: int | None) -> Any:
+        take, address, owner, index = result
+        if stream is not None:
+            from layoutbridge.cuda import streams
+
+            streams.order(stream, entry_stream(index))
+        return take(address, owner)
 
     def current_stream(self, index: int) -> int:
         return _compute_stream(index)

@@ -119,10 +119,9 @@ class TorchAdapter(Adapter):
     def publish(self, result: Any, stream: int | None) -> Any:
         return result
 
-    def current_stream(self, index: int) -> int:
+    if torch.backends.cuda.is_built():
         # The public route builds a Stream object, at twenty times the cost.
-        stream: int = torch._C._cuda_getCurrentRawStream(index)
-        return stream
+        current_stream = staticmethod(torch._C._cuda_getCurrentRawStream)
 
     def using_stream(self, stream: int, index: int) -> AbstractContextManager[Any]:
         if stream == 0:

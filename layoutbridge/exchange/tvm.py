@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,10 +50,8 @@ class TvmAdapter(Adapter):
         # later consumer names, so nothing else would order that consumer.
         return tvm_ffi.from_dlpack(result)
 
-    def current_stream(self, index: int) -> int:
-        # get_raw_stream takes a device object apart for this, at four times the cost.
-        stream: int = tvm_ffi.core._env_get_current_stream(DEVICE_CUDA, index)
-        return stream
+    # get_raw_stream takes a device object apart for this, at four times the cost.
+    current_stream = staticmethod(partial(tvm_ffi.core._env_get_current_stream, DEVICE_CUDA))
 
 
 _require_known_fields()

@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 from layoutbridge import dtypes, scopes
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.jax import require_representable
-from layoutbridge.integrations import jax_eager, routing
+from layoutbridge.integrations import routing
 from layoutbridge.integrations.jax_lowering import lower
 from layoutbridge.integrations.product import (
     Product,
@@ -41,8 +41,6 @@ def claims(tensors: Sequence[Any]) -> bool:
 
 
 def call(form: Form, operands: tuple[Any, ...], out: Any, given: Mapping[str, Any]) -> Any:
-    if out is None and not given and jax_eager.is_simple(operands):
-        return jax_eager.call(form, operands)
     if not claims((*operands, out, *given.values())):
         return routing.on_memory(form, operands, out, given)
     options = scopes.with_defaults(given)

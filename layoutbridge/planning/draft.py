@@ -254,9 +254,10 @@ class Draft:
             try:
                 trials.append(self.attempt(route))
             except BackendError as error:
-                obstacles.append(error)
+                # The error itself would keep every caller's frame, and its tensors, in a cycle.
+                obstacles.append(str(error))
         if not trials:
-            raise obstacles[0]
+            raise BackendError(obstacles[0])
         return sorted(trials, key=Draft._merit)
 
     def adopt(self, trial: Draft) -> None:

@@ -82,7 +82,7 @@ def gemm_routes(draft: Draft, job: Job, blas: Blas, types: GemmTypes) -> Iterato
             trial = draft.attempt(partial(route, packing=packing, needless=best < inf))
         except BackendError as error:
             if None not in packing:
-                yield partial(_refuse, error=error)
+                yield partial(_refuse, reason=str(error))
             continue
         yield partial(Draft.adopt, trial=trial)
         step = next(step for step in trial.steps if isinstance(step, Gemm))
@@ -92,8 +92,8 @@ def gemm_routes(draft: Draft, job: Job, blas: Blas, types: GemmTypes) -> Iterato
             exhausted.append(packing)
 
 
-def _refuse(draft: Draft, error: BackendError) -> None:
-    raise error
+def _refuse(draft: Draft, reason: str) -> None:
+    raise BackendError(reason)
 
 
 def _route(
@@ -138,14 +138,14 @@ def _route(
     product = product._replace(
         m=_padded(product.m, multiple["m"]), n=_padded(product.n, multiple["n"])
     )
-    steps, obstacle = [], None
+    steps, obstacle = [], "BLAS cannot read these layouts in place."
     for found in arrangements(product):
         try:
             steps.append(blas.gemm(*found))
         except BackendError as error:
-            obstacle = error
+            obstacle = str(error)
     if not steps:
-        raise obstacle or BackendError("BLAS cannot read these layouts in place.")
+        raise BackendError(obstacle)
     draft.steps.append(min(steps, key=lambda step: step.seconds))
     if packing[2] is not None:
         draft.unstage(terms[2], job.out, reasons[2])

@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 import jax
-from jaxlib._jax import dlpack_managed_tensor_to_buffer
 
 from layoutbridge.errors import DeviceError
-from layoutbridge.exchange import dlpack
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.consumers import Consumer, Importer, misalignment, with_tame_strides
-from layoutbridge.exchange.jax import cuda_device, require_representable
+from layoutbridge.exchange.jax import entry_stream, importer, require_representable
 from layoutbridge.exchange.tensor import HOST_ALIGNMENT
-from layoutbridge.layout import CPU, TensorSpec, compact_strides, cuda_index
+from layoutbridge.layout import CPU, TensorSpec, compact_strides
 
 # XLA imports any device address, but refuses to compute on one aligned less than this.
 _DEVICE_ALIGNMENT = 16
-
-
-@cache
-def _entry_stream(index: int) -> int:
-    """XLA takes an imported array for ready when this stream has reached the import."""
-    stream: int = cuda_device(index).get_stream_for_external_ready_events()
-    return stream
 
 
 class JaxConsumer(Consumer):
@@ -33,7 +23,7 @@ class JaxConsumer(Consumer):
 
     def __init__(self, adapter: Adapter) -> None:
         super().__init__(adapter)
-        self.entry_stream = _entry_stream
+        self.entry_stream = entry_stream
 
     def require(self, spec: TensorSpec) -> None:
         try:
@@ -54,17 +44,14 @@ class JaxConsumer(Consumer):
         compact = spec._replace(strides=compact_strides(spec.shape))
         # JAX reads an axis order even from strides that mean nothing, and compiles anew for it.
         in_order = compact.canonical() == spec.canonical()
-        export = dlpack.exporter(compact if in_order else with_tame_strides(spec))
-        index, wide = cuda_index(spec.device), spec.dtype.component.itemsize == 8
-        device = jax.local_devices(backend=CPU)[0] if index is None else cuda_device(index)
-        stream = None if index is None else _entry_stream(index)
+        hand_over = importer(compact if in_order else with_tame_strides(spec))
+        wide = spec.dtype.component.itemsize == 8
 
         def take(address: int, owner: object, readonly: bool) -> Any:
             if wide:
                 # 64-bit mode can change between two calls with the same layout.
                 require_representable(spec.dtype)
-            # from_dlpack calls this, after spending ten times as long on what is settled here.
-            return dlpack_managed_tensor_to_buffer(export(address, owner), device, stream)
+            return hand_over(address, owner)
 
         return take
 
