@@ -141,9 +141,11 @@ def test_nothing_is_copied_and_no_transpose_is_left_to_xla(place):
 
 
 @each([JAX, JAX_GPU])
-@pytest.mark.parametrize("rows", [7, 70_000])
-def test_eager_results_can_be_chained_and_donated(place, rows):
-    start, shift = np.arange(rows * 11.0).reshape(rows, 11), np.roll(np.eye(11), 1, axis=1)
+@pytest.mark.parametrize("pooled", [True, False])
+def test_eager_results_can_be_chained_and_donated(place, pooled, monkeypatch):
+    if place.is_gpu and not pooled:
+        monkeypatch.setattr("layoutbridge.cuda.pool.RETAINED_BYTES", 0)
+    start, shift = np.arange(7700.0).reshape(700, 11), np.roll(np.eye(11), 1, axis=1)
     x, increment = place.put(start), jax.jit(lambda x: x + 1, donate_argnums=0)
     for _ in range(40):
         x = increment(lb.matmul(x, place.put(shift)))
@@ -157,7 +159,7 @@ def test_eager_results_can_be_chained_and_donated(place, rows):
 
 
 @pytest.mark.gpu
-def test_small_eager_results_return_to_the_pool_from_any_thread():
+def test_eager_results_return_to_the_pool_from_any_thread():
     from layoutbridge.cuda.driver import check, cu
     from layoutbridge.cuda.pool import _pool
 

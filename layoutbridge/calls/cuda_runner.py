@@ -106,7 +106,30 @@ def cuda_runner(
         if streamless or (others and not rejoin):
             streams.hold((tensors, held), stream)
 
-    return run
+    if allocate is None or size or len(launches) != 1 or not one_stream:
+        return run
+    (alone,) = launches
+
+    # One launch into a new result is the commonest small product, so it skips all the above.
+    def run_alone(
+        tensors: Sequence[Any],
+        addresses: list[int],
+        held: Any,
+        scalars: tuple[complex, ...],
+        asked: int | None,
+    ) -> Any:
+        if asked is not None or current_context()[1] != context:
+            return run(tensors, addresses, held, scalars, asked)
+        try:
+            stream = current_stream(index) or 0
+            out, address = allocate(stream)
+            addresses.append(address)
+            alone(addresses, scalars, stream)
+            return publish(out, stream)
+        except Exception as error:
+            reraise(error)
+
+    return run_alone
 
 
 def fixed_kernel(

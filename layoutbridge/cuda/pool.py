@@ -13,6 +13,7 @@ from layoutbridge.errors import BackendError
 
 # Freed memory beyond this goes back to the driver at the next synchronisation.
 RETAINED_BYTES = 256 << 20
+_IN_USE = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT
 
 
 @cache
@@ -26,6 +27,11 @@ def _pool(index: int) -> object:
         pool = check(cu.cuMemPoolCreate(properties))
         check(cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(RETAINED_BYTES)))
     return pool
+
+
+def has_room(size: int, index: int) -> bool:
+    """Whether so many more bytes would keep the pool within what it retains anyway."""
+    return int(check(cu.cuMemPoolGetAttribute(_pool(index), _IN_USE))) + size <= RETAINED_BYTES
 
 
 def _allocate(size: int, index: int, stream: int) -> int:

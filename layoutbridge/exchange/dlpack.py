@@ -185,9 +185,14 @@ class _Carrier(np.ndarray[Any, Any]):
 
 @lru_cache(maxsize=1024)
 def exporter(
-    spec: TensorSpec, readonly: bool = False, versioned: bool = False
-) -> Callable[[int, object], Any]:
+    spec: TensorSpec,
+    consume: Callable[[Any], Any] | None = None,
+    readonly: bool = False,
+    versioned: bool = False,
+) -> Callable[..., Any]:
     """A function from an address, and the owner that keeps it valid, to a capsule.
+
+    With ``consume``, it gives what that makes of the capsule, and serves as an ``Importer``.
 
     NumPy makes the capsule and we rewrite its descriptor. The deleter is then NumPy's C
     function, which is safe on any thread and at interpreter exit, as a Python one is not.
@@ -202,13 +207,13 @@ def exporter(
     fields = _TENSOR.pack(0, device, rank, dtype, shape_at, shape_at + 8 * rank, 0)[8:]
     write, header = struct.Struct(f"Q{len(fields)}s").pack_into, _HEADER_SIZE * versioned
 
-    def export(address: int, owner: object) -> Any:
+    def export(address: int, owner: object, _: bool = False) -> Any:
         # A view is the quickest array to make. Its base is the model.
         carrier: Any = model[...]
         carrier.owner = owner
         capsule = carrier.__dlpack__(max_version=VERSION) if versioned else carrier.__dlpack__()
         write(_BYTES, _WORDS[(id(capsule) >> 3) + _POINTER_FIELD] + header, address, fields)
-        return capsule
+        return capsule if consume is None else consume(capsule)
 
     return export
 
@@ -217,4 +222,4 @@ def make_capsule(
     spec: TensorSpec, address: int, owner: object, *, readonly: bool, versioned: bool
 ) -> Any:
     """Export memory that ``owner`` keeps alive."""
-    return exporter(spec, readonly, versioned)(address, owner)
+    return exporter(spec, None, readonly, versioned)(address, owner)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
@@ -18,8 +19,6 @@ from layoutbridge.layout import CPU, TensorSpec, cuda_index
 
 # jit traces again when this changes, so a block's defaults neither miss it nor stay behind in it.
 JIT_KEY = jax.make_user_context()
-# XLA allocates only by running a program, which takes longer than a product this small does.
-_POOLED_BYTES = 256 << 10
 
 
 def require_representable(dtype: DType) -> None:
@@ -142,14 +141,25 @@ class JaxAdapter(Adapter):
             if index is None:
                 owner = tensor.empty(spec)
                 address = owner.address
-            elif size <= _POOLED_BYTES and stream == _compute_stream(index):
-                owner, address = self.scratch(size, index, stream)
             else:
-                # publish wraps the block afresh: JAX would otherwise take it for ready.
-                _, address, owner = self.probe(_block_maker(index, _size_class(size))())
+                owner, address = self._device_memory(size, index, stream)
             return (take, address, owner, index), address
 
         return allocate
+
+    def _device_memory(self, size: int, index: int, stream: int) -> tuple[Any, int]:
+        """XLA allocates only by running a program, which doubles the cost of a call.
+
+        Our own pool therefore goes first, within its bounds. Both free in XLA's order.
+        """
+        from layoutbridge.cuda import pool
+
+        if stream == _compute_stream(index) and pool.has_room(size, index):
+            with suppress(MemoryError):
+                return self.scratch(size, index, stream)
+        # publish wraps the block afresh: JAX would otherwise take it for ready.
+        _, address, capsule = self.probe(_block_maker(index, _size_class(size))())
+        return capsule, address
 
     def publish(self, result: Any, stream: int | None) -> Any:
         take, address, owner, index = result

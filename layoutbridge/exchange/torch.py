@@ -105,10 +105,11 @@ class TorchAdapter(Adapter):
         dtype, index = getattr(torch, spec.dtype), cuda_index(spec.device)
         if index is not None:
             torch.cuda.init()
+        anywhere = index is None or torch.cuda.device_count() == 1
         empty = _guards._empty_strided_cpu if index is None else _guards._empty_strided_cuda
 
         def allocate(stream: int) -> tuple[Any, int]:
-            if index is None or torch._C._cuda_getDevice() == index:
+            if anywhere or torch._C._cuda_getDevice() == index:
                 result = empty(shape, strides, dtype)
             else:
                 result = torch.empty_strided(shape, strides, dtype=dtype, device=index)

@@ -38,8 +38,10 @@ def route(form: Form, operands: tuple[Any, ...], out: Any, options: Mapping[str,
         return _glue_of(_first_tensor(operands)).call(form, operands, out, options)
     try:
         # A type with a watcher is a tensor's, so two operands of that type hold no scalar.
-        alike = watcher and len(operands) == 2 and type(operands[0]) is type(operands[1])
-        if options or _LIVE or not (form is None or alike):
+        plain = form is None or (
+            watcher and len(operands) == 2 and type(operands[0]) is type(operands[1])
+        )
+        if options or _LIVE or not plain:
             return on_memory(form, operands, out, options)
         return dispatch.call(form, operands, out, None)
     except LayoutBridgeError:

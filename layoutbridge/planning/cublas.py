@@ -130,6 +130,9 @@ class Cublas(NamedTuple):
         alignment = alignment_of(*alignments(product), *steps)
         if product.a.dtype == FLOAT64 and device.has_float64_cores:
             rate /= 1.35 if alignment < 16 else 1.15 if alignment_of(*steps, limit=32) < 32 else 1
+            bandwidth /= 1.35 if alignment < 16 else 1
+        if size == 4 and alignment < 16:
+            rate /= 1.07
         if size == 2:
             rate /= {16: 1, 2: 6}.get(alignment, 2.2)
             bandwidth /= {16: 1, 2: 2.5}.get(alignment, 1.4)

@@ -151,5 +151,5 @@ def _seconds(step: Direct, device: CudaDevice) -> float:
     results, rounds = volume(step.kept), -(-min(step.shares.length, volume(p.k)) // lanes.depth)
     terms = (results + -results % lanes.results) * step.shares.number * rounds * lanes.depth
     issuing = terms / 32 * accesses * (2 if p.work.kind == "c" else 1) / device.access_rate
-    working = max(issuing, rounds * ROUND_SECONDS)
+    working = max(issuing * (0.6 if lanes.depth == 1 else 1), rounds * ROUND_SECONDS)
     return LAUNCH_SECONDS + overlapped(working, 1.05 * p.nbytes / device.bandwidth)

@@ -50,6 +50,6 @@ def add_held(draft: Draft, product: Product, device: CudaDevice) -> None:
     n, width = volume(p.n), vector_width(p.b, 1, p.axes, p.k, 4)
     sweeping = depth / width * warp_cost(lanes, 1, p.b) + warp_cost(lanes, 2, p.out)
     accesses = volume(lanes) / 32 * (depth * warp_cost(lanes, 0, p.a) + n * sweeping)
-    working = max(0.7 * accesses / device.access_rate, n * ROUND_SECONDS)
+    working = max(0.8 * accesses / device.access_rate, n * ROUND_SECONDS)
     seconds = LAUNCH_SECONDS + overlapped(working, p.nbytes / device.bandwidth)
     draft.steps.append(Held(p, lanes, depth, engine="triton", seconds=seconds))

@@ -118,9 +118,7 @@ def choose_tile(product: Product, device: CudaDevice) -> Tile:
     if m <= 16:
         return Tile(8 if m <= 8 else 16, narrow, 64, widened, warps=1)
     if n <= 16:
-        return (
-            Tile(64, narrow, 32, widened) if along_k(product, 0) else Tile(128, narrow, 32, dtype)
-        )
+        return Tile(64 if along_k(product, 0) else 128, narrow, 32, widened)
     if m > 64 and (n + -n % 32) <= 0.8 * (n + -n % 64):
         return Tile(128, 32, 16, widened, stages=4)
     return Tile(64, 64, 16, widened, stages=2 if k <= 32 else 3)

@@ -30,8 +30,7 @@ class TorchConsumer(Consumer):
         return super().obstacle(spec) or misalignment(spec, spec.dtype.itemsize, self.title)
 
     def importer(self, spec: TensorSpec) -> Importer:
-        export, from_dlpack = dlpack.exporter(with_tame_strides(spec)), torch.from_dlpack
-        return lambda address, owner, readonly: from_dlpack(export(address, owner))
+        return dlpack.exporter(with_tame_strides(spec), torch.from_dlpack)
 
 
 CONSUMER = TorchConsumer

@@ -21,8 +21,7 @@ class TvmConsumer(Consumer):
         return super().obstacle(spec) or misalignment(spec, HOST_ALIGNMENT, self.title)
 
     def importer(self, spec: TensorSpec) -> Importer:
-        export, from_dlpack = dlpack.exporter(spec), tvm_ffi.from_dlpack
-        return lambda address, owner, readonly: from_dlpack(export(address, owner))
+        return dlpack.exporter(spec, tvm_ffi.from_dlpack)
 
     def keep_stream(self, index: int) -> Callable[[int], int | None]:
         # TVM has only a handle, whose stream may be destroyed once it is no longer current.
