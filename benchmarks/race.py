@@ -51,6 +51,14 @@ def is_right(result, reference, dtype):
     return bool(error <= TOLERANCE.get(dtype, 1e-12) * torch.linalg.vector_norm(reference))
 
 
+def peak_bytes(call):
+    """The most device memory that a call takes from torch's allocator."""
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+
 def race(case, device, arguments):
     """Microseconds for layoutbridge and for every peer that gives the right answer."""
     bases = [random_tensor(x.base, case.dtype, device) for x in (case.a, case.b)]
@@ -71,6 +79,8 @@ def race(case, device, arguments):
     plan = lb.plan(*operands, **options)
     row = {"name": case.name, "dtype": case.dtype, "first ms": 1e3 * first}
     row |= {"backend": plan.backend, "copied": plan.copied_bytes}
+    if device == "cuda":
+        row["workspace"] = peak_bytes(ours) - result.nbytes - plan.scratch_bytes
     row["roofline"] = 1e6 * roofline(case, a, b, result, device)
     calls = {("ours", ""): ours}
     compiled = compiled_peers(case, bases, device) if arguments.compiled else {}
@@ -128,4 +138,7 @@ def run_suite(title, cases, device, arguments):
         )
     over = geometric_mean(row["ours"] / row["roofline"] for row in rows)
     print(f"time over roofline: geometric mean {over:.2f}")
+    if device == "cuda":
+        most = max(row["workspace"] for row in rows) / 2**20
+        print(f"memory beyond the result and plan.scratch_bytes: at most {most:.1f} MiB")
     return rows

@@ -31,7 +31,7 @@ class OutputGuard:
         for slot, ((name, spec), term) in enumerate(zip(inputs, terms, strict=True)):
             # Each element of such an input is read only to compute the one in its place.
             in_step = (
-                (name == "c" or problem.settings.op is not None)
+                term.buffer.may_be_out
                 and term.strides == out_term.strides
                 and _encoding(spec) == _encoding(out)
             )

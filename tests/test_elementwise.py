@@ -90,6 +90,17 @@ def test_out_may_be_an_operand_only_in_its_own_order(place, dtype):
     np.testing.assert_array_equal(fetch(x), 2 * a - b.T)
 
 
+@each([NUMPY, TORCH_GPU])
+@pytest.mark.parametrize("names", ["xy", "yx", "xx", "xyy", "yxy", "xxx"])
+def test_out_may_be_any_of_the_operands(place, names):
+    values = {name: random_values(RNG, (5, 7), "f8") for name in "xy"}
+    tensors = {name: place.put(x.copy()) for name, x in values.items()}
+    subscripts, scales = ",".join(["ab"] * len(names)) + "->ab", (2, -1, 4)[: len(names)]
+    lb.elementwise(subscripts, *map(tensors.get, names), scales=scales, out=tensors["x"])
+    expected = sum(scale * values[name] for scale, name in zip(scales, names, strict=True))
+    np.testing.assert_allclose(fetch(tensors["x"]), expected, atol=1e-14)
+
+
 @pytest.mark.parametrize(
     ("error", "match", "subscripts", "options"),
     [

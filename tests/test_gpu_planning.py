@@ -11,7 +11,10 @@ import layoutbridge as lb
 from layoutbridge import dtypes
 from layoutbridge.calls import dispatch
 from layoutbridge.kernels.gpu.call import Indexing
-from layoutbridge.planning.problem import Settings
+from layoutbridge.planning.cuda import CudaModel
+from layoutbridge.planning.cuda_device import CudaDevice
+from layoutbridge.planning.planner import schedule
+from layoutbridge.planning.problem import Factor, Settings, pose
 from tests.gpu_plans import schedule_on, spec
 from tests.test_package import python
 
@@ -97,6 +100,16 @@ def test_planning_leaves_no_cycle_that_holds_the_callers_tensors(dtype):
             assert caller()() is None
         finally:
             gc.enable()
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_cutensor_reads_only_its_last_input_from_memory_that_may_be_out(count):
+    x, settings = spec((8, 8), "float32"), Settings((Factor.ONE,) * count, op="add")
+    form, model = ",".join(["ab"] * count) + "->ab", CudaModel(CudaDevice(has_triton=False))
+    assert len(schedule(pose(form, [x] * count, {}, settings), model).steps) == 1
+    *moves, last = schedule(pose(form, [x] * count, {"out": x}, settings), model).steps
+    assert len(moves) == count - 1
+    assert [x.may_be_out for x in last.inputs] == [False] * (count - 1) + [True]
 
 
 def test_capability_12_gets_no_zero_batch_stride():

@@ -146,6 +146,34 @@ def test_cupy_graph_capture(route):
         assert (out == value * a.shape[-1]).all()
 
 
+@pytest.mark.parametrize("non_blocking", [False, True])
+@pytest.mark.parametrize("kind", ["result", "jax result", "view"])
+def test_memory_can_be_dropped_during_a_capture(kind, non_blocking):
+    import cupy
+
+    source, counter = ones(8, 8), cupy.zeros(4)
+    owner = weakref.ref(source)
+    x = lb.from_pointer(source.data_ptr(), (8, 8), "float32", device="cuda:0", owner=source)
+    like = "jax" if kind == "jax result" else None
+    dropped = lb.convert(x, "torch") if kind == "view" else lb.matmul(x, x, like=like)
+    counter += 1
+    del source, x
+    torch.cuda.synchronize()
+    time.sleep(0.05)
+    with cupy.cuda.Stream(non_blocking=non_blocking) as stream:
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        counter += 1
+        del dropped
+        time.sleep(0.02)
+        graph = stream.end_capture()
+    graph.launch()
+    assert (counter == 2).all()
+    deadline = time.monotonic() + 10
+    while owner() is not None and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert owner() is None
+
+
 def bound_kernel():
     a, b, out = ones(16, 16), ones(16, 16), ones(16, 16)
     return a, out, lb.plan(a, b, out=out, backend="kernel", alpha=0.5).bind(a, b, out=out)

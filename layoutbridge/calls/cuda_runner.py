@@ -7,7 +7,7 @@ from typing import Any
 
 from layoutbridge import backends
 from layoutbridge.calls.runners import Runner, reraise
-from layoutbridge.cuda import driver, streams
+from layoutbridge.cuda import driver, holding, streams
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.planning.planner import Schedule
 
@@ -104,7 +104,7 @@ def cuda_runner(
             for other in others:
                 streams.order(stream, other)
         if streamless or (others and not rejoin):
-            streams.hold((tensors, held), stream)
+            holding.hold((tensors, held), stream)
 
     if allocate is None or size or len(launches) != 1 or not one_stream:
         return run

@@ -5,9 +5,10 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 from layoutbridge.cuda.driver import check, cu, entered, on_device, outside_capture
+from layoutbridge.cuda.holding import default_stream_is_barred, postpone
 from layoutbridge.cuda.streams import Event, is_capturing
 from layoutbridge.errors import BackendError
 
@@ -53,7 +54,9 @@ class Scratch:
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if self.address and not is_finalizing():
-            on_device(self._index, cu.cuMemFreeAsync, self.address, self._stream)
+            # A result may be dropped on any thread, and during the capture of another stream.
+            with outside_capture():
+                on_device(self._index, cu.cuMemFreeAsync, self.address, self._stream)
 
 
 class Allocation:
@@ -79,6 +82,9 @@ class Allocation:
 
 def _free(address: int, index: int, written: list[Event]) -> None:
     with entered(index), outside_capture():
+        if default_stream_is_barred():
+            postpone(index, partial(_free, address, index, written))
+            return
         for event in written:
             event.precede(0)
         cu.cuMemFreeAsync(address, 0)

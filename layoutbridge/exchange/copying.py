@@ -63,7 +63,7 @@ def _pack(source: Source, address: int, stream: int | None) -> None:
         values = memory.view(source.address, *spec.byte_layout, stored)
         np.copyto(memory.view(address, *compact(spec, CPU).byte_layout, dtype), values)
         return
-    from layoutbridge.cuda import driver, streams
+    from layoutbridge.cuda import driver, holding, streams
 
     own = _precede(source, stream)
     if _is_compact(spec):
@@ -73,7 +73,7 @@ def _pack(source: Source, address: int, stream: int | None) -> None:
     # The producer frees and overwrites the source in the order of its own stream.
     streams.order(stream, own or 0)
     if own is None:
-        streams.hold(source, stream)
+        holding.hold(source, stream)
 
 
 def _precede(source: Source, stream: int) -> int | None:

@@ -45,6 +45,7 @@ def _nothing(spec: TensorSpec, take: Importer) -> Sharer:
 def _between_streams(source: Adapter, consumer: Consumer, take: Importer, index: int) -> Sharer:
     from layoutbridge.cuda import streams
     from layoutbridge.cuda.driver import on_device
+    from layoutbridge.cuda.holding import Loan
 
     producers, consumers = source.current_stream, consumer.entry_stream
 
@@ -55,7 +56,7 @@ def _between_streams(source: Adapter, consumer: Consumer, take: Importer, index:
                 on_device(index, source.precede, x, then)
             elif not source.is_ready(x):
                 on_device(index, streams.order, first, then)
-            owner = streams.Loan(owner, index, consumer.keep_stream(index))
+            owner = Loan(owner, index, consumer.keep_stream(index))
         return take(address, owner, readonly)
 
     return share

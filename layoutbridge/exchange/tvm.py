@@ -42,7 +42,7 @@ class TvmAdapter(Adapter):
 
     def wrap(self, result: Tensor) -> Any:
         if (index := cuda_index(result.device)) is not None:
-            from layoutbridge.cuda.streams import Loan
+            from layoutbridge.cuda.holding import Loan
 
             # Our pool frees on the default stream, which knows nothing of the work on TVM's.
             result.owner = Loan(result.owner, index, self.current_stream)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from layoutbridge.dtypes import BFLOAT16
 from layoutbridge.errors import BackendError
-from layoutbridge.layout import PLAN_ALIGNMENT
+from layoutbridge.layout import PLAN_ALIGNMENT, compact_strides
 from layoutbridge.planning.cuda_device import INT32_MAX, LAUNCH_SECONDS, CudaDevice
 from layoutbridge.planning.direct import ordered_for
 from layoutbridge.planning.draft import Draft, Job, input_obstacle, output_obstacle, staging_type
@@ -135,7 +135,7 @@ def add_elementwise(draft: Draft, step: Combine, device: CudaDevice) -> None:
     buffers, axes = forwards(step.buffers, step.axes)
     *inputs, out = buffers
     _require_readable(buffers, axes, len(inputs))
-    if len(inputs) == 1 and step.may_be_in_place:
+    if len(inputs) == 1 and step.may_be_in_place():
         raise BackendError("cuTENSOR permutes only out of place.")
     casts = {(x.dtype, out.dtype) for x in inputs} - {(out.dtype, out.dtype)}
     if casts - (_CASTS if len(inputs) == 1 else set()):
@@ -143,8 +143,12 @@ def add_elementwise(draft: Draft, step: Combine, device: CudaDevice) -> None:
     if step.activation:
         raise BackendError(f"cuTENSOR is not used for {step.activation}.")
     order = sorted(
-        range(len(inputs)), key=lambda i: all(a.strides[i] == a.strides[-1] for a in axes)
+        range(len(inputs)),
+        key=lambda i: (all(a.strides[i] == a.strides[-1] for a in axes), step.may_be_in_place(i)),
     )
+    if (rival := next((i for i in order[:-1] if step.may_be_in_place(i)), None)) is not None:
+        _read_first(draft, step, rival, device)
+        return
     if len(inputs) > 1 and any(axis.strides[order[-1]] != axis.strides[-1] for axis in axes):
         _start_in_output(draft, step, device)
         return
@@ -160,6 +164,22 @@ def add_elementwise(draft: Draft, step: Combine, device: CudaDevice) -> None:
             seconds=_CALL_SECONDS + 1.4 * nbytes / device.bandwidth,
         )
     )
+
+
+def _read_first(draft: Draft, step: Combine, position: int, device: CudaDevice) -> None:
+    """Move an input to workspace, because only the last one may share memory with ``out``."""
+    source = step.inputs[position]
+    spare = draft.reserve("workspace", source.dtype, volume(step.axes))
+    pairs = list(zip(step.axes, compact_strides([a.extent for a in step.axes]), strict=True))
+    there = tuple(Axis(extent, (strides[position], stride)) for (extent, strides), stride in pairs)
+    moved = source._replace(may_be_out=False)
+    add_elementwise(draft, Combine((moved,), spare, there, (ONE,), step.work), device)
+    axes = tuple(
+        Axis(extent, (*strides[:position], stride, *strides[position + 1 :]))
+        for (extent, strides), stride in pairs
+    )
+    inputs = (*step.inputs[:position], spare, *step.inputs[position + 1 :])
+    add_elementwise(draft, replace(step, inputs=inputs, axes=axes), device)
 
 
 def _start_in_output(draft: Draft, step: Combine, device: CudaDevice) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 
 from layoutbridge import dtypes
 from layoutbridge.dtypes import FLOAT32
-from layoutbridge.layout import PLAN_ALIGNMENT
+from layoutbridge.layout import PLAN_ALIGNMENT, alignment_of
 from layoutbridge.planning.cuda_device import CudaDevice
 from layoutbridge.planning.direct import add_direct, kernel_type
 from layoutbridge.planning.draft import Draft, Job, Route
@@ -37,10 +37,24 @@ def _packing_routes(draft: Draft, job: Job, device: CudaDevice) -> Iterator[Rout
     """An operand that is read many times may be worth laying out as the kernels like it."""
     groups = group(job.a, job.b, job.out.strides)
     # Each element of one operand is used once for every line of the other.
-    a_reused, b_reused = (draft.volume(lines) >= _REUSE for lines in (groups.n, groups.m))
-    choices = [(0,)] * a_reused + [(1,)] * b_reused + [(0, 1)] * (a_reused and b_reused)
-    for positions in choices:
+    a, b = (
+        draft.volume(lines) >= _REUSE and not _is_tidy(draft, job, groups, i)
+        for i, lines in enumerate((groups.n, groups.m))
+    )
+    for positions in [(0,)] * a + [(1,)] * b + [(0, 1)] * (a and b):
         yield partial(after_packing, job=job, groups=groups, device=device, positions=positions)
+
+
+def _is_tidy(draft: Draft, job: Job, groups: Groups, position: int) -> bool:
+    """Whether an operand lies in whole vectors along the axis that a copy of it would."""
+    term, other = job[:2][position], job[:2][1 - position]
+    free = job.out.ordered(groups.n if position else groups.m)
+    k = [other.fastest] if other.fastest in groups.k else groups.k
+    if term.fastest is None or term.fastest not in (*free[-1:], *k):
+        return False
+    steps = {**term.strides, term.fastest: draft.extents[term.fastest]}.values()
+    alignment = alignment_of(term.buffer.alignment, *(x * term.buffer.unit for x in steps))
+    return term.strides[term.fastest] == 1 and alignment == PLAN_ALIGNMENT
 
 
 def after_packing(

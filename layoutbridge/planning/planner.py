@@ -59,7 +59,10 @@ def terms_of(problem: Problem) -> dict[str, Term]:
     for slot, (name, spec) in enumerate(problem.tensors.items()):
         modes = inputs[slot] if slot < len(inputs) else (-1,) * len(spec.shape) + output
         modes = modes[len(modes) - len(spec.shape) :]
-        terms[name] = as_term(name, slot, spec, modes)
+        term = as_term(name, slot, spec, modes)
+        if name == "c" or (problem.settings.op and name != "out" and not problem.out_is_new):
+            term = term._replace(buffer=term.buffer._replace(may_be_out=True))
+        terms[name] = term
     return terms
 
 

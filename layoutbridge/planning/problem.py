@@ -64,6 +64,7 @@ class Problem(NamedTuple):
     out: TensorSpec
     work: DType
     settings: Settings
+    out_is_new: bool
 
     @property
     def tensors(self) -> dict[str, TensorSpec]:
@@ -94,7 +95,9 @@ def pose(
     shape = equation.shape
     out = keyed.get("out", TensorSpec(shape, compact_strides(shape), result, device))
     extras = tuple((name, spec) for name, spec in keyed.items() if name != "out")
-    return Problem(equation, names, tuple(operands), extras, out, work, settings)
+    return Problem(
+        equation, names, tuple(operands), extras, out, work, settings, "out" not in keyed
+    )
 
 
 def _common_device(tensors: dict[str, TensorSpec]) -> str:

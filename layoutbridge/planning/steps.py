@@ -15,7 +15,8 @@ class Buffer(NamedTuple):
 
     ``unit`` is the bytes in one step of a stride. A ``conjugated`` buffer holds the conjugates
     of the values that are read from it or written to it. Each row of a ``padded`` one has
-    spare room up to a multiple of 16 bytes.
+    spare room up to a multiple of 16 bytes. ``may_be_out`` marks an input that a call may pass as
+    ``out`` too.
     """
 
     name: str
@@ -27,6 +28,7 @@ class Buffer(NamedTuple):
     conjugated: bool = False
     byte_swapped: bool = False
     padded: bool = False
+    may_be_out: bool = False
 
     @property
     def irregularity(self) -> str | None:
@@ -144,12 +146,11 @@ class Combine(Step):
     def buffers(self) -> tuple[Buffer, ...]:
         return (*self.inputs, self.out)
 
-    @property
-    def may_be_in_place(self) -> bool:
-        """Whether the first input is ``out``, or is a ``c`` that a call may pass as ``out`` too."""
-        source = self.inputs[0]
-        alike = source.dtype == self.out.dtype and all(s[0] == s[-1] for _, s in self.axes)
-        return alike and (source.slot == self.out.slot or source.name == "c")
+    def may_be_in_place(self, position: int = 0) -> bool:
+        """Whether an input can be the very elements of ``out``."""
+        source = self.inputs[position]
+        alike = source.dtype == self.out.dtype and all(s[position] == s[-1] for _, s in self.axes)
+        return alike and (source.slot == self.out.slot or source.may_be_out)
 
     def __str__(self) -> str:
         names = ", ".join(buffer.name for buffer in self.inputs)

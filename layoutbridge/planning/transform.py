@@ -45,7 +45,7 @@ def add_transforms(draft: Draft, step: Combine, device: CudaDevice) -> None:
     pair = {source.dtype.component, out.dtype.component}
     if len(pair) > 1 and (FLOAT32 not in pair or FLOAT64 in pair):
         raise BackendError(f"cuBLAS cannot cast {source.dtype} to {out.dtype}.")
-    if step.may_be_in_place and out.dtype.itemsize == 2:
+    if step.may_be_in_place() and out.dtype.itemsize == 2:
         _scale_through_workspace(draft, step, device)
         return
     whole = source.dtype == out.dtype and not (source.conjugated or out.conjugated)

@@ -20,12 +20,13 @@ from layoutbridge.backends.vendor import (
 from layoutbridge.cuda.upload import upload
 from layoutbridge.dtypes import FLOAT32, FLOAT64, INT32, DType
 from layoutbridge.exchange.numpy import address_of
+from layoutbridge.layout import PLAN_ALIGNMENT
 from layoutbridge.planning.cublas import alignments
 from layoutbridge.planning.steps import Buffer, Fused, Gemm, Product, volume
 
 _Attribute = lt.MatmulDescAttribute
 # Stands in for an address while an algorithm is chosen, which looks only at its alignment.
-_ALIGNED = 256
+_ALIGNED = 4096 + PLAN_ALIGNMENT
 
 
 def _compute_type(product: Product) -> int:
