@@ -124,32 +124,37 @@ class Cublas(NamedTuple):
     def _seconds(self, product: Product, g: GemmArgs) -> float:
         device, size = self.device, product.a.dtype.itemsize
         count, m, n, k = product.sizes
-        rate, bandwidth = device.flop_rate(product.a.dtype, product.precision), device.bandwidth
-        contiguous = (g.m if g.transa == "N" else g.k), (g.k if g.transb == "N" else g.n), g.m
-        steps = [size * extent for extent in (*contiguous, g.lda, g.ldb, g.ldc)]
-        alignment = alignment_of(*alignments(product), *steps)
-        if product.a.dtype == FLOAT64 and device.has_float64_cores:
-            rate /= 1.35 if alignment < 16 else 1.15 if alignment_of(*steps, limit=32) < 32 else 1
-            bandwidth /= 1.35 if alignment < 16 else 1
-        if size == 4 and alignment < 16:
-            rate /= 1.07
-        if size == 2:
-            rate /= {16: 1, 2: 6}.get(alignment, 2.2)
-            bandwidth /= {16: 1, 2: 2.5}.get(alignment, 1.4)
-        # Work is done in whole tiles, whose narrow side can shrink only so far.
         narrow, wide = sorted((m, n))
+        computing_cost, moving_cost = self._slowdowns(product, g)
+        rate = device.flop_rate(product.a.dtype, product.precision) / computing_cost
+        bandwidth = device.bandwidth / moving_cost
+        # Work is done in whole tiles, whose narrow side can shrink only so far.
         side = 8 if narrow <= 16 else 32 if narrow <= 32 else 64
         tiled = (narrow + -narrow % side) * (wide + -wide % (32 if wide <= 32 else 64))
-        rate *= 0.65 if size == 4 and narrow <= 32 else 1
         # Starting and finishing a tile costs as much as some more terms would.
-        terms = max(
-            k + -k % (32 if size <= 2 else 8) + 16,
-            {4: 52, 8: 104 if count > 1 else 0}.get(size, 64),
-        )
+        least = {4: 52, 8: 104 if count > 1 else 0}.get(size, 64)
+        terms = max(k + -k % (32 if size <= 2 else 8) + 16, least)
         computing = product.flops * tiled / (m * n) * terms / k / rate
         # Each matrix of a batch reads a broadcast operand again, from the cache at best.
         rereading = count * (m * k + k * n + m * n) * size / (1.5 * bandwidth)
         moving = max(product.nbytes / bandwidth, rereading)
         if size > 2:
-            moving = overlapped(moving * (1.4 if 1 < narrow <= 16 else 1), computing)
-        return max(computing, moving, count * 3e-9)
+            moving = overlapped(moving, computing)
+        # The sums of a batch are not split, so each takes its terms one after another.
+        serial = k * {4: 3e-8, 8: 8e-9}.get(size, 0) * (count > 1)
+        return max(computing, moving, serial, count * 3e-9)
+
+    def _slowdowns(self, product: Product, g: GemmArgs) -> tuple[float, float]:
+        """How many times slower than at its best the library computes, and moves memory."""
+        dtype, (narrow, wide) = product.a.dtype, sorted(product.sizes[1:3])
+        contiguous = (g.m if g.transa == "N" else g.k), (g.k if g.transb == "N" else g.n), g.m
+        steps = [dtype.itemsize * extent for extent in (*contiguous, g.lda, g.ldb, g.ldc)]
+        alignment, skinny = alignment_of(*alignments(product), *steps), 1 < narrow <= 16
+        if dtype.itemsize <= 2:
+            return {2: (6, 2.5), 4: (4.2, 1.4), 8: (2.2, 1.4)}.get(alignment, (1, 1))
+        if dtype == FLOAT64 and self.device.has_float64_cores:
+            moving = 1.4 if skinny and wide <= 32 else 1.35 if narrow > 32 and alignment < 16 else 1
+            whole_sectors = alignment_of(*steps, limit=32) == 32
+            return 1.35 if alignment < 16 else 1 if whole_sectors else 1.15, moving
+        single = 1.6 if narrow <= 32 else 1.05 if alignment == 16 else 1.08
+        return single if dtype == FLOAT32 else 1, 1.4 if skinny else 1

@@ -12,6 +12,7 @@ from layoutbridge.planning.direct import ROUND_SECONDS, ordered_for
 from layoutbridge.planning.draft import Draft
 from layoutbridge.planning.steps import Contract, Product
 from layoutbridge.planning.tiled import Tile, along_k, out_along_m, spread, sums_in_float64
+from layoutbridge.planning.tiling import vector_width
 
 # Longer sums fill the registers, and the tiled kernel is as fast on them.
 _MAX_K = {FLOAT32: 48, FLOAT64: 32}
@@ -51,10 +52,11 @@ def _seconds(step: Swept, device: CudaDevice) -> float:
     results = count * (m + -m % tile.rows) * (n + -n % tile.columns)
     computing = 2 * results * (k + -k % tile.depth) / device.flop_rate(FLOAT64)
     computing *= 1.45 if p.work == FLOAT64 else 1.1
+    if vector_width(p.out, 2, p.axes, p.n) == 1:
+        computing += results * 4e-11 / device.multiprocessors
     # b is read once a sweep and a in every round, and both are slow to gather from far apart.
     a_along, b_along = (p.k if along_k(p, i) else free for i, free in enumerate((p.m, p.n)))
-    slowdown = (
-        1 + 0.6 * (spread(p, 0, a_along) > 1) + (2.5 if spread(p, 1, b_along) > 1 else 0.4) / rounds
-    )
+    slowdown = 1.6 if spread(p, 0, a_along) > 1 else 1
+    slowdown += (2.5 if spread(p, 1, b_along) > 1 else 0.4) / rounds
     moving = p.nbytes / device.bandwidth
     return LAUNCH_SECONDS + 4 * ROUND_SECONDS + slowdown * overlapped(computing, moving)

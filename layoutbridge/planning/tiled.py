@@ -167,6 +167,8 @@ def _seconds(step: Tiled, device: CudaDevice) -> float:
         if vector_width(buffer, i, p.axes, along, overrun=True) == 1:
             part = (tile.columns if i else tile.rows) / (tile.rows + tile.columns)
             rate /= 2.2 if buffer.dtype.itemsize <= 2 else 1 + part / 3
+            # Narrow elements then pass through registers, and a large tile has none to spare.
+            starting += 0.25 * (buffer.dtype.itemsize <= 2 and tile.columns > 64)
         if (fetched := spread(p, i, along)) > 1:
             # Such loads also make each tile slower to start.
             starting += 0.06
