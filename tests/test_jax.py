@@ -170,11 +170,11 @@ def test_eager_results_return_to_the_pool_from_any_thread():
     x = JAX_GPU.put(np.ones((128, 128), "f4"))
     results = [lb.matmul(x, x) for _ in range(200)]
     assert all((np.array(result) == 128).all() for result in results[::2])
-    left, deadline = in_use() - 200 * x.nbytes, time.monotonic() + 10
+    left, deadline = in_use() - 195 * x.nbytes, time.monotonic() + 10
     with ThreadPoolExecutor(1) as pool:
         pool.submit(results.clear).result()
     while in_use() > left and time.monotonic() < deadline:
-        jax.block_until_ready(x + 1)
+        lb.matmul(x, x).block_until_ready()
     assert in_use() <= left
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
-from collections.abc import Callable
+from collections import defaultdict
+from contextlib import suppress
 from functools import cache, partial
 
-from layoutbridge.cuda.driver import check, cu, entered, on_device, outside_capture
+from layoutbridge.cuda.driver import check, cu, entered, outside_capture
 from layoutbridge.cuda.holding import default_stream_is_barred, postpone
 from layoutbridge.cuda.streams import Event, is_capturing
 from layoutbridge.errors import BackendError
@@ -30,11 +30,6 @@ def _pool(index: int) -> object:
     return pool
 
 
-def has_room(size: int, index: int) -> bool:
-    """Whether so many more bytes would keep the pool within what it retains anyway."""
-    return int(check(cu.cuMemPoolGetAttribute(_pool(index), _IN_USE))) + size <= RETAINED_BYTES
-
-
 def _allocate(size: int, index: int, stream: int) -> int:
     result = cu.cuMemAllocFromPoolAsync(max(size, 1), _pool(index), stream)
     if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
@@ -43,20 +38,51 @@ def _allocate(size: int, index: int, stream: int) -> int:
 
 
 class Scratch:
-    """Memory that one stream uses, and that is freed after the work then queued on it."""
+    """Memory for one call. It is freed on the call's stream, after the call's work."""
 
-    __slots__ = ("_index", "_stream", "address")
+    __slots__ = ("_stream", "address")
 
     def __init__(self, size: int, index: int, stream: int) -> None:
         self.address = 0
-        self._index, self._stream = index, stream
+        self._stream = stream
         self.address = _allocate(size, index, stream)
 
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self.address and not is_finalizing():
-            # A result may be dropped on any thread, and during the capture of another stream.
-            with outside_capture():
-                on_device(self._index, cu.cuMemFreeAsync, self.address, self._stream)
+    def __del__(self) -> None:
+        if self.address:
+            cu.cuMemFreeAsync(self.address, self._stream)
+
+
+class Lease:
+    """Memory for a result, on a stream that outlives it. The next ``lease`` frees it.
+
+    It may be dropped on any thread, and during any capture, so that calls no driver function.
+    """
+
+    __slots__ = ("_ended", "_stream", "address")
+
+    def __init__(self, address: int, stream: int, ended: list[tuple[int, int]]) -> None:
+        self.address, self._stream, self._ended = address, stream, ended
+
+    def __del__(self) -> None:
+        self._ended.append((self.address, self._stream))
+
+
+_ended: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+
+
+def lease(size: int, index: int, stream: int) -> Lease | None:
+    """Memory, unless it would take the pool beyond what that retains anyway."""
+    ended = _ended[index]
+    # Another thread may empty the list first.
+    with suppress(IndexError):
+        while ended:
+            check(cu.cuMemFreeAsync(*ended.pop()))
+    if int(check(cu.cuMemPoolGetAttribute(_pool(index), _IN_USE))) + size > RETAINED_BYTES:
+        return None
+    try:
+        return Lease(_allocate(size, index, stream), stream, ended)
+    except MemoryError:
+        return None
 
 
 class Allocation:

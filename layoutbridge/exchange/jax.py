@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
@@ -154,9 +153,8 @@ class JaxAdapter(Adapter):
         """
         from layoutbridge.cuda import pool
 
-        if stream == _compute_stream(index) and pool.has_room(size, index):
-            with suppress(MemoryError):
-                return self.scratch(size, index, stream)
+        if stream == _compute_stream(index) and (leased := pool.lease(size, index, stream)):
+            return leased, leased.address
         # publish wraps the block afresh: JAX would otherwise take it for ready.
         _, address, capsule = self.probe(_block_maker(index, _size_class(size))())
         return capsule, address

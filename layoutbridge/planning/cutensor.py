@@ -86,7 +86,7 @@ def add_contraction(draft: Draft, job: Job, device: CudaDevice) -> None:
 def _seconds(product: Product, device: CudaDevice) -> float:
     count, m, n, k = product.sizes
     tiled = (m + -m % 32) * (n + -n % 32) * (k + -k % 8) / (m * n * k)
-    slowdown = {2: 2.2, 4: 1.6}.get(product.a.dtype.component.itemsize, 1.35)
+    slowdown = {2: 2.2, 4: 1.7}.get(product.a.dtype.component.itemsize, 1.35)
     if along_k(product, 0) and along_k(product, 1):
         # It cannot read both operands well if they run along different axes of k.
         slowdown *= 1 if ordered_for(product.k, 0)[-1:] == ordered_for(product.k, 1)[-1:] else 2.3

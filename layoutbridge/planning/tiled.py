@@ -129,7 +129,10 @@ def add_tiled(draft: Draft, product: Product, device: CudaDevice) -> None:
     tile = choose_tile(product, device)
     count, m, n, _ = product.sizes
     programs = count * -(-m // tile.rows) * -(-n // tile.columns)
-    shares = share_out(product, 4 * device.multiprocessors // programs, tile.depth)
+    # Widened tiles fit three or four to a multiprocessor, and more programs even that out.
+    widened = tile.dtype.itemsize > product.work.itemsize and tile.columns > 16
+    wanted = (8 if widened else 4) * device.multiprocessors
+    shares = share_out(product, wanted // programs, tile.depth)
     step, summation = Tiled(product, tile, shares, following, engine="triton"), None
     step = replace(step, seconds=_seconds(step, device))
     if shares.number > 1:
@@ -151,6 +154,9 @@ def _rate(step: Tiled, device: CudaDevice) -> float:
     if tile.depth == 1 or (tile.dtype == FLOAT32 and p.precision != "tf32"):
         return device.scalar_rate(tile.dtype) * (0.25 if tile.depth == 1 else 0.7)
     share = 0.87 if tile.dtype != FLOAT64 else 0.85 if p.work == FLOAT64 else 1
+    if tile.dtype == FLOAT64 and p.work == FLOAT32 and 2048 < step.shares.length < volume(p.k):
+        # Such long runs of k stream from memory, which the card's power limit slows.
+        share = 0.88
     return share * device.flop_rate(tile.dtype, p.precision)
 
 
