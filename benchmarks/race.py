@@ -31,6 +31,9 @@ def ceilings(device, dtype):
     source = torch.ones(16 * size * size, device=device)
     target = source.clone()
     dense = (x, x) if device == "cuda" else (x.numpy(), x.numpy())
+    # A library's first call, and an idle device's clock, would both lower the rate.
+    for _ in range(2):
+        seconds_per_call(lambda: dense[0] @ dense[1], finish, 0.05)
     flops = 2 * size**3 / seconds_per_call(lambda: dense[0] @ dense[1], finish, 0.05)
     return flops, 2 * source.nbytes / seconds_per_call(lambda: target.copy_(source), finish, 0.05)
 
