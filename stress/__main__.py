@@ -10,14 +10,14 @@ from stress.settings import Settings
 from stress.supervisor import run_campaign
 
 
-def _count(text: str) -> int:
-    if int(text) < 0:
+def _count(text: str, least: int = 0) -> int:
+    if int(text) < least:
         raise ValueError(text)
     return int(text)
 
 
 def _positive(text: str) -> int:
-    return _count(str(int(text) - 1)) + 1
+    return _count(text, least=1)
 
 
 def main() -> int:

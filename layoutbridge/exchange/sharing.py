@@ -1,4 +1,4 @@
-"""Give a tensor's memory to another framework: keep it alive, order the streams, and check."""
+"""Give a tensor's memory to another framework: keep it alive and order the streams."""
 
 from __future__ import annotations
 

@@ -15,7 +15,6 @@ from jax.interpreters import ad, batching, mlir
 from layoutbridge import dtypes, scopes
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.jax import require_representable
-from layoutbridge.integrations import routing
 from layoutbridge.integrations.jax_lowering import lower
 from layoutbridge.integrations.product import (
     Product,
@@ -41,8 +40,6 @@ def claims(tensors: Sequence[Any]) -> bool:
 
 
 def call(form: Form, operands: tuple[Any, ...], out: Any, given: Mapping[str, Any]) -> Any:
-    if not claims((*operands, out, *given.values())):
-        return routing.on_memory(form, operands, out, given)
     options = scopes.with_defaults(given)
     form, named, request = read_call(form, operands, options, out is not None)
     require_new_result("jax", "JAX is tracing this call, and could not follow it", out, request)
