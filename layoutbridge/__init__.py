@@ -4,7 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from layoutbridge.api import einsum, elementwise, gemm_args, matmul, plan, tensordot
-from layoutbridge.calls.plan import Plan
+from layoutbridge.calls.plans import Plan
+from layoutbridge.calls.scopes import options, trace
+from layoutbridge.core.layout import Order
 from layoutbridge.errors import (
     BackendError,
     CopyRequiredError,
@@ -23,12 +25,10 @@ from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.info import TensorInfo, inspect
 from layoutbridge.exchange.registry import register_adapter
 from layoutbridge.exchange.tensor import Tensor
-from layoutbridge.layout import Order
-from layoutbridge.planning.steps import GemmArgs
-from layoutbridge.scopes import options, trace
+from layoutbridge.planning.step import GemmArgs
 
 if TYPE_CHECKING:
-    from layoutbridge.exchange.conversion import convert
+    from layoutbridge.conversion.convert import convert
     from layoutbridge.exchange.raw import from_pointer
 
 __version__ = "0.1.0"
@@ -68,7 +68,7 @@ __all__ = [
 
 # These load on first use, which keeps the import short.
 _LAZY = {
-    "convert": "layoutbridge.exchange.conversion",
+    "convert": "layoutbridge.conversion.convert",
     "from_pointer": "layoutbridge.exchange.raw",
     "transpose": "layoutbridge.integrations.opt_einsum",
 }

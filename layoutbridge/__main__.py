@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import layoutbridge as lb
-from layoutbridge.backends.models import model_of
+from layoutbridge.engines.models import model_of
 from layoutbridge.exchange.registry import FRAMEWORKS
 
 Array = np.ndarray[Any, Any]

@@ -8,19 +8,19 @@ from typing import Any, Unpack
 from numpy import ndarray
 
 from layoutbridge.calls import dispatch
+from layoutbridge.calls.entry import claimant, one_graph_node, recorded, route
 from layoutbridge.calls.options import (
     Options,
     PlacementOptions,
     read_elementwise_options,
     read_options,
 )
-from layoutbridge.calls.plan import Plan, make_plan
+from layoutbridge.calls.plans import Plan, make_plan
+from layoutbridge.calls.scopes import LIVE, with_defaults
 from layoutbridge.errors import LayoutBridgeError, ShapeError
-from layoutbridge.integrations.routing import claimant, one_graph_node, recorded, route
 from layoutbridge.planning.single_gemm import single_gemm
-from layoutbridge.planning.steps import GemmArgs
-from layoutbridge.planning.subscripts import Subscripts, from_interleaved, tensordot_subscripts
-from layoutbridge.scopes import LIVE, with_defaults
+from layoutbridge.planning.step import GemmArgs
+from layoutbridge.problem.subscripts import Subscripts, from_interleaved, tensordot_subscripts
 
 _call = dispatch.call
 

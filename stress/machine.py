@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
-from layoutbridge.backends.models import model_of
+from layoutbridge.engines.models import model_of
 from stress.settings import Settings
 from tests.places import GPU, HOST
 

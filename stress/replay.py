@@ -10,14 +10,14 @@ import argparse
 import numpy as np
 
 import layoutbridge as lb
-from layoutbridge import dtypes
-from layoutbridge.layout import TensorSpec, compact_strides
-from layoutbridge.planning.cuda import CudaModel
-from layoutbridge.planning.cuda_device import CudaDevice
-from layoutbridge.planning.host import HostModel
-from layoutbridge.planning.host_machine import Machine
-from layoutbridge.planning.planner import schedule
-from layoutbridge.planning.problem import Factor, Settings, pose
+from layoutbridge.core import dtypes
+from layoutbridge.core.layout import TensorSpec, compact_strides
+from layoutbridge.engines.cpu.machine import Machine
+from layoutbridge.engines.cpu.model import HostModel
+from layoutbridge.engines.gpu.device import CudaDevice
+from layoutbridge.engines.gpu.model import CudaModel
+from layoutbridge.planning.schedule import schedule
+from layoutbridge.problem.problem import Factor, Settings, pose
 from tests.cases import einsum_case, matmul_shapes, pick, random_strides
 from tests.places import FLOATS
 

@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from layoutbridge import backends
-from layoutbridge.planning.draft import BACKENDS
+from layoutbridge.engines import registry as backends
+from layoutbridge.planning.builder import BACKENDS
 from stress.case import Case
 from stress.kinds import KINDS
 from stress.machine import Machine

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layoutbridge import dtypes
+from layoutbridge.core import dtypes
 from layoutbridge.testing.model import Product
 from layoutbridge.testing.values import type_of
 from layoutbridge.testing.verdicts import judge

@@ -7,16 +7,16 @@ from unittest.mock import patch
 
 import numpy as np
 
-from layoutbridge import dtypes
 from layoutbridge.calls.dispatch import _cache
-from layoutbridge.layout import TensorSpec, compact_strides
-from layoutbridge.planning import kernel_routes
-from layoutbridge.planning.cuda import CudaModel
-from layoutbridge.planning.cuda_device import CudaDevice
+from layoutbridge.core import dtypes
+from layoutbridge.core.layout import TensorSpec, compact_strides
+from layoutbridge.engines.gpu.device import CudaDevice
+from layoutbridge.engines.gpu.model import CudaModel
+from layoutbridge.engines.gpu.triton import routes as kernel_routes
+from layoutbridge.engines.gpu.triton.short_k.plan import add_short_k
 from layoutbridge.planning.modes import group
-from layoutbridge.planning.planner import schedule
-from layoutbridge.planning.problem import Settings, pose
-from layoutbridge.planning.swept import add_swept
+from layoutbridge.planning.schedule import schedule
+from layoutbridge.problem.problem import Settings, pose
 from tests.products import check_product
 
 PACKINGS = [(0,), (1,), (0, 1)]
@@ -34,20 +34,26 @@ def schedule_on(form, *operands, settings=None, **device):
 
 @contextmanager
 def favouring(route):
-    """Have small products take a route that only large ones would: "swept" or "packed"."""
+    """Have small products take a route that only large ones would: "short_k" or "packed"."""
     taken = []
 
-    def routes(draft, job, device):
+    def routes(builder, contraction, device):
         if route == "packed":
-            groups, positions = group(job.a, job.b, job.out.strides), PACKINGS[len(taken) % 3]
+            groups, positions = (
+                group(contraction.a, contraction.b, contraction.out.strides),
+                PACKINGS[len(taken) % 3],
+            )
             add = partial(kernel_routes.after_packing, groups=groups, positions=positions)
         else:
-            add = partial(kernel_routes.through_kernel, kernel=add_swept)
+            add = partial(kernel_routes.through_kernel, kernel=add_short_k)
         taken.append(add)
         # A device this small makes the sweeps long.
-        yield partial(add, job=job, device=replace(device, multiprocessors=1))
+        yield partial(add, contraction=contraction, device=replace(device, multiprocessors=1))
 
-    with patch("layoutbridge.planning.cuda.kernel_routes", routes), patch.dict(_cache, clear=True):
+    with (
+        patch("layoutbridge.engines.gpu.model.kernel_routes", routes),
+        patch.dict(_cache, clear=True),
+    ):
         yield
     assert taken
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import layoutbridge as lb
-from layoutbridge import dtypes, memory
-from layoutbridge.layout import TensorSpec
+from layoutbridge.core import dtypes, memory
+from layoutbridge.core.layout import TensorSpec
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 import layoutbridge as lb
-from layoutbridge import dtypes
+from layoutbridge.core import dtypes
 from layoutbridge.testing.values import type_of
 from tests.cases import assert_right, einsum_case, matmul_shapes, pick, sample
 

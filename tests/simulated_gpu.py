@@ -11,20 +11,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from layoutbridge import backends, dtypes
-from layoutbridge.backends import numpy as host
-from layoutbridge.backends.numpy_views import viewer
 from layoutbridge.calls import dispatch
-from layoutbridge.planning.cuda import CudaModel
-from layoutbridge.planning.cuda_device import CudaDevice
-from layoutbridge.planning.steps import Buffer, Combine, Contract
+from layoutbridge.core import dtypes
+from layoutbridge.engines import registry as backends
+from layoutbridge.engines.cpu.blas import launch as host
+from layoutbridge.engines.cpu.blas.views import viewer
+from layoutbridge.engines.gpu.device import CudaDevice
+from layoutbridge.engines.gpu.model import CudaModel
+from layoutbridge.planning.step import Buffer, Combine, ProductStep
 
 
 def interpret(step):
     import triton.language as tl
     from triton.runtime.interpreter import TensorHandle
 
-    from layoutbridge.kernels.gpu.call import Integer, Scalar, call_of, triton_type
+    from layoutbridge.engines.gpu.triton.call import Integer, Scalar, call_of, triton_type
 
     call = call_of(step)
 
@@ -79,7 +80,7 @@ def contract(step):
 def prepare(step, index):
     if step.engine == "triton":
         return backends.Launch(interpret(step))
-    if isinstance(step, Contract):
+    if isinstance(step, ProductStep):
         return backends.Launch(contract(step))
     if isinstance(step, Combine):
         step = Combine(step.inputs, step.out, step.axes, step.scales, step.work, step.op)
@@ -112,7 +113,7 @@ def main(name, count):
     from tests.places import EXACT, NUMPY, TORCH
     from tests.products import check_einsums, check_matmuls
 
-    if name in ("swept", "packed"):
+    if name in ("short_k", "packed"):
         from tests.gpu_plans import check_short_sums
 
         simulate(CudaDevice())

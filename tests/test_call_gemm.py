@@ -72,7 +72,7 @@ for needs_tvm in (lb.tvm.register, lb.tvm.offload_matmul):
     assert report.count("pip install") == 2
 
 
-class Job(ctypes.Structure):
+class Contraction(ctypes.Structure):
     _fields_ = (
         *[(name, c_void_p) for name in ("gemm", "last_error")],
         *[(name, c_int) for name in ("transa", "interrupt", "status")],
@@ -89,9 +89,9 @@ def host(tmp_path_factory):
 
     def run(entry, transa, interrupt=False):
         pointers = lb.tvm.gemm_pointer(), lb.tvm.last_error_pointer()
-        job = Job(*pointers, transa, interrupt, -1, (1,) * 8)
-        getattr(ctypes.CDLL(library), entry)(ctypes.byref(job))
-        return job.status, job.message.decode(), list(job.c)
+        contraction = Contraction(*pointers, transa, interrupt, -1, (1,) * 8)
+        getattr(ctypes.CDLL(library), entry)(ctypes.byref(contraction))
+        return contraction.status, contraction.message.decode(), list(contraction.c)
 
     return run
 

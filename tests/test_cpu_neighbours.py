@@ -11,7 +11,7 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 import layoutbridge as lb
-from layoutbridge.backends import threads
+from layoutbridge.engines.cpu import threads
 
 PRELUDE = """
 import os, sys, threading, numpy as np, layoutbridge as lb

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import layoutbridge as lb
-from layoutbridge.backends.numpy_exact import exact_matmul
 from layoutbridge.calls import dispatch
-from layoutbridge.planning.host import HostModel
-from layoutbridge.planning.host_machine import Machine
+from layoutbridge.engines.cpu.blas.exact import exact_matmul
+from layoutbridge.engines.cpu.machine import Machine
+from layoutbridge.engines.cpu.model import HostModel
 from tests.cases import assert_right, random_values
 
 RNG = np.random.default_rng(0)

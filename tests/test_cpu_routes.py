@@ -8,10 +8,14 @@ import pytest
 
 import layoutbridge as lb
 from layoutbridge.calls import dispatch
-from layoutbridge.dtypes import fits_kind, named
-from layoutbridge.planning import host_blas, host_copies, host_kernels, host_machine, host_tiles
-from layoutbridge.planning.host import HostModel
-from layoutbridge.planning.host_machine import Machine
+from layoutbridge.core.dtypes import fits_kind, named
+from layoutbridge.engines.cpu import machine as host_machine
+from layoutbridge.engines.cpu.blas import routes as host_blas
+from layoutbridge.engines.cpu.machine import Machine
+from layoutbridge.engines.cpu.model import HostModel
+from layoutbridge.engines.cpu.simd import copies as host_copies
+from layoutbridge.engines.cpu.simd import routes as host_kernels
+from layoutbridge.engines.cpu.simd import tiles as host_tiles
 from tests.cases import assert_right, pick, random_values, sample
 from tests.places import EXACT, FLOATS, NUMPY, TORCH
 from tests.products import check_einsums, check_matmuls, check_product

@@ -168,7 +168,7 @@ def check_cell(place, to, layout, name, source, values, address):
 
 def test_the_tables_list_every_case():
     assert list(table("Layout")) == list(LAYOUTS)
-    assert set(table("Type")) == set(lb.dtypes._KNOWN)
+    assert set(table("Type")) == set(lb.core.dtypes._KNOWN)
 
 
 @each(SOURCES)

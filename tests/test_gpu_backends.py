@@ -8,7 +8,7 @@ import torch
 
 import layoutbridge as lb
 from benchmarks.cases import tccg_cases
-from layoutbridge import dtypes
+from layoutbridge.core import dtypes
 from tests.cases import assert_right, random_values
 from tests.gpu_plans import check_short_sums
 from tests.places import EXACT, FLOATS, FOREIGN_GPU, TORCH_GPU
@@ -33,7 +33,7 @@ def test_kernels(dtype, check):
     check(200 + (FLOATS + EXACT).index(dtype), count, PLACES, [dtype], backend="kernel")
 
 
-@pytest.mark.parametrize("route", ["swept", "packed"])
+@pytest.mark.parametrize("route", ["short_k", "packed"])
 def test_short_sums(route):
     check_short_sums(route, 24, PLACES)
 

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import layoutbridge as lb
-from layoutbridge import dtypes
 from layoutbridge.calls import dispatch
-from layoutbridge.kernels.gpu.call import Indexing
-from layoutbridge.planning.cuda import CudaModel
-from layoutbridge.planning.cuda_device import CudaDevice
-from layoutbridge.planning.planner import schedule
-from layoutbridge.planning.problem import Factor, Settings, pose
+from layoutbridge.core import dtypes
+from layoutbridge.engines.gpu.device import CudaDevice
+from layoutbridge.engines.gpu.model import CudaModel
+from layoutbridge.engines.gpu.triton.call import Indexing
+from layoutbridge.planning.schedule import schedule
+from layoutbridge.problem.problem import Factor, Settings, pose
 from tests.gpu_plans import schedule_on, spec
 from tests.test_package import python
 
@@ -27,7 +27,7 @@ from tests.test_package import python
         ("cutensor", 60),
         ("no triton", 150),
         ("kernel", 30),
-        ("swept", 12),
+        ("short_k", 12),
         ("packed", 12),
     ],
 )
@@ -72,7 +72,11 @@ def test_dense_float32_leaves_cublas_only_for_fast_float64_cores(device, backend
 def test_a_short_sum_copies_only_the_operand_that_it_sweeps():
     x = spec((20, 24, 20, 24), "float32")
     copy, product = schedule_on("bgfd,caeg->fedcba", x, x).steps
-    assert (copy.inputs[0].slot, copy.copied_bytes, product.kernel) == (0, x.nbytes, "swept")
+    assert (copy.inputs[0].slot, copy.copied_bytes, product.kernel) == (
+        0,
+        x.nbytes,
+        "short_k.kernel",
+    )
 
 
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 24, 641, 2**16, 2**16 + 1, 2**30 + 1, 2**31 - 2**20])

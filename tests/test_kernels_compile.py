@@ -5,8 +5,8 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 
-from layoutbridge.kernels.gpu.call import call_of, compile_variant, variant_of
-from layoutbridge.planning.problem import Settings
+from layoutbridge.engines.gpu.triton.call import call_of, compile_variant, variant_of
+from layoutbridge.problem.problem import Settings
 from tests.cases import matmul_shapes, random_strides
 from tests.gpu_plans import favouring, schedule_on, spec
 
@@ -17,20 +17,20 @@ CALLS = {
         (None, spec((4095, 4095), "float16"), spec((4095, 4095), "float16"), "full"),
     ],
     "direct": [(None, spec((10**6, 3, 3), "complex64"), spec((10**6, 3, 3), "complex64"), "full")],
-    "held": [(None, spec((10**6, 8, 8), "float32"), spec((10**6, 8, 8), "float32"), "full")],
+    "tiny_batch": [(None, spec((10**6, 8, 8), "float32"), spec((10**6, 8, 8), "float32"), "full")],
     "tiled": [
         (None, spec((8192, 8192), "float32", (16384, 2)), spec((8192, 8), "float32"), "full"),
         (None, spec((4096, 768), "float16"), spec((768, 50257), "float16", (1, 768)), "full"),
         (None, spec((1024, 1024), "int64"), spec((1024, 1024), "int64"), "full"),
         ("aebd,ce->dcba", spec((72, 72, 72, 72), "float64"), spec((24, 72), "float64"), "full"),
     ],
-    "swept": [
+    "short_k": [
         (None, spec((6000, 24), "float32"), spec((24, 5000), "float32"), "full"),
         (None, spec((50001, 16), "float64"), spec((16, 50000), "float64"), "full"),
     ],
-    "split": [(None, spec((4096, 4096), "float32"), spec((4096, 4096), "float32"), "split")],
+    "split.pieces": [(None, spec((4096, 4096), "float32"), spec((4096, 4096), "float32"), "split")],
 }
-CALLS["split_product"] = CALLS["split"]
+CALLS["split.kernel"] = CALLS["split.pieces"]
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
@@ -39,9 +39,9 @@ def test_kernels_compile_and_fit(kernel, capability):
     shared = {(8, 0): 163 << 10, (9, 0): 227 << 10}[capability]
     for *call, precision in CALLS[kernel]:
         settings = Settings(precision=precision, backend=None if kernel == "combine" else "kernel")
-        with favouring(kernel) if kernel == "swept" else nullcontext():
+        with favouring(kernel) if kernel == "short_k" else nullcontext():
             plan = schedule_on(*call, settings=settings, capability=capability, shared_bytes=shared)
-        step = next(step for step in plan.steps if getattr(step, "kernel", "") == kernel)
+        step = next(step for step in plan.steps if getattr(step, "kernel", "").startswith(kernel))
         compiled = compile_variant(variant_of(call_of(step)), capability)
         assert compiled.asm["cubin"].startswith(b"\x7fELF")
         assert compiled.metadata.shared <= shared

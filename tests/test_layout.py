@@ -6,9 +6,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from layoutbridge import dtypes
-from layoutbridge.layout import Layout, TensorSpec, leading_dimension
-from layoutbridge.overlap import overlap, self_overlap
+from layoutbridge.core import dtypes
+from layoutbridge.core.layout import Layout, TensorSpec, leading_dimension
+from layoutbridge.core.overlap import overlap, self_overlap
 
 
 @st.composite

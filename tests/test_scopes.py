@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import layoutbridge as lb
-from layoutbridge import scopes
+from layoutbridge.calls import scopes
 
 WIDE, NARROW = np.ones((30, 40)), np.ones((40, 50), "float32")
 

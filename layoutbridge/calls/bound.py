@@ -8,19 +8,19 @@ from typing import Any
 from layoutbridge.calls import dispatch
 from layoutbridge.calls.options import Request
 from layoutbridge.calls.runners import fixed_product
+from layoutbridge.core.layout import cuda_index
 from layoutbridge.errors import ExchangeError
-from layoutbridge.layout import cuda_index
 
 
 def bound(
     reading: dispatch.Reading, prepared: dispatch.Prepared, request: Request
 ) -> Callable[[], Any]:
-    tensors, addresses, holds = reading.tensors, reading.addresses, reading.holds
+    tensors, addresses, keepalive = reading.tensors, reading.addresses, reading.keepalive
     schedule, adapters, scalars = prepared.schedule, reading.adapters, request.scalars
     out = tensors[-1]
 
     def plainly() -> Any:
-        return prepared.run(tensors, addresses.copy(), holds, scalars, request.stream)
+        return prepared.run(tensors, addresses.copy(), keepalive, scalars, request.stream)
 
     fixed = None
     # With every address known, a lone step can have its arguments made once.

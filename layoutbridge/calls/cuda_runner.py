@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from layoutbridge import backends
 from layoutbridge.calls.runners import Runner, reraise
-from layoutbridge.cuda import driver, holding, streams
+from layoutbridge.cuda import driver, keepalive, streams
+from layoutbridge.engines import registry as backends
 from layoutbridge.exchange.adapter import Adapter
-from layoutbridge.planning.planner import Schedule
+from layoutbridge.planning.schedule import Schedule
 
 
 def cuda_runner(
@@ -104,7 +104,7 @@ def cuda_runner(
             for other in others:
                 streams.order(stream, other)
         if streamless or (others and not rejoin):
-            holding.hold((tensors, held), stream)
+            keepalive.hold((tensors, held), stream)
 
     if allocate is None or size or len(launches) != 1 or not one_stream:
         return run
@@ -146,7 +146,7 @@ def fixed_kernel(
     current_stream, mark_written = adapters[-1].current_stream, adapters[-1].mark_written
     if not lone or len(set(adapters)) > 1:
         return None
-    from layoutbridge.backends.triton import as_graph
+    from layoutbridge.engines.gpu.triton.launch import as_graph
 
     with driver.entered(index), driver.outside_capture():
         if current_stream(index) is None:

@@ -7,16 +7,16 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from layoutbridge.backends.models import model_of
+from layoutbridge.calls.guards import OutputGuard
 from layoutbridge.calls.options import Choices, Request
 from layoutbridge.calls.runners import Runner, make_runner
+from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec, alignment_of
+from layoutbridge.engines.models import model_of
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.registry import READERS, adapter_of
-from layoutbridge.guards import OutputGuard
-from layoutbridge.layout import PLAN_ALIGNMENT, TensorSpec, alignment_of
-from layoutbridge.planning.planner import Schedule, schedule
-from layoutbridge.planning.problem import Form, Problem, operand_names, pose
+from layoutbridge.planning.schedule import Schedule, schedule
+from layoutbridge.problem.problem import Form, Problem, operand_names, pose
 
 CACHE_SIZE = 2048
 _MISALIGNMENT = PLAN_ALIGNMENT - 1
@@ -59,24 +59,24 @@ def call(form: Form, operands: tuple[Any, ...], out: Any, request: Request | Non
             a_layout, a_address, a_held = probe(a)
             b_adapter, probe = READERS[type(b)]
             b_layout, b_address, b_held = probe(b)
-            addresses, holds = [a_address, b_address], [a_held, b_held]
+            addresses, keepalive = [a_address, b_address], [a_held, b_held]
             offsets = a_address & _MISALIGNMENT, b_address & _MISALIGNMENT
             key = (form, choices, a_adapter, a_layout, b_adapter, b_layout, offsets)
         else:
-            key, addresses, holds = (form, choices, len(tensors)), [], []
+            key, addresses, keepalive = (form, choices, len(tensors)), [], []
             for tensor in tensors:
                 adapter, probe = READERS[type(tensor)]
                 layout, address, held = probe(tensor)
                 key += (adapter, layout, address & _MISALIGNMENT)
                 addresses.append(address)
-                holds.append(held)
+                keepalive.append(held)
         if out is not None:
             adapter, probe = READERS[type(out)]
             layout, address, held = probe(out)
             key += (adapter, layout, address & _MISALIGNMENT)
             tensors += (out,)
             addresses.append(address)
-            holds.append(held)
+            keepalive.append(held)
     except ExchangeError:
         # Reading them again, by name, raises an error that says which tensor it was.
         read(form, operands, out, request or Request())
@@ -87,7 +87,7 @@ def call(form: Form, operands: tuple[Any, ...], out: Any, request: Request | Non
         _remember(key, prepared)
     if out is not None:
         prepared.guard.check(out, held, addresses)  # type: ignore[union-attr]
-    return prepared.run(tensors, addresses, holds, scalars, stream)
+    return prepared.run(tensors, addresses, keepalive, scalars, stream)
 
 
 def _remember(key: tuple[Any, ...], prepared: Prepared) -> None:
@@ -105,7 +105,7 @@ class Reading(NamedTuple):
     tensors: tuple[Any, ...]
     adapters: list[Adapter]
     addresses: list[int]
-    holds: list[Any]
+    keepalive: list[Any]
     guard: OutputGuard | None
 
     @property
@@ -122,14 +122,14 @@ def read(
     if out is not None:
         keyed["out"] = out
     named = dict(zip(operand_names(form, len(operands)), operands, strict=True)) | keyed
-    adapters, addresses, holds, specs = [], [], [], []
+    adapters, addresses, keepalive, specs = [], [], [], []
     for name, tensor in named.items():
         adapter = adapter_of(tensor)
         source = adapter.for_inspection(tensor) if layouts_only else tensor
         spec, address, held = _read_tensor(name, adapter, source)
         adapters.append(adapter)
         addresses.append(address)
-        holds.append(held)
+        keepalive.append(held)
         specs.append(spec)
     count = len(operands)
     problem = pose(
@@ -139,8 +139,8 @@ def read(
         choices.plan.require_same_layouts(problem)
     guard = None if out is None else OutputGuard(problem, adapters[-1])
     if guard is not None:
-        guard.check(out, holds[-1], addresses)
-    return Reading(problem, choices, tuple(named.values()), adapters, addresses, holds, guard)
+        guard.check(out, keepalive[-1], addresses)
+    return Reading(problem, choices, tuple(named.values()), adapters, addresses, keepalive, guard)
 
 
 def rank_of(name: str, tensor: Any) -> int:

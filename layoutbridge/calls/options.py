@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
-from layoutbridge.dtypes import as_dtype
+from layoutbridge.core.dtypes import as_dtype
 from layoutbridge.errors import DTypeError, ExchangeError, OptionError
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.registry import adapter_named, adapter_of
-from layoutbridge.planning.problem import Factor, Settings
+from layoutbridge.problem.problem import Factor, Settings
 
 PRECISIONS = ("full", "split", "tf32")
 BACKEND_NAMES = ("blas", "cublas", "cutensor", "kernel")

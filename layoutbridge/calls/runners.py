@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from layoutbridge import backends
+from layoutbridge.core.layout import cuda_index
+from layoutbridge.core.memory import OCTETS
+from layoutbridge.engines import registry as backends
 from layoutbridge.errors import BackendError, LayoutBridgeError, OptionError, OutOfMemoryError
 from layoutbridge.exchange.adapter import Adapter
-from layoutbridge.exchange.numpy import NumPyAdapter, address_of
-from layoutbridge.layout import cuda_index
-from layoutbridge.memory import OCTETS
-from layoutbridge.planning.planner import SCRATCH_ALIGNMENT, Schedule
+from layoutbridge.exchange.numpy.adapter import NumPyAdapter, address_of
+from layoutbridge.planning.schedule import SCRATCH_ALIGNMENT, Schedule
 
 if TYPE_CHECKING:
-    from layoutbridge.backends.numpy_gemm import PlainProduct
+    from layoutbridge.engines.cpu.blas.gemm import PlainProduct
 
 # Takes the tensors, their addresses (a list that it extends), what keeps those valid, the
 # scalars, and a stream or None. Returns the result.
@@ -68,7 +68,7 @@ def _on_own_pool(schedule: Schedule, adapters: Sequence[Adapter]) -> Schedule:
     """Hand the threaded GEMMs of torch's tensors to its BLAS; ``backends.torch`` says why."""
     if any(adapter.name != "torch" for adapter in adapters):
         return schedule
-    from layoutbridge.planning.host_steps import uses_blas_threads
+    from layoutbridge.engines.cpu.steps import uses_blas_threads
 
     steps = (
         replace(step, engine="torch")
@@ -153,7 +153,7 @@ def _lone_product(schedule: Schedule) -> PlainProduct | None:
     """The one NumPy call that does all of a schedule's work, if there is one."""
     if len(schedule.steps) != 1 or schedule.steps[0].engine != "numpy":
         return None
-    from layoutbridge.backends.numpy_gemm import plain_product
+    from layoutbridge.engines.cpu.blas.gemm import plain_product
 
     return plain_product(schedule.steps[0], schedule.problem.out.shape)
 

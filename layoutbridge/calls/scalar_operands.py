@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from layoutbridge.calls.options import Request, read_scalar
-from layoutbridge.dtypes import DType, named
+from layoutbridge.core.dtypes import DType, named
 from layoutbridge.errors import DTypeError
-from layoutbridge.planning.problem import Factor
-from layoutbridge.planning.subscripts import (
+from layoutbridge.problem.problem import Factor
+from layoutbridge.problem.subscripts import (
     ELLIPSIS,
     Subscripts,
     parse,

@@ -7,15 +7,15 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from layoutbridge.backends.models import model_of
 from layoutbridge.calls import dispatch
 from layoutbridge.calls.options import Request
 from layoutbridge.calls.runners import make_runner, reraise
-from layoutbridge.dtypes import INT8
+from layoutbridge.core.dtypes import INT8
+from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec, cuda_index
+from layoutbridge.engines.models import model_of
 from layoutbridge.exchange import tensor
 from layoutbridge.exchange.adapter import Adapter
-from layoutbridge.layout import PLAN_ALIGNMENT, TensorSpec, cuda_index
-from layoutbridge.planning.planner import Schedule, schedule
+from layoutbridge.planning.schedule import Schedule, schedule
 
 _CANDIDATES = 8
 _ROUNDS = 3
@@ -80,7 +80,7 @@ def _measure(
         def seconds(run: Any, count: int) -> float:
             start = time.perf_counter()
             for _ in range(count):
-                run(tensors, addresses.copy(), reading.holds, request.scalars, None)
+                run(tensors, addresses.copy(), reading.keepalive, request.scalars, None)
             wait()
             return (time.perf_counter() - start) / count
 

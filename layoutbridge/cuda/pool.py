@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache, partial
 
 from layoutbridge.cuda.driver import check, cu, entered, outside_capture
-from layoutbridge.cuda.holding import default_stream_is_barred, postpone
+from layoutbridge.cuda.keepalive import default_stream_is_barred, postpone
 from layoutbridge.cuda.streams import Event, is_capturing
 from layoutbridge.errors import BackendError
 

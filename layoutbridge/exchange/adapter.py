@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from layoutbridge.core.layout import Layout, TensorSpec
 from layoutbridge.errors import ExchangeError, LayoutBridgeError
 from layoutbridge.exchange import dlpack, tensor
-from layoutbridge.layout import Layout, TensorSpec
 
 # A key that fixes the tensor's spec, its address, and whatever keeps that address valid.
 Probe = tuple[Hashable, int, Any]

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from layoutbridge.core.layout import MAX_RANK, compact_strides
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange import dlpack
-from layoutbridge.exchange.numpy import spec_from_bytes
-from layoutbridge.layout import MAX_RANK, compact_strides
+from layoutbridge.exchange.numpy.adapter import spec_from_bytes
 
 
 def export(x: Any) -> Any:

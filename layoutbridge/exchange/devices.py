@@ -6,9 +6,9 @@ import re
 from numbers import Integral
 from typing import Any
 
+from layoutbridge.core.layout import CPU
 from layoutbridge.errors import DeviceError
 from layoutbridge.exchange import dlpack
-from layoutbridge.layout import CPU
 
 # CUDA, with the ordinal left to the caller.
 ANY_CUDA = "cuda"

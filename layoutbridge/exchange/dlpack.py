@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from layoutbridge import memory
-from layoutbridge.dtypes import from_dlpack_code
+from layoutbridge.core import memory
+from layoutbridge.core.dtypes import from_dlpack_code
+from layoutbridge.core.layout import CPU, MAX_RANK, TensorSpec, compact_strides, cuda_index
 from layoutbridge.errors import ExchangeError, LayoutBridgeError
-from layoutbridge.layout import CPU, MAX_RANK, TensorSpec, compact_strides, cuda_index
 
 VERSION = (1, 1)
 DEVICE_CPU, DEVICE_CUDA, DEVICE_PINNED, DEVICE_MANAGED = 1, 2, 3, 13

@@ -5,10 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from layoutbridge.dtypes import DType
+from layoutbridge.core.dtypes import DType
+from layoutbridge.core.layout import (
+    Order,
+    TensorSpec,
+    alignment_of,
+    classify,
+    require_supported_device,
+)
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.registry import adapter_of
-from layoutbridge.layout import Order, TensorSpec, alignment_of, classify, require_supported_device
 
 
 @dataclass(frozen=True, slots=True)

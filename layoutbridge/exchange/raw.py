@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from layoutbridge.dtypes import DType, as_dtype
+from layoutbridge.core.dtypes import DType, as_dtype
+from layoutbridge.core.layout import MAX_RANK, TensorSpec, compact_strides
+from layoutbridge.core.memory import ADDRESS_LIMIT
 from layoutbridge.errors import DTypeError, ExchangeError, ShapeError
 from layoutbridge.exchange import dlpack
 from layoutbridge.exchange.devices import ANY_CUDA, read_device
 from layoutbridge.exchange.tensor import Tensor
-from layoutbridge.layout import MAX_RANK, TensorSpec, compact_strides
-from layoutbridge.memory import ADDRESS_LIMIT
 
 
 def from_pointer(

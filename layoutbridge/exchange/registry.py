@@ -69,7 +69,7 @@ def adapter_named(name: str) -> Adapter:
             known = ", ".join(dict.fromkeys([*FRAMEWORKS, *BY_NAME]))
             raise OptionError(f"There is no framework named {name!r}. Choose from {known}.")
         try:
-            BY_NAME[name] = import_module(f"layoutbridge.exchange.{name}").ADAPTER
+            BY_NAME[name] = import_module(f"layoutbridge.exchange.{name}.adapter").ADAPTER
         except ImportError as error:
             raise BackendError(
                 f"{name} cannot be imported ({error}). Install it: pip install '.[{name}]'."

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from layoutbridge.dtypes import DType, to_numpy
+from layoutbridge.core.dtypes import DType, to_numpy
+from layoutbridge.core.layout import TensorSpec, cuda_index
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange import dlpack
-from layoutbridge.layout import TensorSpec, cuda_index
 
 if TYPE_CHECKING:
     from layoutbridge.cuda.streams import Event

@@ -10,7 +10,8 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from layoutbridge import dtypes, scopes
+from layoutbridge.calls import scopes
+from layoutbridge.core import dtypes
 from layoutbridge.errors import ShapeError
 from layoutbridge.integrations.product import (
     ADDENDS,
@@ -22,7 +23,7 @@ from layoutbridge.integrations.product import (
     run,
     shared,
 )
-from layoutbridge.planning.problem import Form
+from layoutbridge.problem.problem import Form
 
 
 def claims(tensors: Sequence[Any]) -> bool:

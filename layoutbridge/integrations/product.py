@@ -9,17 +9,17 @@ from string import ascii_letters
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import layoutbridge
-from layoutbridge import dtypes, scopes
-from layoutbridge.calls import dispatch
+from layoutbridge.calls import dispatch, scopes
 from layoutbridge.calls.options import Choices, Request, read_options
 from layoutbridge.calls.scalar_operands import SCALAR_TYPES, fold_scalars
-from layoutbridge.dtypes import DType
+from layoutbridge.core import dtypes
+from layoutbridge.core.dtypes import DType
+from layoutbridge.core.layout import CPU, TensorSpec, compact_strides
 from layoutbridge.errors import ExchangeError, OptionError
-from layoutbridge.layout import CPU, TensorSpec, compact_strides
-from layoutbridge.planning.problem import Form, Problem, operand_names, pose
+from layoutbridge.problem.problem import Form, Problem, operand_names, pose
 
 if TYPE_CHECKING:
-    from layoutbridge.tracing import Site
+    from layoutbridge.calls.tracing import Site
 
 # What validation needs of a tensor.
 Outline = tuple[tuple[int, ...], DType]
@@ -230,7 +230,7 @@ def run(
     operands = tuple(tensors[: len(product.inputs)])
     result = dispatch.call(form, operands, out, request)
     if scopes.OPEN_TRACES:
-        from layoutbridge.tracing import record
+        from layoutbridge.calls.tracing import record
 
         traces = scopes.current_traces() or (scopes.OPEN_TRACES if detached else ())
         record(traces, form, operands, out, request, product.site)

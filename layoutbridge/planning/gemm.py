@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from layoutbridge.layout import Layout, leading_dimension
+from layoutbridge.core.layout import Layout, leading_dimension
 from layoutbridge.planning.modes import fold
-from layoutbridge.planning.steps import Axes, Axis, GemmArgs, Product
+from layoutbridge.planning.step import Axes, Axis, GemmArgs, Product
 
 _UNIT = Axis(1, (0, 0, 0))
 

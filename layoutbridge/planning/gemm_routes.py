@@ -8,11 +8,11 @@ from itertools import product as combinations
 from math import inf
 from typing import NamedTuple, Protocol
 
-from layoutbridge.dtypes import DType
+from layoutbridge.core.dtypes import DType
 from layoutbridge.errors import BackendError
-from layoutbridge.planning.draft import (
-    Draft,
-    Job,
+from layoutbridge.planning.builder import (
+    Contraction,
+    PlanBuilder,
     Route,
     input_obstacle,
     output_obstacle,
@@ -20,7 +20,7 @@ from layoutbridge.planning.draft import (
 )
 from layoutbridge.planning.gemm import arrangements
 from layoutbridge.planning.modes import Groups, Term, group
-from layoutbridge.planning.steps import Axes, Axis, Gemm, GemmArgs, Product
+from layoutbridge.planning.step import Axes, Axis, Gemm, GemmArgs, Product
 
 # No further copy is tried for a GEMM that comes this close to the roofline.
 _GOOD_ENOUGH = 1.25
@@ -55,23 +55,27 @@ _Packing = tuple[str | None, ...]
 _MATRIX_GROUPS = (("m", "k"), ("k", "n"), ("m", "n"))
 
 
-def gemm_routes(draft: Draft, job: Job, blas: Blas, types: GemmTypes) -> Iterator[Route]:
-    groups = group(job.a, job.b, job.out.strides)
+def gemm_routes(
+    builder: PlanBuilder, contraction: Contraction, blas: Blas, types: GemmTypes
+) -> Iterator[Route]:
+    groups = group(contraction.a, contraction.b, contraction.out.strides)
     obstacles = (
-        input_obstacle(job.a, types.reads),
-        input_obstacle(job.b, types.b_reads or types.reads),
-        output_obstacle(job, types.writes),
+        input_obstacle(contraction.a, types.reads),
+        input_obstacle(contraction.b, types.b_reads or types.reads),
+        output_obstacle(contraction, types.writes),
     )
     options: list[list[str | None]] = []
-    for term, names, obstacle in zip(job[:3], _MATRIX_GROUPS, obstacles, strict=True):
+    for term, names, obstacle in zip(contraction[:3], _MATRIX_GROUPS, obstacles, strict=True):
         # A copy is cheapest if it keeps the tensor's own fastest axis.
         natural, other = names if term.fastest in getattr(groups, names[0]) else names[::-1]
         if types.along_k and "k" in names:
             natural = other = "k"
         options.append([natural] if obstacle else [None, natural])
-        if draft.volume(getattr(groups, natural)) % types.vector and other != natural:
+        if builder.volume(getattr(groups, natural)) % types.vector and other != natural:
             options[-1].append(other)
-    route = partial(_route, job=job, groups=groups, blas=blas, types=types, obstacles=obstacles)
+    route = partial(
+        _route, contraction=contraction, groups=groups, blas=blas, types=types, obstacles=obstacles
+    )
     best = inf
     # Packings that leave no room for a further copy to pay for itself.
     exhausted: list[_Packing] = []
@@ -79,12 +83,12 @@ def gemm_routes(draft: Draft, job: Job, blas: Blas, types: GemmTypes) -> Iterato
         if any(all(x in (None, y) for x, y in zip(p, packing, strict=True)) for p in exhausted):
             continue
         try:
-            trial = draft.attempt(partial(route, packing=packing, needless=best < inf))
+            trial = builder.attempt(partial(route, packing=packing, needless=best < inf))
         except BackendError as error:
             if None not in packing:
                 yield partial(_refuse, reason=str(error))
             continue
-        yield partial(Draft.adopt, trial=trial)
+        yield partial(PlanBuilder.adopt, trial=trial)
         step = next(step for step in trial.steps if isinstance(step, Gemm))
         best = min(best, trial.seconds)
         floor = trial.seconds - step.seconds + _GOOD_ENOUGH * blas.roofline(step.product)
@@ -92,13 +96,13 @@ def gemm_routes(draft: Draft, job: Job, blas: Blas, types: GemmTypes) -> Iterato
             exhausted.append(packing)
 
 
-def _refuse(draft: Draft, reason: str) -> None:
+def _refuse(builder: PlanBuilder, reason: str) -> None:
     raise BackendError(reason)
 
 
 def _route(
-    draft: Draft,
-    job: Job,
+    builder: PlanBuilder,
+    contraction: Contraction,
     groups: Groups,
     blas: Blas,
     types: GemmTypes,
@@ -106,18 +110,18 @@ def _route(
     packing: _Packing,
     needless: bool,
 ) -> None:
-    terms: list[Term] = list(job[:3])
+    terms: list[Term] = list(contraction[:3])
     # A group folds only if all its tensors order it alike, so copies follow those left in place.
     order, multiple = {}, {}
     for name in "mnk":
         holders = [i for i, names in enumerate(_MATRIX_GROUPS) if name in names]
         kept = [i for i in holders if packing[i] is None]
-        leader = max(kept or holders, key=lambda i: draft.volume(terms[i].strides))
+        leader = max(kept or holders, key=lambda i: builder.volume(terms[i].strides))
         order[name] = terms[leader].ordered(getattr(groups, name))
         # Spare rows and columns of a result are dropped. Spare terms of a sum would count.
         roomy = not kept and name != "k" and any(packing[i] == name for i in holders)
         multiple[name] = types.vector if roomy and order[name] else 1
-    batch = job.out.ordered(groups.batch)
+    batch = contraction.out.ordered(groups.batch)
     reasons = [
         obstacle or _layout_reason(term, needless)
         for term, obstacle in zip(terms, obstacles, strict=True)
@@ -130,11 +134,11 @@ def _route(
         padded = multiple[outer], types.vector
         if i < 2:
             dtype = (i and types.b_reads) or types.reads
-            terms[i] = draft.pack(terms[i], dtype, reasons[i], *modes, padded=padded)
+            terms[i] = builder.pack(terms[i], dtype, reasons[i], *modes, padded=padded)
         else:
-            name, dtype = f"{job.out.buffer.name}'", staging_type(job, types.writes)
-            terms[i] = draft.temporary(name, dtype, *modes, padded=padded)
-    product = draft.product(job._replace(a=terms[0], b=terms[1], out=terms[2]), groups)
+            name, dtype = f"{contraction.out.buffer.name}'", staging_type(contraction, types.writes)
+            terms[i] = builder.temporary(name, dtype, *modes, padded=padded)
+    product = builder.product(contraction._replace(a=terms[0], b=terms[1], out=terms[2]), groups)
     product = product._replace(
         m=_padded(product.m, multiple["m"]), n=_padded(product.n, multiple["n"])
     )
@@ -146,9 +150,9 @@ def _route(
             obstacle = str(error)
     if not steps:
         raise BackendError(obstacle)
-    draft.steps.append(min(steps, key=lambda step: step.seconds))
+    builder.steps.append(min(steps, key=lambda step: step.seconds))
     if packing[2] is not None:
-        draft.unstage(terms[2], job.out, reasons[2])
+        builder.unstage(terms[2], contraction.out, reasons[2])
 
 
 def _padded(axes: Axes, multiple: int) -> Axes:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from layoutbridge.layout import TensorSpec
-from layoutbridge.planning.steps import Axes, Axis, Buffer
+from layoutbridge.core.layout import TensorSpec
+from layoutbridge.planning.step import Axes, Axis, Buffer
 
 
 class Term(NamedTuple):

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+from layoutbridge.core.layout import Order, classify
 from layoutbridge.errors import CopyRequiredError
-from layoutbridge.layout import Order, classify
-from layoutbridge.planning.draft import Job, input_obstacle, output_obstacle
+from layoutbridge.planning.builder import Contraction, input_obstacle, output_obstacle
 from layoutbridge.planning.gemm import arrangements
 from layoutbridge.planning.modes import axes_of, group
-from layoutbridge.planning.planner import terms_of
-from layoutbridge.planning.problem import Problem
-from layoutbridge.planning.steps import ONE, Axis, GemmArgs, Product, volume
+from layoutbridge.planning.schedule import terms_of
+from layoutbridge.planning.step import ONE, Axis, GemmArgs, Product, volume
+from layoutbridge.problem.problem import Problem
 
 
 def single_gemm(problem: Problem) -> GemmArgs:
     a, b, out = terms = list(terms_of(problem).values())
     work, extents = problem.work, dict(enumerate(problem.equation.extents))
-    job = Job(a, b, out, work)
-    obstacles = input_obstacle(a, work), input_obstacle(b, work), output_obstacle(job, [work])
+    contraction = Contraction(a, b, out, work)
+    obstacles = (
+        input_obstacle(a, work),
+        input_obstacle(b, work),
+        output_obstacle(contraction, [work]),
+    )
     for term, obstacle in zip(terms, obstacles, strict=True):
         if obstacle or term.negated:
             cause = obstacle or "it is a negated view"

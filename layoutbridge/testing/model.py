@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from layoutbridge import dtypes
-from layoutbridge.dtypes import FLOAT32, DType
-from layoutbridge.planning.steps import GELU_CUBIC, GELU_SLOPE
+from layoutbridge.core import dtypes
+from layoutbridge.core.dtypes import FLOAT32, DType
+from layoutbridge.planning.step import GELU_CUBIC, GELU_SLOPE
 from layoutbridge.testing.values import Array, type_of
 
 # The relative error that each pairwise float32 product takes on before it is summed.

@@ -9,13 +9,13 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from layoutbridge import dtypes
 from layoutbridge.calls.options import ACTIVATIONS, one_of, read_scalar
-from layoutbridge.dtypes import DType
+from layoutbridge.core import dtypes
+from layoutbridge.core.dtypes import DType
 from layoutbridge.errors import DTypeError, OptionError, ShapeError
-from layoutbridge.planning.equation import Equation, broadcast, matmul_equation
-from layoutbridge.planning.problem import operand_names
-from layoutbridge.planning.subscripts import einsum_equation, from_interleaved, parse
+from layoutbridge.problem.equation import Equation, broadcast, matmul_equation
+from layoutbridge.problem.problem import operand_names
+from layoutbridge.problem.subscripts import einsum_equation, from_interleaved, parse
 from layoutbridge.testing.model import OPERAND_ERRORS, Product
 from layoutbridge.testing.values import Array, type_of, values_of
 from layoutbridge.testing.verdicts import judge

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from layoutbridge.errors import DTypeError, OptionError, ShapeError
-from layoutbridge.planning.equation import broadcast
+from layoutbridge.problem.equation import broadcast
 from layoutbridge.testing.values import PYTHON_VALUES, Array, type_of, values_of, worst_index
 
 # Further than any two numbers are apart, the two infinities of float64 included.

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from layoutbridge import dtypes, memory
+from layoutbridge.core import dtypes, memory
+from layoutbridge.core.layout import cuda_index
 from layoutbridge.errors import DTypeError
 from layoutbridge.exchange.info import look_at
-from layoutbridge.layout import cuda_index
 
 Array = np.ndarray[Any, Any]
 PYTHON_VALUES = (bool, int, float, complex, list, tuple)

@@ -7,10 +7,10 @@ from ctypes import c_double, c_int, c_void_p
 from threading import get_ident
 from typing import Any
 
+from layoutbridge.core.layout import CPU
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange import dlpack
 from layoutbridge.exchange.tensor import Tensor
-from layoutbridge.layout import CPU
 from layoutbridge.tvm.gemm import call_gemm
 
 SUCCESS, FAILURE = 0, 1

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+from layoutbridge.calls.entry import on_memory
 from layoutbridge.errors import ExchangeError, ShapeError
 from layoutbridge.exchange.info import inspect
-from layoutbridge.integrations.routing import on_memory
-from layoutbridge.planning.equation import matmul_equation
-from layoutbridge.planning.problem import Form
-from layoutbridge.planning.subscripts import Subscripts
+from layoutbridge.problem.equation import matmul_equation
+from layoutbridge.problem.problem import Form
+from layoutbridge.problem.subscripts import Subscripts
 
 Shape = tuple[int, ...]
 _REAL = (int, float)

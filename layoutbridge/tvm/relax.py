@@ -7,7 +7,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from layoutbridge.dtypes import fits_kind, named
+from layoutbridge.core.dtypes import fits_kind, named
 from layoutbridge.tvm.functions import PERMUTED_MATMUL
 
 _MATMUL, _PERMUTE_DIMS = tvm.ir.Op.get("relax.matmul"), tvm.ir.Op.get("relax.permute_dims")

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 import layoutbridge as lb
-from layoutbridge import dtypes
+from layoutbridge.core import dtypes
 from layoutbridge.testing.model import format_of
 from stress.case import Case
 from stress.kinds.products import draw_placement, relenting

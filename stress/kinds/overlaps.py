@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 import layoutbridge as lb
-from layoutbridge import dtypes
-from layoutbridge.layout import TensorSpec
+from layoutbridge.core import dtypes
+from layoutbridge.core.layout import TensorSpec
 from stress.case import Case, refused
 from stress.roles import on_device
 from tests.cases import Sample, assert_right, positions_of, random_values

@@ -15,7 +15,7 @@ from tests.cases import einsum_case, matmul_shapes, random_extent
 from tests.places import FLOATS
 from tests.products import check_product
 
-# Fewer than the plan cache holds, so that many threads run the same prepared calls.
+# Fewer than the plan cache keepalive, so that many threads run the same prepared calls.
 _CACHED_LAYOUTS = 100
 
 

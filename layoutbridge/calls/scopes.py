@@ -1,0 +1,98 @@
+"""Defaults and traces that hold for a block of code, in one thread or task."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TextIO
+
+from layoutbridge.calls.options import PlacementOptions, read_options
+from layoutbridge.errors import OptionError
+
+if TYPE_CHECKING:
+    from layoutbridge.calls.tracing import Trace
+
+_DEFAULTABLE = frozenset({*PlacementOptions.__annotations__, "precision"})
+
+# The ids of all scopes alive. While there is none, a call need not even look for its own.
+LIVE: set[int] = set()
+# The traces open in any thread, for the products that a framework runs on threads of its own.
+OPEN_TRACES: list[Trace] = []
+
+
+class Scope:
+    """It outlives its block if a task started there still holds it."""
+
+    __slots__ = ("defaults", "traces")
+
+    def __init__(self, defaults: Mapping[str, Any], traces: tuple[Trace, ...]) -> None:
+        self.defaults, self.traces = defaults, traces
+        LIVE.add(id(self))
+
+    def __del__(self, live: set[int] = LIVE) -> None:
+        live.discard(id(self))
+
+
+_scope: ContextVar[Scope | None] = ContextVar("layoutbridge scope", default=None)
+
+
+def current_defaults() -> Mapping[str, Any]:
+    scope = _scope.get()
+    return {} if scope is None else scope.defaults
+
+
+def current_traces() -> tuple[Trace, ...]:
+    scope = _scope.get()
+    return () if scope is None else scope.traces
+
+
+def with_defaults(given: Mapping[str, Any], but: str = "") -> Mapping[str, Any]:
+    if (scope := _scope.get()) is None:
+        return given
+    return {**{name: value for name, value in scope.defaults.items() if name != but}, **given}
+
+
+@contextmanager
+def _entered(defaults: Mapping[str, Any], traces: tuple[Trace, ...]) -> Iterator[None]:
+    token = _scope.set(Scope(defaults, traces))
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+
+
+@contextmanager
+def options(**defaults: Any) -> Iterator[None]:
+    """Set defaults for the calls in a block. Blocks nest, and a call's own options win."""
+    if unknown := defaults.keys() - _DEFAULTABLE:
+        raise OptionError(
+            f"lb.options cannot set {', '.join(sorted(unknown))}. "
+            f"Choose from {', '.join(sorted(_DEFAULTABLE))}."
+        )
+    merged = with_defaults(defaults)
+    request = read_options(merged, has_out=False)
+    with ExitStack() as stack:
+        stack.enter_context(_entered(merged, current_traces()))
+        if "jax" in sys.modules:
+            from layoutbridge.exchange.jax.adapter import JIT_KEY
+
+            stack.enter_context(JIT_KEY((request.choices, request.stream)))
+        yield
+
+
+@contextmanager
+def trace(*, file: TextIO | None = None, quiet: bool = False) -> Iterator[Trace]:
+    """Record the plan of each call in a block, then print a summary by call site to ``file``."""
+    from layoutbridge.calls.tracing import Trace
+
+    calls = Trace()
+    OPEN_TRACES.append(calls)
+    try:
+        with _entered(current_defaults(), (*current_traces(), calls)):
+            yield calls
+    finally:
+        OPEN_TRACES.remove(calls)
+        if not quiet:
+            print(calls, file=file)

@@ -1,0 +1,116 @@
+"""What ``lb.trace`` records, and its summary."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+from layoutbridge.calls import dispatch
+from layoutbridge.calls.options import Request
+from layoutbridge.calls.plans import Plan, make_plan
+from layoutbridge.calls.scopes import OPEN_TRACES
+from layoutbridge.problem.problem import Form
+
+# Frames of these packages only pass a call on.
+_GO_BETWEENS = ("layoutbridge", "torch", "jax", "dask", "opt_einsum", "concurrent", "threading")
+
+
+class Site(NamedTuple):
+    """The line that made a call. With ``gradient``, the call computes that line's derivative."""
+
+    filename: str
+    lineno: int
+    gradient: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.lineno}{' (gradient)' * self.gradient}"
+
+
+class Call(NamedTuple):
+    plan: Plan
+    site: Site
+
+    @property
+    def backend(self) -> str:
+        return self.plan.backend
+
+    @property
+    def copied_bytes(self) -> int:
+        return self.plan.copied_bytes
+
+
+class Trace:
+    """The calls made in a block, in order. It holds no tensor, and prints as a summary."""
+
+    def __init__(self) -> None:
+        self._calls: list[Call] = []
+        self._plans: dict[Any, Plan] = {}
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def __iter__(self) -> Iterator[Call]:
+        return iter(self._calls)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._calls[index]
+
+    @property
+    def copied_bytes(self) -> int:
+        return _copied(self._calls)
+
+    def add(
+        self, form: Form, operands: tuple[Any, ...], out: Any, request: Request, site: Site
+    ) -> None:
+        problem = dispatch.read(form, operands, out, request, layouts_only=True).problem
+        key = form, problem, request.choices, request.scalars, request.stream
+        if key not in self._plans:
+            self._plans[key] = make_plan(form, operands, out, request)
+        self._calls.append(Call(self._plans[key], site))
+
+    def __str__(self) -> str:
+        by_site = defaultdict(list)
+        for call in self._calls:
+            by_site[call.site].append(call)
+        lines = [f"layoutbridge: {_tally(self._calls)}"]
+        for site, calls in sorted(by_site.items(), key=lambda item: -_copied(item[1])):
+            backends = ", ".join(sorted({call.backend for call in calls}))
+            lines.append(f"{site}: {_tally(calls)}, on {backends}")
+            steps = (s for call in calls for s in call.plan._schedule.steps if s.copied_bytes)
+            lines += dict.fromkeys(f"    {step}" for step in steps)
+        return "\n".join(lines)
+
+
+def _copied(calls: Sequence[Call]) -> int:
+    return sum(call.copied_bytes for call in calls)
+
+
+def _tally(calls: Sequence[Call]) -> str:
+    return f"{len(calls):,} call{'s' * (len(calls) != 1)}, {_copied(calls):,} bytes copied"
+
+
+def call_site() -> Site:
+    """The innermost line of the user's own code on this thread."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _GO_BETWEENS:
+            return Site(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return Site("<a framework's thread>", 0)
+
+
+def record(
+    traces: Sequence[Trace],
+    form: Form,
+    operands: tuple[Any, ...],
+    out: Any,
+    request: Request | None,
+    site: Site | None = None,
+) -> None:
+    """Add a call that has just run to those of ``traces`` whose block has not ended."""
+    for trace in tuple(traces):
+        if trace in OPEN_TRACES:
+            trace.add(form, operands, out, request or Request(), site or call_site())

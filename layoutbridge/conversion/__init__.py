@@ -1,0 +1,1 @@
+"""``lb.convert``: share a tensor with another framework, or copy it there."""

@@ -1,0 +1,151 @@
+"""Choose the blocks of a product or a copy, by growing whatever wastes the most traffic."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+from layoutbridge.engines.cpu.steps import GROUPS, GROUPS_OF, REVISITED_BY, Cut
+from layoutbridge.planning.step import Product
+
+# Starting a new run of addresses costs as much as streaming this many bytes.
+_RUN_BYTES = 256
+_LINE_BYTES = 64
+# A tensor up to this size stays in cache, however it is walked.
+_CACHED_BYTES = 256 << 10
+
+
+class Limits(NamedTuple):
+    """What blocks must respect. Tuples are for ``a``, ``b`` and ``out``.
+
+    ``elements`` and ``entries`` bound a block of each tensor and of each group. ``overhead`` is
+    what starting a block costs, in bytes of traffic. ``tasks`` is the fewest blocks of ``out``.
+    """
+
+    itemsizes: tuple[int, ...]
+    elements: tuple[int, ...]
+    entries: dict[str, int]
+    overhead: int
+    tasks: int
+
+
+def cuts_of(product: Product) -> list[Cut]:
+    units = [buffer.unit for buffer in product[:3]]
+    return [
+        Cut(group, extent, tuple(s * unit for s, unit in zip(strides, units, strict=True)))
+        for group in GROUPS
+        for extent, strides in getattr(product, group)
+    ]
+
+
+def by_stride(cuts: Sequence[Cut], position: int) -> list[int]:
+    """The cuts along which one tensor moves, fastest first."""
+    moving = [i for i, cut in enumerate(cuts) if cut.strides[position]]
+    return sorted(moving, key=lambda i: abs(cuts[i].strides[position]))
+
+
+def tensor_bytes(cuts: Sequence[Cut], position: int, itemsize: int) -> int:
+    return itemsize * prod(cut.extent for cut in cuts if cut.strides[position])
+
+
+class _Grower:
+    def __init__(self, cuts: Sequence[Cut], limits: Limits) -> None:
+        self.cuts, self.limits = cuts, limits
+        self.blocks = [min(cut.block, cut.extent) for cut in cuts]
+        self.orders = [by_stride(cuts, i) for i in range(3)]
+        self.sizes = [tensor_bytes(cuts, i, size) for i, size in enumerate(limits.itemsizes)]
+        largest = sorted(range(3), key=lambda i: -self.sizes[i])
+        # A group grows along the axes that are fastest in the largest tensor that has it.
+        self.preferred = list(
+            dict.fromkeys([*(i for t in largest for i in self.orders[t]), *range(len(cuts))])
+        )
+        self.members = {g: [i for i in self.preferred if cuts[i].group == g] for g in GROUPS}
+        self.volumes = {g: prod(self.blocks[i] for i in self.members[g]) for g in GROUPS}
+        self.counts = {g: self._count(g) for g in GROUPS}
+        self.open = {i for i, cut in enumerate(cuts) if self.blocks[i] < cut.extent}
+
+    def _count(self, group: str) -> int:
+        return prod([-(-self.cuts[i].extent // self.blocks[i]) for i in self.members[group]])
+
+    def run(self, position: int) -> tuple[int, float, int | None]:
+        """A block's runs in one tensor: bytes, the share in use, and the cut that adds more."""
+        used = span = self.limits.itemsizes[position]
+        for i in self.orders[position]:
+            stride = abs(self.cuts[i].strides[position])
+            if stride > span + _LINE_BYTES:
+                break
+            span, used = span + (self.blocks[i] - 1) * stride, used * self.blocks[i]
+            if self.blocks[i] < self.cuts[i].extent:
+                return span, used / span, i
+        return span, used / span, None
+
+    def least(self) -> float:
+        """Bytes in one pass over each tensor, with the gaps that share its cache lines."""
+        return sum(size / min(1, self.run(i)[1]) for i, size in enumerate(self.sizes))
+
+    def wastes(self) -> list[tuple[float, int | None]]:
+        """Bytes of traffic beyond one pass over each tensor, with the cut that lessens each."""
+        wastes: list[tuple[float, int | None]] = []
+        for position, group in enumerate(REVISITED_BY):
+            size, visits = self.sizes[position], self.counts[group]
+            span, density, cut = self.run(position)
+            cached = size <= _CACHED_BYTES
+            passes = 1 if position == 2 else visits
+            wastes.append(
+                (
+                    size * (visits - 1) * (0.25 if cached else 1),
+                    self.first_open(self.members[group]),
+                )
+            )
+            runs = size * passes / (span * density)
+            wastes.append((runs * (_RUN_BYTES / 16 if cached else _RUN_BYTES), cut))
+        return wastes
+
+    def first_open(self, candidates: list[int]) -> int | None:
+        for i in candidates:
+            if i in self.open:
+                return i
+        return None
+
+    def double(self, i: int) -> None:
+        """Halve the number of a cut's blocks, or close the cut if that would pass a limit."""
+        cut, old, limits = self.cuts[i], self.blocks[i], self.limits
+        # Blocks stay as nearly equal as they can be, in multiples of the first.
+        count = -(-cut.extent // old)
+        size = -(-cut.extent // -(-count // 2))
+        self.blocks[i] = min(max(size + -size % cut.block, old + cut.block), cut.extent)
+        volumes = self.volumes | {cut.group: self.volumes[cut.group] // old * self.blocks[i]}
+        counts = self.counts | {cut.group: self._count(cut.group)}
+        fits = volumes[cut.group] <= limits.entries[cut.group] and all(
+            volumes[x] * volumes[y] * volumes[z] <= most
+            for (x, y, z), most in zip(GROUPS_OF, limits.elements, strict=True)
+            if cut.group in (x, y, z)
+        )
+        if fits and (
+            cut.group == "k" or counts["batch"] * counts["m"] * counts["n"] >= limits.tasks
+        ):
+            self.volumes, self.counts = volumes, counts
+        else:
+            self.blocks[i] = old
+        if self.blocks[i] in (old, cut.extent):
+            self.open.discard(i)
+
+
+def grow(cuts: Sequence[Cut], limits: Limits) -> tuple[tuple[Cut, ...], float]:
+    """Blocks that are multiples of those given, and the bytes of traffic that they cause."""
+    grower = _Grower(cuts, limits)
+    least = grower.least()
+    while True:
+        wastes = grower.wastes()
+        waste, i = max(((w, i) for w, i in wastes if i in grower.open), default=(0, None))
+        starting = limits.overhead * prod(grower.counts.values())
+        # Any growth makes for fewer blocks, so their number only decides when nothing else does.
+        if i is None or waste < least / 200:
+            i = grower.first_open(grower.preferred) if starting > least / 200 else None
+        if i is None:
+            break
+        grower.double(i)
+    grown = zip(cuts, grower.blocks, strict=True)
+    traffic = grower.least() + starting + sum(waste for waste, _ in wastes)
+    return tuple(cut._replace(block=block) for cut, block in grown), traffic

@@ -1,0 +1,1 @@
+"""The code of the kernels. Their inner loops are explicit vectors."""

@@ -1,0 +1,265 @@
+"""Vector loads, stores and loops, for the Numba intrinsics that the kernels are made of.
+
+Addresses are 64-bit integers. LLVM lowers any vector width to what the processor has.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from layoutbridge.core.dtypes import BFLOAT16, BOOL, DType
+from layoutbridge.engines.cpu.steps import lane_type
+
+Value = Any
+WORD = ir.IntType(64)
+_INT32 = ir.IntType(32)
+_FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
+
+
+def _element(dtype: DType) -> Any:
+    if dtype.kind in "fc" and dtype != BFLOAT16:
+        return _FLOATS[dtype.component.itemsize]
+    return ir.IntType(8 * dtype.itemsize)
+
+
+def _parts(dtype: DType) -> int:
+    return 2 if dtype.kind == "c" else 1
+
+
+def _name(vector: Any) -> str:
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+class Vectors:
+    """Emits code on vectors of ``lanes`` numbers, computing as type ``work`` does.
+
+    A ``count`` limits an access to the first lanes, and ``None`` means all of them. A complex lane
+    is two neighbouring elements.
+    """
+
+    def __init__(self, builder: Any, work: DType, lanes: int) -> None:
+        self.builder, self.work, self.lanes = builder, lane_type(work), lanes
+        self.logical = work == BOOL
+        self.type = self._vector(self.work)
+        self.zero = self.type(None)
+
+    def word(self, address: Value, index: int = 0) -> Value:
+        """A word of a table or a frame. None changes while a kernel runs, so loads can move."""
+        value = self.builder.load(self._pointer(self.at(address, 8 * index), WORD))
+        value.set_metadata("invariant.load", self.builder.module.add_metadata([]))
+        return value
+
+    def at(self, address: Value, offset: Value | int) -> Value:
+        return self.builder.add(address, WORD(offset) if isinstance(offset, int) else offset)
+
+    @contextmanager
+    def loop(self, start: Value, end: Value, step: int) -> Iterator[Value]:
+        """Visit the addresses from ``start`` to ``end``, of which there is at least one."""
+        builder = self.builder
+        before, body = builder.block, builder.append_basic_block()
+        builder.branch(body)
+        builder.position_at_end(body)
+        current = builder.phi(WORD)
+        current.add_incoming(start, before)
+        yield current
+        following = self.at(current, step)
+        current.add_incoming(following, builder.block)
+        after = builder.append_basic_block()
+        builder.cbranch(builder.icmp_signed("<", following, end), body, after)
+        builder.position_at_end(after)
+
+    def variable(self) -> Value:
+        """Room for one vector, set to zero here. LLVM keeps it in a register."""
+        slot = cgutils.alloca_once(self.builder, self.type)
+        self.builder.store(self.zero, slot)
+        return slot
+
+    def shuffle(self, x: Value, y: Value, lanes: Iterable[int]) -> Value:
+        """These lanes of ``x`` followed by ``y``."""
+        parts = _parts(self.work)
+        return self._pick(x, y, [lane * parts + i for lane in lanes for i in range(parts)])
+
+    def broadcast(self, address: Value, dtype: DType, count: Value = None) -> Value:
+        """One number in every lane. Lanes from ``count`` on are zero."""
+        number = self._assemble([address], dtype)
+        value = self._widen(self._pick(number, number, [*range(_parts(dtype))] * self.lanes), dtype)
+        if count is None:
+            return value
+        return self.builder.select(self._mask(count, self.work), value, self.zero)
+
+    def load(self, address: Value, dtype: DType, count: Value = None) -> Value:
+        """Adjacent numbers. Lanes from ``count`` on are not read, and are zero."""
+        vector = self._vector(dtype)
+        pointer = self._pointer(address, vector)
+        if count is None:
+            return self._widen(self.builder.load(pointer, align=1), dtype)
+        name, mask = f"llvm.masked.load.{_name(vector)}.p0", self._mask(count, dtype)
+        return self._widen(self._call(name, vector, pointer, _INT32(1), mask, vector(None)), dtype)
+
+    def gather(self, address: Value, dtype: DType, stride: Value, count: Value) -> Value:
+        """Numbers ``stride`` bytes apart. Lanes from ``count`` on repeat the last of them."""
+        return self._widen(self._assemble([*self.rows(address, stride, count)], dtype), dtype)
+
+    def rows(self, address: Value, stride: Value, count: Value) -> Iterator[Value]:
+        """One address for each lane. Those from ``count`` on repeat the last."""
+        for lane in range(1, self.lanes + 1):
+            yield address
+            following = self.at(address, stride)
+            if count is not None:
+                inside = self.builder.icmp_signed("<", WORD(lane), count)
+                following = self.builder.select(inside, following, address)
+            address = following
+
+    def store(self, value: Value, address: Value, dtype: DType, count: Value = None) -> None:
+        value = self._narrow(value, dtype)
+        pointer = self._pointer(address, value.type)
+        if count is None:
+            self.builder.store(value, pointer, align=1)
+        else:
+            name = f"llvm.masked.store.{_name(value.type)}.p0"
+            self._call(name, ir.VoidType(), value, pointer, _INT32(1), self._mask(count, dtype))
+
+    def scatter(
+        self, value: Value, address: Value, dtype: DType, stride: Value, count: Value
+    ) -> None:
+        # Scalar stores are as fast as the scatter instructions, and exist everywhere.
+        builder, value = self.builder, self._narrow(value, dtype)
+        number = ir.IntType(8 * dtype.itemsize)
+        numbers = builder.bitcast(value, ir.VectorType(number, self.lanes))
+        # Spare lanes land on the last lane that is wanted, before that is stored.
+        for lane, place in reversed(list(enumerate(self.rows(address, stride, count)))):
+            scalar = builder.extract_element(numbers, _INT32(lane))
+            builder.store(scalar, self._pointer(place, number), align=1)
+
+    def prefetch(self, address: Value) -> None:
+        pointer = self._pointer(address, ir.IntType(8))
+        self._call("llvm.prefetch.p0", ir.VoidType(), pointer, _INT32(0), _INT32(3), _INT32(1))
+
+    def add(self, x: Value, y: Value) -> Value:
+        builder = self.builder
+        return (
+            builder.or_ if self.logical else builder.add if self.work.is_exact else builder.fadd
+        )(x, y)
+
+    def multiply(self, x: Value, y: Value) -> Value:
+        builder = self.builder
+        if self.work.is_exact:
+            return (builder.and_ if self.logical else builder.mul)(x, y)
+        return self.multiply_add(x, y, self.zero) if self.work.kind == "c" else builder.fmul(x, y)
+
+    def multiply_add(self, x: Value, y: Value, z: Value) -> Value:
+        if self.work.is_exact:
+            return self.add(self.multiply(x, y), z)
+        fused = partial(self._call, f"llvm.fmuladd.{_name(self.type)}", self.type)
+        if self.work.kind != "c":
+            return fused(x, y, z)
+        # x * y is real(x) * y + imaginary(x) * (i * y).
+        size = range(self.type.count)
+        real, imaginary = (self._pick(x, x, [i & ~1 | part for i in size]) for part in (0, 1))
+        signs = self.type([-1.0, 1.0] * self.lanes)
+        turned = self.builder.fmul(self._pick(y, y, [i ^ 1 for i in size]), signs)
+        return fused(imaginary, turned, fused(real, y, z))
+
+    def totals(self, values: Sequence[Value]) -> Value:
+        """A vector whose lane ``i`` is the sum of all the lanes of ``values[i]``."""
+        lanes, level = self.lanes, list(values)
+        # Each round adds neighbouring lanes and packs two vectors into one.
+        for _ in range(lanes.bit_length() - 1):
+            pairs = zip(level[::2], [*level[1::2], self.zero], strict=False)
+            level = [
+                self.add(
+                    self.shuffle(x, y, range(0, 2 * lanes, 2)),
+                    self.shuffle(x, y, range(1, 2 * lanes, 2)),
+                )
+                for x, y in pairs
+            ]
+        return level[0]
+
+    def transposed(self, rows: Sequence[Value]) -> list[Value]:
+        """A square of vectors, transposed by swapping one bit of row and lane in each round."""
+        lanes, result = self.lanes, list(rows)
+        for bit in (1 << i for i in range(lanes.bit_length() - 1)):
+            low = [lanes + i - bit if i & bit else i for i in range(lanes)]
+            high = [lanes + i if i & bit else i + bit for i in range(lanes)]
+            for row in (row for row in range(lanes) if not row & bit):
+                x, y = result[row], result[row + bit]
+                result[row], result[row + bit] = self.shuffle(x, y, low), self.shuffle(x, y, high)
+        return result
+
+    def _vector(self, dtype: DType) -> Any:
+        return ir.VectorType(_element(dtype), self.lanes * _parts(dtype))
+
+    def _pick(self, x: Value, y: Value, elements: list[int]) -> Value:
+        return self.builder.shuffle_vector(x, y, ir.VectorType(_INT32, len(elements))(elements))
+
+    def _mask(self, count: Value, dtype: DType) -> Value:
+        builder, size = self.builder, self.lanes * _parts(dtype)
+        ones = builder.sub(builder.shl(WORD(1), builder.mul(count, WORD(_parts(dtype)))), WORD(1))
+        bits = builder.trunc(ones, ir.IntType(size))
+        return builder.bitcast(bits, ir.VectorType(ir.IntType(1), size))
+
+    def _assemble(self, addresses: list[Value], dtype: DType) -> Value:
+        """A vector of the numbers at these addresses."""
+        builder, element = self.builder, _element(dtype)
+        offsets = range(0, dtype.itemsize, dtype.component.itemsize)
+        places = [self.at(address, offset) for address in addresses for offset in offsets]
+        value = ir.VectorType(element, len(places))(None)
+        for i, place in enumerate(places):
+            scalar = builder.load(self._pointer(place, element), align=1)
+            value = builder.insert_element(value, scalar, _INT32(i))
+        return value
+
+    def _pointer(self, address: Value, pointee: Any) -> Value:
+        return self.builder.inttoptr(address, pointee.as_pointer())
+
+    def _call(self, name: str, result: Any, *arguments: Value) -> Value:
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        return self.builder.call(function, arguments)
+
+    def _integers(self, value: int) -> Value:
+        return ir.VectorType(_INT32, self.lanes)([value] * self.lanes)
+
+    def _widen(self, value: Value, dtype: DType) -> Value:
+        builder, work = self.builder, self.work
+        if dtype == BOOL:
+            value = builder.icmp_unsigned("!=", value, value.type(None))
+        if dtype == BFLOAT16:
+            bits = builder.shl(builder.zext(value, self._integers(0).type), self._integers(16))
+            value = builder.bitcast(bits, ir.VectorType(_FLOATS[4], self.lanes))
+        wide = ir.VectorType(self.type.element, value.type.count)
+        if value.type != wide:
+            signed = dtype.kind == "i"
+            if not dtype.is_exact:
+                value = builder.fpext(value, wide)
+            elif work.is_exact:
+                value = (builder.sext if signed else builder.zext)(value, wide)
+            else:
+                value = (builder.sitofp if signed else builder.uitofp)(value, wide)
+        if wide == self.type:
+            return value
+        # A real number has an imaginary part of zero.
+        return self._pick(
+            value, wide(None), [i // 2 + i % 2 * self.lanes for i in range(2 * self.lanes)]
+        )
+
+    def _narrow(self, value: Value, dtype: DType) -> Value:
+        builder, target = self.builder, self._vector(dtype)
+        if dtype == BFLOAT16:
+            # Round to nearest, ties to even. Rounding a NaN could carry it into infinity.
+            constant = self._integers
+            bits = builder.bitcast(value, constant(0).type)
+            odd = builder.and_(builder.lshr(bits, constant(16)), constant(1))
+            rounded = builder.add(builder.add(bits, constant(0x7FFF)), odd)
+            nan = builder.fcmp_unordered("uno", value, value)
+            bits = builder.select(nan, constant(0x7FC00000), rounded)
+            return builder.trunc(builder.lshr(bits, constant(16)), target)
+        if value.type == target:
+            return value
+        return (builder.trunc if dtype.is_exact else builder.fptrunc)(value, target)

@@ -1,0 +1,133 @@
+"""Copies by cuBLASLt's matrix transform, which needs neither a compiler nor cuTENSOR."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from itertools import permutations
+
+from layoutbridge.core.dtypes import FLOAT32, FLOAT64
+from layoutbridge.engines.gpu.device import INT32_MAX, LAUNCH_SECONDS, CudaDevice
+from layoutbridge.engines.gpu.relay import through_workspace
+from layoutbridge.errors import BackendError
+from layoutbridge.planning.builder import PlanBuilder
+from layoutbridge.planning.modes import fold
+from layoutbridge.planning.step import ONE, Axes, Axis, Buffer, Combine, Fill, reach, volume
+
+_TYPES = {"float16", "bfloat16", "float32", "float64", "complex64", "complex128"}
+_UNIT = Axis(1, (1, 1))
+
+
+@dataclass(frozen=True, slots=True)
+class Transform(Combine):
+    """A copy whose last three axes are a batch, columns and rows; a loop covers the others.
+
+    Rows have stride 1 in ``out``. In the input they do too, or with ``transposed`` columns do.
+    """
+
+    transposed: bool = False
+
+
+def forwards(buffers: tuple[Buffer, ...], axes: Axes) -> tuple[tuple[Buffer, ...], Axes]:
+    """Reverse the axes that the last buffer walks backwards. Elementwise work has no order."""
+    turned = []
+    for extent, strides in axes:
+        if strides[-1] < 0:
+            pairs = zip(buffers, strides, strict=True)
+            buffers = tuple(x.shifted((extent - 1) * stride * x.unit) for x, stride in pairs)
+        turned.append(Axis(extent, tuple(-s for s in strides) if strides[-1] < 0 else strides))
+    return buffers, fold(turned)
+
+
+def add_transforms(builder: PlanBuilder, step: Combine, device: CudaDevice) -> None:
+    source, out = step.inputs[0], step.out
+    if len(step.inputs) > 1 or step.activation or any(x.dtype not in _TYPES for x in step.buffers):
+        raise BackendError("cuBLAS only copies one floating-point tensor.")
+    pair = {source.dtype.component, out.dtype.component}
+    if len(pair) > 1 and (FLOAT32 not in pair or FLOAT64 in pair):
+        raise BackendError(f"cuBLAS cannot cast {source.dtype} to {out.dtype}.")
+    if step.may_be_in_place() and out.dtype.itemsize == 2:
+        _scale_through_workspace(builder, step, device)
+        return
+    whole = source.dtype == out.dtype and not (source.conjugated or out.conjugated)
+    if out.dtype.kind != "c" or (whole and not source.irregularity and not out.irregularity):
+        _add(builder, step, device)
+        return
+    # Conjugation, casts and half-aligned complex numbers are all copies of real parts.
+    scale = step.scales[0]
+    if scale.position and (out.conjugated or out.irregularity):
+        raise BackendError("cuBLAS cannot scale into a conjugated or misaligned tensor.")
+    axes = tuple(
+        Axis(
+            n,
+            tuple(
+                s * x.unit // x.dtype.component.itemsize
+                for s, x in zip(strides, step.buffers, strict=True)
+            ),
+        )
+        for n, strides in step.axes
+    )
+    real = replace(
+        step,
+        inputs=(source.part(0),),
+        out=out.part(0),
+        axes=axes,
+        work=step.work.component,
+        scales=(scale._replace(position=0),),
+    )
+    _add(builder, real, device)
+    if source.dtype.kind == "c":
+        sign = real.scales[0].negated(source.conjugated != out.conjugated)
+        imaginary = replace(real, inputs=(source.part(1),), out=out.part(1), scales=(sign,))
+        _add(builder, replace(imaginary, copied_bytes=0), device)
+    else:
+        builder.model.add_fill(builder, Fill(out.part(1), _of_output(axes, 1), 0))
+    if scale.position:
+        scales = (ONE._replace(position=scale.position),)
+        _add(builder, Combine((out,), out, _of_output(step.axes, 2), scales, out.dtype), device)
+
+
+def _scale_through_workspace(builder: PlanBuilder, step: Combine, device: CudaDevice) -> None:
+    """The library refuses to transform half types in place."""
+    spare = builder.reserve("workspace", step.out.dtype, volume(step.axes))
+    for half in through_workspace(step, spare):
+        _add(builder, half, device)
+
+
+def _of_output(axes: Axes, copies: int) -> Axes:
+    return tuple(Axis(extent, strides[-1:] * copies) for extent, strides in axes)
+
+
+def _add(builder: PlanBuilder, step: Combine, device: CudaDevice) -> None:
+    (source, out), axes = forwards(step.buffers, step.axes)
+    # Offsets within one call stay below 2**31, because the library does not promise more.
+    near = [a for a in axes if max(reach((a,), 0), reach((a,), 1)) <= INT32_MAX // 4]
+    best: Transform | None = None
+    longest = sorted(near, key=lambda axis: (1 not in axis.strides, -axis.extent))[:4]
+    for rows, columns in permutations([*longest, _UNIT, _UNIT], 2):
+        transposed = rows.strides[0] != 1
+        if rows.strides[1] != 1 or (columns is not _UNIT and columns.strides[1] < rows.extent):
+            continue
+        if transposed and (columns.strides[0] != 1 or rows.strides[0] < columns.extent):
+            continue
+        if not transposed and columns is not _UNIT and columns.strides[0] < rows.extent:
+            continue
+        spare = [axis for axis in near if axis is not rows and axis is not columns]
+        batch = max(spare, key=lambda axis: axis.extent, default=_UNIT)
+        loops = tuple(a for a in axes if all(a is not used for used in (rows, columns, batch)))
+        # Each matrix takes whole tiles, so a single row runs far below the bandwidth.
+        cells = max(rows.extent, 24) * max(columns.extent, 16 if rows.extent < 512 else 1)
+        moving = batch.extent * cells * (source.unit + out.unit) / (0.6 * device.bandwidth)
+        seconds = volume(loops) * (LAUNCH_SECONDS + moving)
+        if best is None or seconds < best.seconds:
+            best = Transform(
+                *((source,), out, (*loops, batch, columns, rows), step.scales),
+                step.work,
+                transposed=transposed,
+                engine="cublas",
+                seconds=seconds,
+                copied_bytes=step.copied_bytes,
+                reason=step.reason,
+            )
+    if best is None or volume(best.axes[:-3]) > 1 << 20:
+        raise BackendError("cuBLAS would need over a million calls for this copy.")
+    builder.steps.append(best)

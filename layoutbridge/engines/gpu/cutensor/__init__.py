@@ -1,0 +1,1 @@
+"""Contractions, sums and elementwise operations by cuTENSOR."""

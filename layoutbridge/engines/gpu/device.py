@@ -1,0 +1,73 @@
+"""A GPU as numbers: what is installed for it, and how fast it moves and multiplies."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from layoutbridge.core.dtypes import FLOAT32, FLOAT64, DType
+from layoutbridge.planning.step import Product
+
+LAUNCH_SECONDS = 4e-6
+INT32_MAX = 2**31 - 1
+
+# Per multiprocessor: flops a second in float16, float32 and float64, and bytes a second.
+# Only their ratios steer the planner, so one row serves a family of cards.
+_RATES = {
+    (8, 0): (2.4e12, 1.7e11, 1.6e11, 1.5e10),
+    (9, 0): (5.7e12, 3.9e11, 4.4e11, 2.8e10),
+    (10, 0): (1.1e13, 4.4e11, 2.5e11, 4.4e10),
+}
+_CONSUMER_RATES = (1.2e12, 4.0e11, 8.0e9, 7.5e9)
+
+
+def overlapped(first: float, second: float) -> float:
+    """The time of two kinds of work that hide one another only in part."""
+    return max(first, second) + 0.3 * min(first, second)
+
+
+@dataclass(frozen=True, slots=True)
+class CudaDevice:
+    """The defaults describe a Hopper card with everything installed."""
+
+    capability: tuple[int, int] = (9, 0)
+    multiprocessors: int = 132
+    shared_bytes: int = 227 << 10
+    cublas_version: int = 130100
+    has_cutensor: bool = True
+    has_triton: bool = True
+    # Some cards share a capability with others, but have a fraction of their float64 rate.
+    slow_float64: bool = False
+
+    @property
+    def bandwidth(self) -> float:
+        return _RATES.get(self.capability, _CONSUMER_RATES)[3] * self.multiprocessors
+
+    def flop_rate(self, dtype: DType, precision: str = "full") -> float:
+        half, single, double, _ = _RATES.get(self.capability, _CONSUMER_RATES)
+        if self.slow_float64:
+            double = _CONSUMER_RATES[2]
+        if dtype.component == FLOAT32 and precision == "tf32":
+            single = half / 2.5
+        rate = {1: 2 * half, 2: half, 4: single, 8: double}[dtype.component.itemsize]
+        return rate * self.multiprocessors
+
+    def scalar_rate(self, dtype: DType) -> float:
+        """Flops a second without tensor cores."""
+        single = self.flop_rate(FLOAT32)
+        if dtype.itemsize < 8:
+            return single / (2 if dtype.is_exact else 1)
+        return single / 8 if dtype.is_exact else min(self.flop_rate(FLOAT64), single / 2)
+
+    @property
+    def access_rate(self) -> float:
+        """Load and store instructions a second, each for a whole warp."""
+        return 4.3e8 * self.multiprocessors
+
+    @property
+    def has_float64_cores(self) -> bool:
+        """Whether float64 on tensor cores keeps up with float32 off them."""
+        return self.flop_rate(FLOAT64) > 0.9 * self.flop_rate(FLOAT32)
+
+    def roofline(self, product: Product) -> float:
+        computing = product.flops / self.flop_rate(product.a.dtype, product.precision)
+        return LAUNCH_SECONDS + max(computing, product.nbytes / self.bandwidth)

@@ -1,0 +1,1 @@
+"""Fills by the driver's memset."""

@@ -1,0 +1,186 @@
+"""A kernel's arguments as data, and their compilation for a named GPU.
+
+A kernel is specialised on types, on which integers are 0 or 1, on which tensors allow vector
+loads, and on tile sizes. It is never specialised on an extent, so few shapes need a new one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from layoutbridge.core.dtypes import DType
+from layoutbridge.engines.gpu.triton.combine.plan import vector_width
+from layoutbridge.planning.step import Axes, Axis, Buffer, ProductStep, Scale, reach, volume
+
+_NARROW_LIMIT = 2**31 - 2**20
+_VECTOR_BYTES = 16
+_FLOAT8_CODES = {"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
+
+
+class Integer(NamedTuple):
+    """An integer passed at launch, known to the compiler only as a multiple of ``multiple``."""
+
+    value: int
+    wide: bool
+    multiple: int = 1
+
+
+class Scalar(NamedTuple):
+    """The real or imaginary part of a scale, passed at launch."""
+
+    scale: Scale
+    dtype: DType
+    imaginary: bool
+
+
+class KernelCall(NamedTuple):
+    """Arguments are buffers, scalars, integers, compile-time constants, or tuples of these."""
+
+    kernel: Any
+    arguments: tuple[Any, ...]
+    programs: int
+    warps: int = 4
+    stages: int = 1
+    # The argument, if any, whose buffers are all scratch memory on a vector boundary.
+    aligned: int | None = None
+
+
+def call_of(step: Any) -> KernelCall:
+    """The call that runs a step, from the module of the kernel that it names."""
+    call: KernelCall = import_module(f"{__package__}.{step.kernel}").call_of(step)
+    return call
+
+
+def type_code(dtype: DType) -> str:
+    """Triton's name for the parts of a type. Bool is kept in bytes."""
+    part = dtype.component
+    if part in _FLOAT8_CODES:
+        return _FLOAT8_CODES[part]
+    prefix = "bf" if part == "bfloat16" else {"f": "fp", "i": "i"}.get(part.kind, "u")
+    return f"{prefix}{8 * part.itemsize}"
+
+
+def triton_type(dtype: DType) -> Any:
+    return tl.str_to_ty(type_code(dtype), None)
+
+
+def scale_arguments(scale: Scale, work: DType) -> tuple[Any, ...]:
+    """A constant sign, or the parts of a value that arrives with the call."""
+    if scale.position == 0:
+        return (scale.sign, 0, 0)
+    imaginary = Scalar(scale, work, True) if work.kind == "c" else 0
+    return (0, Scalar(scale, work, False), imaginary)
+
+
+class Indexing:
+    """Turns the loops of one step into arguments. Strides count real parts, not elements."""
+
+    def __init__(self, buffers: Sequence[Buffer], axes: Axes, counts: Iterable[int]) -> None:
+        self._buffers, self._axes = buffers, axes
+        spans = (self._parts(i, reach(axes, i)) for i in range(len(buffers)))
+        self.wide = max(*spans, *counts) >= _NARROW_LIMIT
+
+    def _parts(self, position: int, stride: int) -> int:
+        buffer = self._buffers[position]
+        return stride * buffer.unit // buffer.dtype.component.itemsize
+
+    def integer(self, value: int) -> Integer | int:
+        return value if value in (0, 1) else Integer(value, self.wide)
+
+    def divisor(self, value: int) -> tuple[Integer, ...]:
+        """What ``divide`` takes. In 32 bits, a multiplication and a shift stand for a division."""
+        if self.wide:
+            return (Integer(value, True),)
+        shift = (value - 1).bit_length()
+        return tuple(Integer(x, False) for x in (value, -(-(1 << 31 + shift) // value), shift))
+
+    def group(self, axes: Axes) -> tuple[Any, ...]:
+        """``(volume, divisors, steps of each buffer...)``, with the fastest axis first.
+
+        A step is an axis's stride, less the distance that the axis before it covers.
+        """
+        axes = axes[::-1] or (Axis(1, (0,) * len(self._buffers)),)
+        steps = []
+        for i in range(len(self._buffers)):
+            covered = (0, *(axis.extent * axis.strides[i] for axis in axes))
+            pairs = zip(axes, covered, strict=False)
+            steps.append(tuple(self.integer(self._parts(i, x.strides[i] - y)) for x, y in pairs))
+        return self.integer(volume(axes)), tuple(self.divisor(a.extent) for a in axes[:-1]), *steps
+
+    def vector(self, position: int, along: Axes, side: int, overrun: bool = False) -> int:
+        return vector_width(self._buffers[position], position, self._axes, along, side, overrun)
+
+    def result_vector(self, step: ProductStep, along: Axes, side: int) -> int:
+        """The same for a product's ``out`` and ``c``."""
+        p = step.product
+        aligned = p.c is None or p.c.alignment == _VECTOR_BYTES
+        return self.vector(2, along, side) if aligned else 1
+
+
+def leaves(
+    arguments: tuple[Any, ...], path: tuple[int, ...] = ()
+) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """Every argument inside nested tuples, with its position."""
+    for i, argument in enumerate(arguments):
+        if type(argument) is tuple:
+            yield from leaves(argument, (*path, i))
+        else:
+            yield (*path, i), argument
+
+
+def _signature(argument: Any) -> Any:
+    if type(argument) is tuple:
+        return tuple(map(_signature, argument))
+    if isinstance(argument, Buffer):
+        return f"*{type_code(argument.dtype)}"
+    if isinstance(argument, Scalar):
+        return type_code(argument.dtype)
+    if isinstance(argument, Integer):
+        return "i64" if argument.wide else "i32"
+    return "constexpr"
+
+
+class Variant(NamedTuple):
+    """Everything that one compilation depends on."""
+
+    kernel: Any
+    signature: tuple[Any, ...]
+    constants: tuple[tuple[tuple[int, ...], Any], ...]
+    multiples: tuple[tuple[tuple[int, ...], int], ...]
+    warps: int
+    stages: int
+
+
+def variant_of(call: KernelCall) -> Variant:
+    constants, multiples = [], []
+    for path, leaf in leaves(call.arguments):
+        if isinstance(leaf, Buffer) and path[0] == call.aligned:
+            multiples.append((path, _VECTOR_BYTES))
+        elif isinstance(leaf, Integer) and leaf.multiple > 1:
+            multiples.append((path, leaf.multiple))
+        elif not isinstance(leaf, Buffer | Scalar | Integer):
+            constants.append((path, leaf))
+    signature = _signature(call.arguments)
+    return Variant(
+        call.kernel, signature, tuple(constants), tuple(multiples), call.warps, call.stages
+    )
+
+
+def compile_variant(variant: Variant, capability: tuple[int, int]) -> Any:
+    """Compile to machine code, or fetch it from Triton's cache on disk. This needs no GPU."""
+    source = ASTSource(
+        variant.kernel,
+        dict(zip(variant.kernel.arg_names, variant.signature, strict=True)),
+        dict(variant.constants),
+        {path: [["tt.divisibility", multiple]] for path, multiple in variant.multiples},
+    )
+    target = GPUTarget("cuda", capability[0] * 10 + capability[1], 32)
+    options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": True}
+    return triton.compile(source, target=target, options=options)

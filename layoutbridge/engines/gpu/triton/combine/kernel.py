@@ -1,0 +1,106 @@
+"""Tiled elementwise work between any layouts: copies, casts, sums and Hadamard products."""
+
+import triton
+import triton.language as tl
+
+from layoutbridge.engines.gpu.triton.call import Indexing, KernelCall, scale_arguments, triton_type
+from layoutbridge.engines.gpu.triton.combine.plan import TiledCombine
+from layoutbridge.engines.gpu.triton.elements import (
+    divide,
+    gather,
+    kind_of,
+    multiply,
+    offsets,
+    program,
+    scaled,
+    store,
+    vectors,
+)
+from layoutbridge.planning.step import GELU_CUBIC, GELU_SLOPE, volume
+
+_GELU_SLOPE, _GELU_CUBIC = tl.constexpr(GELU_SLOPE), tl.constexpr(GELU_CUBIC)
+
+
+@triton.jit
+def round_up(count: tl.tensor, MULTIPLE: tl.constexpr) -> tl.tensor:
+    return (count + MULTIPLE - 1) // MULTIPLE * MULTIPLE
+
+
+@triton.jit
+def combine(
+    tensors: tl.tuple,
+    scales: tl.tuple,
+    down: tl.tuple,
+    across: tl.tuple,
+    tiles_across: tl.tuple,
+    KINDS: tl.tuple,
+    WAYS: tl.tuple,
+    WORK: tl.constexpr,
+    IS_COMPLEX: tl.constexpr,
+    OP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    row, column = divide(program(WIDE), tiles_across)
+    rows, columns = row * ROWS + tl.arange(0, ROWS), column * COLUMNS + tl.arange(0, COLUMNS)
+    for i in tl.static_range(len(scales)):
+        # A padded buffer has room for whole vectors, so its edge is rounded up to one.
+        in_rows = rows < (down[0] if WAYS[i][0] else round_up(down[0], WAYS[i][1]))
+        in_columns = columns < (round_up(across[0], WAYS[i][1]) if WAYS[i][0] else across[0])
+        y, x = offsets(rows, down, i), offsets(columns, across, i)
+        v, vi = gather(tensors[i], y, in_rows, x, in_columns, KINDS[i], WORK, WAYS[i])
+        v, vi = scaled(v, vi, scales[i], IS_COMPLEX)
+        if i == 0:
+            real, imaginary = v, vi
+        elif OP == "add":
+            real, imaginary = real + v, imaginary + vi
+        elif OP == "multiply":
+            real, imaginary = multiply(real, imaginary, v, vi, IS_COMPLEX)
+        elif OP == "max":
+            real = tl.maximum(real, v, tl.PropagateNan.ALL)
+        else:
+            real = tl.minimum(real, v, tl.PropagateNan.ALL)
+    if ACTIVATION == "relu":
+        real = tl.maximum(real, tl.zeros_like(real), tl.PropagateNan.ALL)
+    elif ACTIVATION == "gelu":
+        # (1 + tanh(z)) / 2 is the logistic function of 2z.
+        slope, cubic = tl.full((), _GELU_SLOPE, WORK), tl.full((), _GELU_CUBIC, WORK)
+        real = real / (1 + tl.exp(-2 * slope * (real + cubic * real * real * real)))
+    OUT: tl.constexpr = len(scales)
+    y, x = offsets(rows, down, OUT)[:, None], offsets(columns, across, OUT)[None, :]
+    in_rows, in_columns = rows < down[0], columns < round_up(across[0], WAYS[OUT][1])
+    at, mask = vectors(tensors[OUT], y, in_rows[:, None], x, in_columns[None, :], WAYS[OUT])
+    store(at, mask, real, imaginary, KINDS[OUT])
+
+
+def call_of(step: TiledCombine) -> KernelCall:
+    split = len(step.axes) - step.across
+    down, across = step.axes[:split], step.axes[split:]
+    rows, columns = step.tile
+    indexing = Indexing(step.buffers, step.axes, [volume(down), volume(across)])
+    ways = tuple(
+        (False, indexing.vector(i, down, rows, overrun=True))
+        if turned
+        else (True, indexing.vector(i, across, columns, overrun=True))
+        for i, turned in enumerate((*step.turned, False))
+    )
+    tiles_across = -(-volume(across) // columns)
+    arguments = (
+        step.buffers,
+        tuple(scale_arguments(scale, step.work) for scale in step.scales),
+        indexing.group(down),
+        indexing.group(across),
+        indexing.divisor(tiles_across),
+        tuple(map(kind_of, step.buffers)),
+        ways,
+        triton_type(step.work),
+        step.work.kind == "c",
+        step.op,
+        step.activation or "",
+        rows,
+        columns,
+        indexing.wide,
+    )
+    return KernelCall(combine, arguments, -(-volume(down) // rows) * tiles_across)

@@ -1,0 +1,1 @@
+"""Products that reuse little, and sums."""

@@ -1,0 +1,161 @@
+"""What all kernels share: addressing by groups of axes, and numbers as (real, imaginary) pairs.
+
+In a real type the imaginary part is a stand-in that the compiler drops.
+"""
+
+import triton
+import triton.language as tl
+
+from layoutbridge.planning.step import Buffer
+
+REAL, COMPLEX, CONJUGATED, BOOLEAN = (tl.constexpr(kind) for kind in range(4))
+
+
+def kind_of(buffer: Buffer) -> int:
+    kinds = {"c": CONJUGATED if buffer.conjugated else COMPLEX, "b": BOOLEAN}
+    return int(kinds.get(buffer.dtype.kind, REAL).value)
+
+
+@triton.jit
+def program(WIDE: tl.constexpr) -> tl.tensor:
+    index = tl.program_id(0)
+    if WIDE:
+        index = index.to(tl.int64)
+    return index
+
+
+@triton.jit
+def divide(index: tl.tensor, divisor: tl.tuple) -> tl.tuple:
+    """The quotient and remainder of an index that is not negative."""
+    if len(divisor) == 1:
+        above = (index.to(tl.uint64) // divisor[0].to(tl.uint64)).to(tl.int64)
+    else:
+        high = tl.umulhi(index.to(tl.uint32) * 2, divisor[1].to(tl.uint32))
+        above = (high >> divisor[2].to(tl.uint32)).to(tl.int32)
+    return above, index - above * divisor[0]
+
+
+@triton.jit
+def digits(index: tl.tensor, divisors: tl.tuple) -> tl.tuple:
+    """An index as one digit for each divisor, fastest first, and then what is left."""
+    found = ()
+    for i in tl.static_range(len(divisors)):
+        index, digit = divide(index, divisors[i])
+        found += (digit,)  # type: ignore[assignment]
+    return found + (index,)  # noqa: RUF005
+
+
+@triton.jit
+def offsets(index: tl.tensor, group: tl.tuple, TENSOR: tl.constexpr) -> tl.tensor:
+    """Where the ``index``-th element of a group of axes lies in one tensor.
+
+    The terms of this sum may wrap round, but their total does not.
+    """
+    steps = group[2 + TENSOR]
+    total = index * steps[0]
+    for i in tl.static_range(len(group[1])):
+        index = divide(index, group[1][i])[0]
+        total += index * steps[i + 1]
+    return total
+
+
+@triton.jit
+def vectors(
+    base: tl.tensor,
+    down: tl.tensor,
+    in_down: tl.tensor,
+    across: tl.tensor,
+    in_across: tl.tensor,
+    WAY: tl.tuple,
+) -> tl.tuple:
+    """A tile's addresses and mask. ``WAY`` is whether it lies along rows, and its vector width.
+
+    The compiler cannot see through ``offsets``, so it is told what the planner knows.
+    """
+    at = (base + down) + across if WAY[0] else (base + across) + down
+    mask = in_down & in_across
+    BYTES: tl.constexpr = WAY[1] * base.dtype.element_ty.primitive_bitwidth // 8
+    if WAY[1] > 1:
+        if WAY[0]:
+            at = tl.multiple_of(tl.max_contiguous(at, (1, WAY[1])), (1, BYTES))
+            mask = tl.max_constancy(mask, (1, WAY[1]))
+        else:
+            at = tl.multiple_of(tl.max_contiguous(at, (WAY[1], 1)), (BYTES, 1))
+            mask = tl.max_constancy(mask, (WAY[1], 1))
+    # With no alignment to go with it, a run of two only makes neighbouring threads go that way.
+    elif WAY[0] and at.shape[1] > 1:
+        at = tl.multiple_of(tl.max_contiguous(at, (1, 2)), (1, 1))
+    elif not WAY[0] and at.shape[0] > 1:
+        at = tl.multiple_of(tl.max_contiguous(at, (2, 1)), (1, 1))
+    return at, mask
+
+
+@triton.jit
+def gather(
+    base: tl.tensor,
+    rows: tl.tensor,
+    in_rows: tl.tensor,
+    columns: tl.tensor,
+    in_columns: tl.tensor,
+    KIND: tl.constexpr,
+    DTYPE: tl.constexpr,
+    WAY: tl.tuple,
+) -> tl.tuple:
+    """Load a tile the way that it lies."""
+    at, mask = vectors(
+        base, rows[:, None], in_rows[:, None], columns[None, :], in_columns[None, :], WAY
+    )
+    return load(at, mask, KIND, DTYPE)
+
+
+@triton.jit
+def load(at: tl.tensor, mask: tl.tensor, KIND: tl.constexpr, WORK: tl.constexpr) -> tl.tuple:
+    real = tl.load(at, mask, 0.0)
+    if KIND == BOOLEAN:
+        real = real != 0
+    real = real.to(WORK)
+    if KIND == COMPLEX:
+        imaginary = tl.load(at + 1, mask, 0.0).to(WORK)
+    elif KIND == CONJUGATED:
+        imaginary = -tl.load(at + 1, mask, 0.0).to(WORK)
+    else:
+        imaginary = tl.zeros_like(real)
+    return real, imaginary
+
+
+@triton.jit
+def store(
+    at: tl.tensor, mask: tl.tensor, real: tl.tensor, imaginary: tl.tensor, KIND: tl.constexpr
+) -> None:
+    if KIND == BOOLEAN:
+        real = real != 0
+    tl.store(at, real.to(at.dtype.element_ty), mask)
+    if KIND == COMPLEX:
+        tl.store(at + 1, imaginary.to(at.dtype.element_ty), mask)
+    elif KIND == CONJUGATED:
+        tl.store(at + 1, (-imaginary).to(at.dtype.element_ty), mask)
+
+
+@triton.jit
+def multiply(
+    x: tl.tensor, xi: tl.tensor, y: tl.tensor, yi: tl.tensor, IS_COMPLEX: tl.constexpr
+) -> tl.tuple:
+    if IS_COMPLEX:
+        real = x * y - xi * yi
+        imaginary = x * yi + xi * y
+    else:
+        real = x * y
+        imaginary = real
+    return real, imaginary
+
+
+@triton.jit
+def scaled(
+    real: tl.tensor, imaginary: tl.tensor, scale: tl.tuple, IS_COMPLEX: tl.constexpr
+) -> tl.tuple:
+    """Apply ``(sign, real part, imaginary part)``, where a sign of 0 selects the parts."""
+    if scale[0] == -1:
+        real, imaginary = -real, -imaginary
+    elif scale[0] == 0:
+        real, imaginary = multiply(real, imaginary, scale[1], scale[2], IS_COMPLEX)
+    return real, imaginary

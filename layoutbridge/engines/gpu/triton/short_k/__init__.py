@@ -1,0 +1,1 @@
+"""Short sums into a large result."""

@@ -1,0 +1,1 @@
+"""``precision="split"``: float32 products from pairs of float16 pieces."""

@@ -1,0 +1,1 @@
+"""A GEMM on any strides."""

@@ -1,0 +1,1 @@
+"""Large batches of matrices that fit in registers."""

@@ -1,0 +1,1 @@
+"""CuPy as a producer and as a consumer of tensors."""

@@ -1,0 +1,77 @@
+"""CuPy: true negative strides, its current stream and its memory pool."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import cupy
+
+from layoutbridge.core.dtypes import to_numpy
+from layoutbridge.core.layout import CPU, Layout, TensorSpec
+from layoutbridge.errors import DeviceError
+from layoutbridge.exchange.adapter import Adapter, Allocator, Probe, transposes
+from layoutbridge.exchange.numpy.adapter import spec_from_bytes
+
+
+class _Handle:
+    """A bare stream handle, in the protocol through which CuPy takes foreign streams."""
+
+    def __init__(self, stream: int) -> None:
+        self._stream = stream
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._stream
+
+
+class CuPyAdapter(Adapter):
+    name = "cupy"
+
+    def probe(self, x: Any) -> Probe:
+        data = x.data
+        return (x.shape, x.strides, x.dtype, data.device_id), data.ptr, data
+
+    def describe(self, key: Any) -> TensorSpec:
+        shape, strides, dtype, index = key
+        return spec_from_bytes(shape, strides, dtype, f"cuda:{index}")
+
+    def why_unwritable(self, x: Any, held: Any) -> str | None:
+        return None
+
+    def is_transposed(self, x: Any, layout: Layout) -> bool:
+        return x.base is not None and transposes(layout, Layout(x.base.shape, x.base.strides))
+
+    def allocator(self, spec: TensorSpec) -> Allocator:
+        if spec.device == CPU:
+            raise DeviceError("CuPy cannot hold a result on cpu. Name another framework in like=.")
+        shape, dtype, size = spec.shape, to_numpy(spec.dtype), spec.nbytes
+
+        def allocate(stream: int) -> tuple[Any, int]:
+            # CuPy holds float8 in memory that it is given, but will not allocate for it.
+            result = cupy.ndarray(shape, dtype, cupy.cuda.alloc(size))
+            return result, result.data.ptr
+
+        return allocate
+
+    def publish(self, result: Any, stream: int | None) -> Any:
+        return result
+
+    def current_stream(self, index: int) -> int:
+        stream: int = cupy.cuda.get_current_stream(index).ptr
+        return stream
+
+    def using_stream(self, stream: int, index: int) -> AbstractContextManager[Any]:
+        context: AbstractContextManager[Any] = (
+            cupy.cuda.Stream.from_external(_Handle(stream)) if stream else cupy.cuda.Stream.null
+        )
+        return context
+
+    def scratch(self, size: int, index: int, stream: int) -> tuple[Any, int]:
+        # CuPy's pool would hand the block out again while the graph still uses it.
+        if stream and cupy.cuda.runtime.streamIsCapturing(stream):
+            return super().scratch(size, index, stream)
+        block = cupy.cuda.alloc(size)
+        return block, block.ptr
+
+
+ADAPTER = CuPyAdapter()

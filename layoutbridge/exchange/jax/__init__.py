@@ -1,0 +1,1 @@
+"""JAX as a producer and as a consumer of tensors."""

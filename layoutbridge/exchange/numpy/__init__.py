@@ -1,0 +1,1 @@
+"""NumPy as a producer and as a consumer of tensors."""

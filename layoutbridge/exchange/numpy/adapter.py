@@ -1,0 +1,91 @@
+"""NumPy: masks, byte order, strides that split an element, and types from ml_dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from operator import getitem
+from typing import Any
+
+import numpy as np
+
+from layoutbridge.core.dtypes import named, to_numpy
+from layoutbridge.core.layout import CPU, Layout, TensorSpec
+from layoutbridge.core.memory import WORDS
+from layoutbridge.errors import DeviceError, ExchangeError
+from layoutbridge.exchange.adapter import Adapter, Allocator, Probe, transposes
+
+# The data pointer follows the object header, which NumPy's C ABI fixes. Reading it there is
+# ten times cheaper than any attribute that gives it.
+_DATA_FIELD = object.__basicsize__
+_ndarray = np.ndarray
+
+
+def address_of(array: np.ndarray[Any, Any]) -> int:
+    return WORDS[(id(array) + _DATA_FIELD) >> 3]
+
+
+def spec_from_bytes(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], device: str
+) -> TensorSpec:
+    """Describe an array whose strides count bytes, as NumPy's and CuPy's do."""
+    element = named(dtype.name)
+    size = element.itemsize
+    split = 0 not in shape and any(s % size for n, s in zip(shape, strides, strict=True) if n > 1)
+    if not split:
+        strides = tuple(stride // size for stride in strides)
+    return TensorSpec(
+        shape, strides, element, device, byte_swapped=not dtype.isnative, byte_strides=split
+    )
+
+
+class NumPyAdapter(Adapter):
+    name = "numpy"
+
+    def probe(self, x: Any) -> Probe:
+        if type(x) is not _ndarray:
+            if isinstance(x, np.ma.MaskedArray) and x.dtype.names is None and np.ma.is_masked(x):
+                raise ExchangeError(
+                    "it has masked elements, and the mask would be lost. Pass x.filled(value)."
+                )
+            x = np.asarray(x)
+        return (x.shape, x.strides, x.dtype), WORDS[(id(x) + _DATA_FIELD) >> 3], x
+
+    def describe(self, key: Any) -> TensorSpec:
+        shape, strides, dtype = key
+        return spec_from_bytes(shape, strides, dtype, CPU)
+
+    def why_unwritable(self, x: Any, held: Any) -> str | None:
+        return None if x.flags.writeable and isinstance(x, np.ndarray) else "it is read-only"
+
+    def address_reader(self, x: Any) -> Callable[[], int] | None:
+        # The bound call holds ``x``, so the field that this reads stays alive.
+        reader: Any = partial(getitem, WORDS, (id(x) + _DATA_FIELD) >> 3)
+        return reader if isinstance(x, np.ndarray) else None
+
+    def is_transposed(self, x: Any, layout: Layout) -> bool | None:
+        base = x.base
+        if isinstance(base, np.ndarray):
+            return transposes(layout, Layout(base.shape, base.strides))
+        # Memory borrowed from another library may have been transposed there.
+        borrowed = base is not None and not isinstance(x, np.memmap)
+        return None if borrowed and layout.runs_down_columns else False
+
+    def allocator(self, spec: TensorSpec) -> Allocator:
+        if spec.device != CPU:
+            raise DeviceError(
+                f"NumPy cannot hold a result on {spec.device}. Name another framework in like=."
+            )
+        shape, dtype = spec.shape, to_numpy(spec.dtype)
+
+        def allocate(stream: int) -> tuple[Any, int]:
+            result = np.empty(shape, dtype)
+            return result, WORDS[(id(result) + _DATA_FIELD) >> 3]
+
+        return allocate
+
+    def publish(self, result: Any, stream: int | None) -> Any:
+        return result
+
+
+ADAPTER = NumPyAdapter()

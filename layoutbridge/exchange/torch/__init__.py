@@ -1,0 +1,1 @@
+"""PyTorch as a producer and as a consumer of tensors."""

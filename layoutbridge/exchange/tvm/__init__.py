@@ -1,0 +1,1 @@
+"""TVM as a producer and as a consumer of tensors."""

@@ -1,1 +1,0 @@
-"""Triton kernels. Each module gives a kernel, and the call of it that a plan step stands for."""

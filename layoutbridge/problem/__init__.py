@@ -1,0 +1,1 @@
+"""A call, checked and reduced to what decides its plan."""
