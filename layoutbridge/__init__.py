@@ -4,8 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from layoutbridge.api import einsum, elementwise, gemm_args, matmul, plan, tensordot
+from layoutbridge.calls.integration import Integration, register_integration
 from layoutbridge.calls.plans import Plan
 from layoutbridge.calls.scopes import options, trace
+from layoutbridge.core.gemm_args import GemmArgs
 from layoutbridge.core.layout import Order
 from layoutbridge.errors import (
     BackendError,
@@ -25,7 +27,6 @@ from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.info import TensorInfo, inspect
 from layoutbridge.exchange.registry import register_adapter
 from layoutbridge.exchange.tensor import Tensor
-from layoutbridge.planning.step import GemmArgs
 
 if TYPE_CHECKING:
     from layoutbridge.conversion.convert import convert
@@ -41,6 +42,7 @@ __all__ = [
     "DeviceError",
     "ExchangeError",
     "GemmArgs",
+    "Integration",
     "LayoutBridgeError",
     "OptionError",
     "Order",
@@ -62,6 +64,7 @@ __all__ = [
     "options",
     "plan",
     "register_adapter",
+    "register_integration",
     "tensordot",
     "trace",
 ]

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from numpy import ndarray
-
 from layoutbridge.calls import dispatch
-from layoutbridge.calls.entry import claimant, one_graph_node, recorded, route
+from layoutbridge.calls.entry import one_graph_node, route
+from layoutbridge.calls.fast import pair
 from layoutbridge.calls.options import (
     Options,
     PlacementOptions,
@@ -16,27 +15,22 @@ from layoutbridge.calls.options import (
     read_options,
 )
 from layoutbridge.calls.plans import Plan, make_plan
-from layoutbridge.calls.scopes import LIVE, with_defaults
-from layoutbridge.errors import LayoutBridgeError, ShapeError
+from layoutbridge.calls.reading import rank_of, read
+from layoutbridge.calls.scopes import LIVE, observer, with_defaults
+from layoutbridge.core.gemm_args import GemmArgs
+from layoutbridge.errors import ShapeError
 from layoutbridge.planning.single_gemm import single_gemm
-from layoutbridge.planning.step import GemmArgs
 from layoutbridge.problem.subscripts import Subscripts, from_interleaved, tensordot_subscripts
 
-_call = dispatch.call
+_pair = one_graph_node(pair)
 
 
 @one_graph_node
 def matmul(a: Any, b: Any, out: Any = None, **options: Unpack[Options]) -> Any:
     """``alpha * (a @ b) + beta * c`` as ``numpy.matmul`` defines ``@``, for any tensors."""
-    if type(a) is not ndarray or options or LIVE:
-        return route(None, (a, b), out, options)
-    # A small NumPy product is over so soon that one more Python call would show.
-    try:
-        return _call(None, (a, b), out, None)
-    except LayoutBridgeError:
-        if (glue := claimant((a, b), out, options)) is None:
-            raise
-    return glue.call(None, (a, b), out, options)
+    if out is None and not (options or LIVE) and (result := _pair(None, a, b)) is not None:
+        return result
+    return route(None, (a, b), out, options)
 
 
 @one_graph_node
@@ -49,6 +43,9 @@ def einsum(
     """
     # This is _split, spelled out because a small call would feel the extra frame.
     if arguments and isinstance(arguments[0], str):
+        plain = len(arguments) == 3 and out is None and not (options or LIVE)
+        if plain and (result := _pair(*arguments)) is not None:
+            return result
         return route(arguments[0], arguments[1:], out, options)
     return route(*from_interleaved(arguments), out, options)
 
@@ -65,7 +62,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2, *, out: Any = None, **options: Unpa
 
     ``axes`` may instead be a pair that lists the axes of each operand.
     """
-    form = tensordot_subscripts(dispatch.rank_of("a", a), dispatch.rank_of("b", b), axes)
+    form = tensordot_subscripts(rank_of("a", a), rank_of("b", b), axes)
     return route(form, (a, b), out, options)
 
 
@@ -85,7 +82,7 @@ def elementwise(
         raise ShapeError("elementwise takes subscripts first, such as 'ab,ba->ab'.")
     chosen = with_defaults(options, but="precision")
     request = read_elementwise_options(chosen, op, scales, len(operands))
-    return recorded(subscripts, operands, out, request)
+    return dispatch.call(subscripts, operands, out, request, observer())
 
 
 def plan(*arguments: Any, out: Any = None, tune: bool = False, **options: Unpack[Options]) -> Plan:
@@ -104,4 +101,4 @@ def plan(*arguments: Any, out: Any = None, tune: bool = False, **options: Unpack
 def gemm_args(a: Any, b: Any, out: Any = None, *, allow_transposed_out: bool = False) -> GemmArgs:
     """The arguments of the one column-major BLAS call that computes ``out = a @ b`` in place."""
     request = read_options({"allow_transposed_out": allow_transposed_out}, out is not None)
-    return single_gemm(dispatch.read(None, (a, b), out, request, layouts_only=True).problem)
+    return single_gemm(read(None, (a, b), out, request, layouts_only=True).problem)

@@ -10,13 +10,15 @@ import psutil
 import torch
 
 import layoutbridge as lb
-from layoutbridge.calls.dispatch import CACHE_SIZE
 from stress.case import refused
 from stress.settings import Settings
 
 _MIB = 1 << 20
 # Allocators and cuBLAS, which loads kernels as it first needs them, grow in steps.
 _ALLOWED = {"host": 16 * _MIB, "device": 64 * _MIB}
+
+# So many distinct shapes fill the cache of prepared calls.
+_FILLING = 10_000
 
 
 def _in_use(device: str) -> dict[str, int]:
@@ -30,8 +32,8 @@ def _in_use(device: str) -> dict[str, int]:
 
 
 def main(settings: Settings) -> None:
-    count = max(settings.shapes, 2 * CACHE_SIZE)
-    side, settled = ceil(count ** (1 / 3)), max(count // 4, 3 * CACHE_SIZE // 2)
+    count = max(settings.shapes, 2 * _FILLING)
+    side, settled = ceil(count ** (1 / 3)), max(count // 4, 3 * _FILLING // 2)
     rng = np.random.default_rng(settings.seed)
     x, y = rng.integers(-3, 4, (2, side, side)).astype(np.float32)
     a, b = (torch.from_numpy(values).to(settings.device) for values in (x, y))

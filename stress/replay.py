@@ -17,7 +17,8 @@ from layoutbridge.engines.cpu.model import HostModel
 from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.model import CudaModel
 from layoutbridge.planning.schedule import schedule
-from layoutbridge.problem.problem import Factor, Settings, pose
+from layoutbridge.problem.problem import pose
+from layoutbridge.problem.settings import Factor, Settings
 from tests.cases import einsum_case, matmul_shapes, pick, random_strides
 from tests.places import FLOATS
 

@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 
 from layoutbridge.engines import registry as backends
-from layoutbridge.planning.builder import BACKENDS
 from stress.case import Case
 from stress.kinds import KINDS
 from stress.machine import Machine
@@ -44,7 +43,7 @@ class Worker:
         prepare = backends.prepare
 
         def rationed(step: Any, index: int | None) -> backends.Launch:
-            if BACKENDS.get(step.engine) == "kernel" and not getattr(
+            if step.engine.backend == "kernel" and not getattr(
                 self._current, "compiles", True
             ):
                 raise _WouldCompile

@@ -7,18 +7,20 @@ from unittest.mock import patch
 
 import numpy as np
 
-from layoutbridge.calls.dispatch import _cache
 from layoutbridge.core import dtypes
 from layoutbridge.core.layout import TensorSpec, compact_strides
 from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.model import CudaModel
-from layoutbridge.engines.gpu.triton import routes as kernel_routes
-from layoutbridge.engines.gpu.triton.short_k.plan import add_short_k
-from layoutbridge.planning.modes import group
+from layoutbridge.engines.gpu.triton import routes
+from layoutbridge.planning.routes import NotApplicable, Route
 from layoutbridge.planning.schedule import schedule
-from layoutbridge.problem.problem import Settings, pose
+from layoutbridge.problem.problem import pose
+from layoutbridge.problem.settings import Settings
+from tests.cases import pick
+from tests.described import forget_plans
 from tests.products import check_product
 
+KERNEL_NAMES = [*(kernel.name for kernel in routes.KERNELS), "packed"]
 PACKINGS = [(0,), (1,), (0, 1)]
 
 
@@ -32,42 +34,58 @@ def schedule_on(form, *operands, settings=None, **device):
     return schedule(problem, CudaModel(CudaDevice(**device)))
 
 
+def kernel_named(step):
+    return step.call().kernel.partition(".")[0] if step.engine.name == "triton" else None
+
+
 @contextmanager
-def favouring(route):
-    """Have small products take a route that only large ones would: "short_k" or "packed"."""
-    taken = []
+def favouring(name):
+    """Have small products take a kernel of the registry, or "packed", wherever it applies.
 
-    def routes(builder, contraction, device):
-        if route == "packed":
-            groups, positions = (
-                group(contraction.a, contraction.b, contraction.out.strides),
-                PACKINGS[len(taken) % 3],
-            )
-            add = partial(kernel_routes.after_packing, groups=groups, positions=positions)
+    Gives a list with one entry for each product that did.
+    """
+    taken, usual = [], routes.kernel_routes
+
+    def only(builder, work, device):
+        if name == "packed":
+            add = partial(routes.after_packing, positions=PACKINGS[len(taken) % 3])
         else:
-            add = partial(kernel_routes.through_kernel, kernel=add_short_k)
-        taken.append(add)
-        # A device this small makes the sweeps long.
-        yield partial(add, contraction=contraction, device=replace(device, multiprocessors=1))
+            (kernel,) = (kernel for kernel in routes.KERNELS if kernel.name == name)
+            # A device this small makes the sweeps long.
+            add = partial(kernel.add, device=replace(device, multiprocessors=1))
+        try:
+            trial = builder.attempt(route := Route(name, add), work)
+        except NotApplicable:
+            return usual(builder, work, device)
+        taken.append(name)
+        return [route._replace(trial=trial)]
 
-    with (
-        patch("layoutbridge.engines.gpu.model.kernel_routes", routes),
-        patch.dict(_cache, clear=True),
-    ):
-        yield
-    assert taken
+    forget_plans()
+    with patch("layoutbridge.engines.gpu.model.kernel_routes", only):
+        yield taken
+    forget_plans()
 
 
-def check_short_sums(route, count, places):
-    """Random layouts, options and types on shapes with several partial tiles."""
-    with favouring(route):
-        for case in range(count):
-            rng, dtype = np.random.default_rng(case), ["float32", "float64"][case % 2]
-            m, n = (int(x) for x in rng.choice([33, 64, 100, 127, 200, 256], 2))
-            k = int(rng.choice([2, 7, 16, 24, 29, 32, 44 if dtype == "float32" else 20]))
-            subscripts, shapes = [
+def check_kernel(name, count, places):
+    """Random layouts, options and epilogues, until ``count`` products have run on one kernel."""
+    with favouring(name) as taken:
+        ran = 0
+        for case in range(20 * count):
+            rng, dtype = np.random.default_rng(case), ["float32", "float64"][case % 3 == 2]
+            m, n = (int(x) for x in rng.choice([33, 64, 100, 127, 200], 2))
+            k = int(rng.choice([2, 7, 16, 24, 29, 32, 44, 300, 300]))
+            subscripts, shapes = pick(rng, [
                 (None, [(m, k), (k, n)]),
-                (None, [(2, 1, m, k), (2, 2, k, n)]),
-                ("akbl,lckd->dbca", [(m // 8, k // 2, 6, 2), (2, 12, k // 2, n // 8)]),
-            ][case // 2 % 3]
-            check_product(rng, places, [dtype], subscripts, shapes, backend="kernel")
+                (None, [(2, 1, m // 4, k), (2, 2, k, n // 4)]),
+                (None, [(m, 5, k), (m, k, 3)]),
+                ("akbl,lckd->dbca", [(m // 8, k // 2, 6, 2), (2, 6, k // 2, n // 16)]),
+            ])  # fmt: skip
+            precision = next((x.precision for x in routes.KERNELS if x.name == name), None)
+            options = {"backend": "kernel", "precision": precision or "full"}
+            before = len(taken)
+            schedule_on(subscripts, *(spec(x, dtype) for x in shapes), settings=Settings(**options))
+            if len(taken) > before:
+                check_product(rng, places, [dtype], subscripts, shapes, epilogue=ran % 2, **options)
+                if (ran := ran + 1) == count:
+                    return
+    raise AssertionError(f"Only {ran} of these products suit {name}. Add shapes that do.")

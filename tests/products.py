@@ -65,10 +65,13 @@ def check_product(
 ):
     """Draw operands, ``out``, ``c`` and scalars for one product, run it, and judge it.
 
-    With ``epilogue``, a bias and an activation are drawn too.
+    With ``epilogue``, scales, a bias and an activation are drawn too.
     """
     draw = drawer(rng, places, type_names, fill)
     operands, dtype = draw_operands(rng, draw, type_names, shapes, options)
+    if subscripts is not None and dtype.is_exact:
+        # The expected values follow NumPy, and torch would sum some integers as int64.
+        options["dtype"] = dtype
     compute = np.matmul if subscripts is None else partial(np.einsum, subscripts)
     shape = np.shape(compute(*(np.zeros(s, bool) for s in shapes)))
     alpha = random_scalar(rng, dtype) if rng.random() < 0.3 else 1
@@ -81,6 +84,13 @@ def check_product(
         beta, c, options["c"] = random_scalar(rng, dtype), addend.values, addend.tensor
     if epilogue and rng.random() < 0.7:
         options["bias"], bias, *_ = draw(shape[-1:], dtype)
+    scales = []
+    for name, axis in (("scale_a", -1), ("scale_b", -2)):
+        if epilogue and len(shape) > 1 and rng.random() < 0.4:
+            lines = [*shape[rng.integers(len(shape) - 1) :]] if rng.random() < 0.8 else [1, 1]
+            lines[axis] = 1
+            options[name], values, *_ = draw(tuple(lines), dtype)
+            scales.append(values)
     if epilogue and dtype.kind == "f":
         options["activation"] = pick(rng, [None, "relu", "gelu"])
     tensors = [operand.tensor for operand in operands]
@@ -91,7 +101,9 @@ def check_product(
     try:
         result = written(run(*arguments, **options), out)
         values = [operand.values for operand in operands]
-        assert_right(result, compute, values, dtype, alpha, beta, c, bias=bias, **model)
+        assert_right(
+            result, compute, values, dtype, alpha, beta, c, bias=bias, scales=scales, **model
+        )
     except Exception as error:
         error.add_note(f"{subscripts} {shapes} alpha={alpha} beta={beta}")
         if not isinstance(error, lb.LayoutBridgeError):

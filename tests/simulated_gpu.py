@@ -8,26 +8,31 @@ about the libraries: the tests marked ``gpu`` do that.
 import os
 import sys
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
-from layoutbridge.calls import dispatch
 from layoutbridge.core import dtypes
+from layoutbridge.engines import models
 from layoutbridge.engines import registry as backends
 from layoutbridge.engines.cpu.blas import launch as host
 from layoutbridge.engines.cpu.blas.views import viewer
 from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.model import CudaModel
-from layoutbridge.planning.step import Buffer, Combine, ProductStep
+from layoutbridge.planning.loops import Buffer
+from layoutbridge.planning.product import EPILOGUE
+from layoutbridge.planning.step import Combine, ProductStep
+from layoutbridge.problem.epilogue import ACTIVATIONS
 
 
 def interpret(step):
     import triton.language as tl
     from triton.runtime.interpreter import TensorHandle
 
-    from layoutbridge.engines.gpu.triton.call import Integer, Scalar, call_of, triton_type
+    from layoutbridge.engines.gpu.triton.call import Formula, Integer, Scalar
+    from layoutbridge.engines.gpu.triton.compiler import function_of, triton_type
 
-    call = call_of(step)
+    call = step.call()
 
     def run(pointers, scalars, stream):
         def convert(x):
@@ -51,11 +56,13 @@ def interpret(step):
                     if x.wide
                     else (np.int64(x.value).astype("i4"), tl.int32)
                 )
+            elif isinstance(x, Formula):
+                return tl.constexpr(ACTIVATIONS[x.activation].formula)
             else:
-                return tl.constexpr(x)
+                return tl.constexpr(triton_type(x) if isinstance(x, dtypes.DType) else x)
             return tl.tensor(TensorHandle(np.array([value]), kind), kind)
 
-        call.kernel[(call.programs,)](*map(convert, call.arguments))
+        function_of(call.kernel)[(call.programs,)](*map(convert, call.arguments))
 
     return run
 
@@ -66,19 +73,24 @@ def contract(step):
 
     def run(pointers, scalars, stream):
         a, b = (
-            viewer(x, p.axes, i)(pointers).astype(p.work.accumulator) for i, x in enumerate(p[:2])
+            viewer(x, p.axes, i)(pointers).astype(p.work.accumulator)
+            for i, x in enumerate(p.factors)
         )
         a, b = a.conj() if p.a.conjugated else a, b.conj() if p.b.conjugated else b
         total = p.alpha.value(scalars) * (a * b).sum(tuple(range(len(kept), len(p.axes))))
+        tensors = [viewer(x, kept, i)(pointers) for i, x in enumerate(p.epilogue.tensors, EPILOGUE)]
+        total = prod(tensors[: len(p.epilogue.scales)], start=total)
+        total = total + tensors[-1] if p.epilogue.bias else total
         if p.c is not None:
             total = total + p.beta.value(scalars) * viewer(p.c, kept, 2)(pointers).astype(a.dtype)
+        total = host._activate(total, p.epilogue.activation) if p.epilogue.activation else total
         viewer(p.out, kept, 2)(pointers)[...] = total
 
     return run
 
 
 def prepare(step, index):
-    if step.engine == "triton":
+    if step.engine.name == "triton":
         return backends.Launch(interpret(step))
     if isinstance(step, ProductStep):
         return backends.Launch(contract(step))
@@ -89,8 +101,7 @@ def prepare(step, index):
 
 def simulate(device):
     """Make every call plan for ``device`` and run here."""
-    dispatch.model_of = lambda _: CudaModel(device)
-    dispatch._cache.clear()
+    models._models["cpu"] = CudaModel(device)
     backends.prepare = prepare
 
 
@@ -110,14 +121,13 @@ def allow_runtime_loop_bounds():
 def main(name, count):
     os.environ["TRITON_INTERPRET"] = "1"
     allow_runtime_loop_bounds()
+    from tests.gpu_plans import KERNEL_NAMES, check_kernel
     from tests.places import EXACT, NUMPY, TORCH
     from tests.products import check_einsums, check_matmuls
 
-    if name in ("short_k", "packed"):
-        from tests.gpu_plans import check_short_sums
-
+    if name in KERNEL_NAMES:
         simulate(CudaDevice())
-        check_short_sums(name, count, [NUMPY, TORCH])
+        check_kernel(name, count, [NUMPY, TORCH])
         return
     single, double = ["float16", "float32", "complex64"], ["float64", "complex128"]
     device, type_sets, options = {
@@ -135,6 +145,9 @@ def main(name, count):
     for seed, types in enumerate(type_sets):
         check_matmuls(seed, count, [NUMPY, TORCH], types, **options)
         check_einsums(seed, count, [NUMPY, TORCH], types, **options)
+        if device.has_triton:
+            check_matmuls(seed, count // 2, [NUMPY, TORCH], types, epilogue=True, **options)
+            check_einsums(seed, count // 2, [NUMPY, TORCH], types, epilogue=True, **options)
 
 
 if __name__ == "__main__":

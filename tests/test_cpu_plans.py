@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import layoutbridge as lb
-from layoutbridge.calls import dispatch
+from layoutbridge.engines import models
 from layoutbridge.engines.cpu.blas.exact import exact_matmul
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.model import HostModel
@@ -24,7 +24,7 @@ def planned(*arguments, numba=True, **options):
     """The plan for one fixed machine, whatever this one is."""
     model = HostModel(Machine(4, "avx2", numba))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dispatch, "model_of", lambda _: model)
+        patch.setitem(models._models, "cpu", model)
         return lb.plan(*arguments, **options)
 
 

@@ -3,11 +3,12 @@
 Blocks are shrunk to a few elements, so that small tensors have edges, partial sums and threads.
 """
 
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
 
 import layoutbridge as lb
-from layoutbridge.calls import dispatch
 from layoutbridge.core.dtypes import fits_kind, named
 from layoutbridge.engines.cpu import machine as host_machine
 from layoutbridge.engines.cpu.blas import routes as host_blas
@@ -17,19 +18,16 @@ from layoutbridge.engines.cpu.simd import copies as host_copies
 from layoutbridge.engines.cpu.simd import routes as host_kernels
 from layoutbridge.engines.cpu.simd import tiles as host_tiles
 from tests.cases import assert_right, pick, random_values, sample
+from tests.described import planning_for
 from tests.places import EXACT, FLOATS, NUMPY, TORCH
 from tests.products import check_einsums, check_matmuls, check_product
 
 
 @pytest.fixture
-def plan_for(monkeypatch):
+def plan_for():
     """Make calls plan for a machine with other abilities than this one."""
-
-    def use(**facts):
-        monkeypatch.setattr(dispatch, "model_of", lambda _: HostModel(Machine(**facts)))
-        monkeypatch.setattr(dispatch, "_cache", {})
-
-    return use
+    with ExitStack() as stack:
+        yield lambda **facts: stack.enter_context(planning_for(HostModel(Machine(**facts))))
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import layoutbridge as lb
 from benchmarks.cases import tccg_cases
 from layoutbridge.core import dtypes
 from tests.cases import assert_right, random_values
-from tests.gpu_plans import check_short_sums
+from tests.gpu_plans import KERNEL_NAMES, check_kernel
 from tests.places import EXACT, FLOATS, FOREIGN_GPU, TORCH_GPU
 from tests.products import check_einsums, check_matmuls
 
@@ -33,9 +33,9 @@ def test_kernels(dtype, check):
     check(200 + (FLOATS + EXACT).index(dtype), count, PLACES, [dtype], backend="kernel")
 
 
-@pytest.mark.parametrize("route", ["short_k", "packed"])
-def test_short_sums(route):
-    check_short_sums(route, 24, PLACES)
+@pytest.mark.parametrize("route", KERNEL_NAMES)
+def test_each_kernel_of_the_registry(route):
+    check_kernel(route, 24, PLACES)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

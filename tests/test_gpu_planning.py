@@ -2,20 +2,21 @@
 
 import gc
 import weakref
-from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 import layoutbridge as lb
-from layoutbridge.calls import dispatch
 from layoutbridge.core import dtypes
+from layoutbridge.engines.cpu.model import HostModel
 from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.model import CudaModel
 from layoutbridge.engines.gpu.triton.call import Indexing
 from layoutbridge.planning.schedule import schedule
-from layoutbridge.problem.problem import Factor, Settings, pose
-from tests.gpu_plans import schedule_on, spec
+from layoutbridge.problem.problem import pose
+from layoutbridge.problem.settings import Factor, Settings
+from tests.described import planning_for
+from tests.gpu_plans import KERNEL_NAMES, kernel_named, schedule_on, spec
 from tests.test_package import python
 
 
@@ -27,8 +28,7 @@ from tests.test_package import python
         ("cutensor", 60),
         ("no triton", 150),
         ("kernel", 30),
-        ("short_k", 12),
-        ("packed", 12),
+        *((name, 8) for name in KERNEL_NAMES),
     ],
 )
 def test_gpu_plans_compute_the_right_values(machine, count):
@@ -72,10 +72,10 @@ def test_dense_float32_leaves_cublas_only_for_fast_float64_cores(device, backend
 def test_a_short_sum_copies_only_the_operand_that_it_sweeps():
     x = spec((20, 24, 20, 24), "float32")
     copy, product = schedule_on("bgfd,caeg->fedcba", x, x).steps
-    assert (copy.inputs[0].slot, copy.copied_bytes, product.kernel) == (
+    assert (copy.inputs[0].slot, copy.copied_bytes, kernel_named(product)) == (
         0,
         x.nbytes,
-        "short_k.kernel",
+        "short_k",
     )
 
 
@@ -98,7 +98,7 @@ def test_planning_leaves_no_cycle_that_holds_the_callers_tensors(dtype):
         return weakref.ref(tensor)
 
     caller()
-    with patch.dict(dispatch._cache, clear=True):
+    with planning_for(HostModel()):
         gc.disable()
         try:
             assert caller()() is None

@@ -5,8 +5,15 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 
-from layoutbridge.engines.gpu.triton.call import call_of, compile_variant, variant_of
-from layoutbridge.problem.problem import Settings
+from layoutbridge.core.dtypes import named
+from layoutbridge.engines.gpu.device import CudaDevice
+from layoutbridge.engines.gpu.model import CudaModel
+from layoutbridge.engines.gpu.triton.call import variant_of
+from layoutbridge.engines.gpu.triton.compiler import compile_variant
+from layoutbridge.planning.schedule import schedule
+from layoutbridge.problem.epilogue import ACTIVATIONS
+from layoutbridge.problem.problem import pose
+from layoutbridge.problem.settings import Settings
 from tests.cases import matmul_shapes, random_strides
 from tests.gpu_plans import favouring, schedule_on, spec
 
@@ -41,8 +48,12 @@ def test_kernels_compile_and_fit(kernel, capability):
         settings = Settings(precision=precision, backend=None if kernel == "combine" else "kernel")
         with favouring(kernel) if kernel == "short_k" else nullcontext():
             plan = schedule_on(*call, settings=settings, capability=capability, shared_bytes=shared)
-        step = next(step for step in plan.steps if getattr(step, "kernel", "").startswith(kernel))
-        compiled = compile_variant(variant_of(call_of(step)), capability)
+        step = next(
+            step
+            for step in plan.steps
+            if step.engine.compiles and step.call().kernel.startswith(kernel)
+        )
+        compiled = compile_variant(variant_of(step.call()), capability)
         assert compiled.asm["cubin"].startswith(b"\x7fELF")
         assert compiled.metadata.shared <= shared
 
@@ -58,7 +69,7 @@ def attention(length):
 def test_a_growing_sequence_compiles_a_handful_of_times(which):
     lengths = [*range(1, 300), *range(2040, 2060)]
     steps = [step for n in lengths for step in schedule_on(None, *attention(n)[which]).steps]
-    assert 1 <= len({variant_of(call_of(step)) for step in steps if step.engine == "triton"}) <= 5
+    assert 1 <= len({variant_of(step.call()) for step in steps if step.engine.compiles}) <= 5
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "complex128"])
@@ -67,4 +78,38 @@ def test_small_products_compile_nothing(dtype):
         rng = np.random.default_rng(seed)
         operands = [spec(s, dtype, random_strides(rng, s)[0]) for s in matmul_shapes(rng)]
         plan = schedule_on(None, *operands, has_cutensor=False)
-        assert all(step.engine != "triton" for step in plan.steps)
+        assert all(not step.engine.compiles for step in plan.steps)
+
+
+def compiled_steps(plan, capability):
+    steps = [step for step in plan.steps if step.engine.compiles]
+    assert steps
+    return [compile_variant(variant_of(step.call()), capability) for step in steps]
+
+
+@pytest.mark.parametrize(("capability", "shared"), [((8, 6), 99 << 10), ((10, 0), 227 << 10)])
+def test_split_fits_in_shared_memory(capability, shared):
+    x, settings = spec((4096, 4096), "float32"), Settings(precision="split", backend="kernel")
+    with favouring("split"):
+        plan = schedule_on(
+            None, x, x, settings=settings, capability=capability, shared_bytes=shared
+        )
+    assert max(x.metadata.shared for x in compiled_steps(plan, capability)) <= shared
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (8, 6), (9, 0)])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_float8_compiles_for_every_card(capability, dtype):
+    a, b = spec((512, 512), "float8_e4m3fn"), spec((512, 512), "float8_e5m2")
+    settings = Settings(dtype=named(dtype), backend="kernel")
+    plan = schedule_on(None, a, b, settings=settings, capability=capability, shared_bytes=99 << 10)
+    assert all(x.asm["cubin"] for x in compiled_steps(plan, capability))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_a_whole_epilogue_is_one_kernel(activation):
+    x, row, column = (spec(shape, "float16") for shape in ((4096, 4096), (4096,), (4096, 1)))
+    keyed = {"bias": row, "scale_a": column, "scale_b": row}
+    problem = pose(None, [x, x], keyed, Settings(activation=activation))
+    plan = schedule(problem, CudaModel(CudaDevice()))
+    assert len(compiled_steps(plan, (9, 0))) == len(plan.steps) == 1

@@ -1,50 +1,51 @@
-"""The cheapest callable for a plan whose tensors are fixed."""
+"""A plan whose tensors are fixed, and are only checked for having changed."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
-from layoutbridge.calls import dispatch
+from layoutbridge.calls import dispatch, fast
 from layoutbridge.calls.options import Request
-from layoutbridge.calls.runners import fixed_product
-from layoutbridge.core.layout import cuda_index
+from layoutbridge.calls.reading import Reading
 from layoutbridge.errors import ExchangeError
 
 
-def bound(
-    reading: dispatch.Reading, prepared: dispatch.Prepared, request: Request
-) -> Callable[[], Any]:
-    tensors, addresses, keepalive = reading.tensors, reading.addresses, reading.keepalive
-    schedule, adapters, scalars = prepared.schedule, reading.adapters, request.scalars
-    out = tensors[-1]
+def bound(reading: Reading, request: Request) -> Callable[[], Any]:
+    prepared, tensors, out = dispatch.prepare(reading), reading.tensors, reading.tensors[-1]
+    names = [operand.name for operand in reading.problem.operands]
+    if copied := reading.problem.settings.copied:
+        name, reason = copied[0]
+        raise ExchangeError(f"Cannot bind {name}, as a call would read an old copy: {reason}.")
 
     def plainly() -> Any:
-        return prepared.run(tensors, addresses.copy(), keepalive, scalars, request.stream)
+        addresses = reading.addresses.copy()
+        return prepared.run(tensors, addresses, reading.keepalive, request.scalars, request.stream)
 
-    fixed = None
-    # With every address known, a lone step can have its arguments made once.
-    if request.stream is None and reading.guard is not None:
-        if (index := cuda_index(schedule.problem.out.device)) is None:
-            fixed = fixed_product(schedule, adapters, out, addresses)
-        else:
-            from layoutbridge.calls.cuda_runner import fixed_kernel
-
-            fixed = fixed_kernel(schedule, adapters, out, addresses, scalars, index, plainly)
+    run = fast.fixed(reading, prepared.schedule, request, plainly) or plainly
     watched = [
-        (reader, address, name)
-        for name, adapter, tensor, address in zip(
-            reading.problem.tensors, reading.adapters, tensors, addresses, strict=False
-        )
-        if (reader := adapter.address_reader(tensor)) is not None
+        (adapter.watch(tensor, written=name == "out" and tensor is out), name)
+        for name, adapter, tensor in zip(names, reading.adapters, tensors, strict=False)
     ]
 
     def call() -> Any:
-        for reader, address, name in watched:
-            if reader() != address:
-                raise ExchangeError(
-                    f"The memory of {name} has moved or been freed since bind. Bind the plan again."
-                )
-        return fixed() if fixed else plainly()
+        for is_unchanged, name in watched:
+            if not is_unchanged():
+                raise _changed(reading, names.index(name))
+        return run()
 
     return call
+
+
+def _changed(reading: Reading, slot: int) -> ExchangeError:
+    name = reading.problem.operands[slot].name
+    try:
+        reading.adapters[slot].probe(reading.tensors[slot])
+    except ExchangeError as error:
+        cause = f" Now {error}"
+    else:
+        cause = ""
+    return ExchangeError(
+        f"{name} has moved, been freed, or changed its layout, type or writability since bind."
+        f"{cause} Bind the plan again."
+    )

@@ -1,25 +1,27 @@
-"""The path of every call: read the tensors, find the prepared call, guard, and run."""
+"""The general path of a call on memory: find it prepared or prepare it, guard it, and run it."""
 
 from __future__ import annotations
 
-import os
-import threading
-from collections.abc import Sequence
+import sys
+import warnings
 from typing import Any, NamedTuple
 
+from layoutbridge.calls import cache, fast, scopes
+from layoutbridge.calls.fast import MISALIGNMENT
 from layoutbridge.calls.guards import OutputGuard
-from layoutbridge.calls.options import Choices, Request
+from layoutbridge.calls.options import DEFAULTS, Request
+from layoutbridge.calls.reading import Reading, read
 from layoutbridge.calls.runners import Runner, make_runner
-from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec, alignment_of
-from layoutbridge.engines.models import model_of
-from layoutbridge.errors import ExchangeError
-from layoutbridge.exchange.adapter import Adapter
-from layoutbridge.exchange.registry import READERS, adapter_of
+from layoutbridge.engines import models
+from layoutbridge.engines.registry import Unavailable
+from layoutbridge.errors import BackendError, ExchangeError
+from layoutbridge.exchange.registry import READERS
 from layoutbridge.planning.schedule import Schedule, schedule
-from layoutbridge.problem.problem import Form, Problem, operand_names, pose
+from layoutbridge.problem.problem import Form
 
-CACHE_SIZE = 2048
-_MISALIGNMENT = PLAN_ALIGNMENT - 1
+# About what the Python objects of a prepared call take: once, and for each step.
+_CALL_BYTES, _STEP_BYTES = 4 << 10, 6 << 10
+_warned: set[str] = set()
 
 
 class Prepared(NamedTuple):
@@ -28,147 +30,80 @@ class Prepared(NamedTuple):
     run: Runner
     guard: OutputGuard | None
     schedule: Schedule
+    nbytes: int
 
 
-# Oldest first. A hit reorders nothing, which keeps it to one look-up and free of locks.
-_cache: dict[tuple[Any, ...], Prepared] = {}
-_cache_lock = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    # A child must not inherit the lock from a thread that it lacks.
-    os.register_at_fork(
-        before=_cache_lock.acquire,
-        after_in_parent=_cache_lock.release,
-        after_in_child=_cache_lock.release,
-    )
-
-
-def call(form: Form, operands: tuple[Any, ...], out: Any, request: Request | None) -> Any:
-    """Compute ``form`` of the operands. ``request`` is ``None`` for default options."""
-    scalars: tuple[complex, ...]
-    key: tuple[Any, ...]
-    if request is None:
-        tensors, choices, scalars, stream = operands, None, (1, 1, 0), None
-    else:
-        choices, scalars, extras, stream = request
-        tensors = operands + extras
+def call(
+    form: Form,
+    operands: tuple[Any, ...],
+    out: Any,
+    request: Request = DEFAULTS,
+    observe: scopes.Observer | None = None,
+) -> Any:
+    """Compute ``form`` of the operands, then tell ``observe`` what ran."""
+    tensors = operands + request.extras if out is None else (*operands, *request.extras, out)
+    key: tuple[Any, ...] = (form, None if request is DEFAULTS else request.choices, len(operands))
+    addresses, keepalive = [], []
     try:
-        # Nearly every call has two tensors besides out, and a loop would cost as much as they do.
-        if len(tensors) == 2:
-            a, b = tensors
-            a_adapter, probe = READERS[type(a)]
-            a_layout, a_address, a_held = probe(a)
-            b_adapter, probe = READERS[type(b)]
-            b_layout, b_address, b_held = probe(b)
-            addresses, keepalive = [a_address, b_address], [a_held, b_held]
-            offsets = a_address & _MISALIGNMENT, b_address & _MISALIGNMENT
-            key = (form, choices, a_adapter, a_layout, b_adapter, b_layout, offsets)
-        else:
-            key, addresses, keepalive = (form, choices, len(tensors)), [], []
-            for tensor in tensors:
-                adapter, probe = READERS[type(tensor)]
-                layout, address, held = probe(tensor)
-                key += (adapter, layout, address & _MISALIGNMENT)
-                addresses.append(address)
-                keepalive.append(held)
-        if out is not None:
-            adapter, probe = READERS[type(out)]
-            layout, address, held = probe(out)
-            key += (adapter, layout, address & _MISALIGNMENT)
-            tensors += (out,)
+        for tensor in tensors:
+            adapter, probe = READERS[type(tensor)]
+            layout, address, held = probe(tensor)
+            key += (adapter, layout, address & MISALIGNMENT)
             addresses.append(address)
             keepalive.append(held)
     except ExchangeError:
         # Reading them again, by name, raises an error that says which tensor it was.
-        read(form, operands, out, request or Request())
+        read(form, operands, out, request)
         raise
-    prepared = _cache.get(key)
+    key += (len(operands) == 2 and addresses[0] == addresses[1],)
+    prepared = cache.PREPARED.get(key)
     if prepared is None:
-        prepared = prepare(read(form, operands, out, request or Request()))
-        _remember(key, prepared)
-    if out is not None:
-        prepared.guard.check(out, held, addresses)  # type: ignore[union-attr]
-    return prepared.run(tensors, addresses, keepalive, scalars, stream)
-
-
-def _remember(key: tuple[Any, ...], prepared: Prepared) -> None:
-    with _cache_lock:
-        _cache[key] = prepared
-        evicted = _cache.pop(next(iter(_cache))) if len(_cache) > CACHE_SIZE else None
-    del evicted
-
-
-class Reading(NamedTuple):
-    """A call whose tensors have been read and have passed every guard."""
-
-    problem: Problem
-    choices: Choices
-    tensors: tuple[Any, ...]
-    adapters: list[Adapter]
-    addresses: list[int]
-    keepalive: list[Any]
-    guard: OutputGuard | None
-
-    @property
-    def result_adapter(self) -> Adapter:
-        return self.adapters[-1] if self.guard else self.choices.like or self.adapters[0]
-
-
-def read(
-    form: Form, operands: Sequence[Any], out: Any, request: Request, *, layouts_only: bool = False
-) -> Reading:
-    """Read and check a call in full, raising errors in the order that the manual promises."""
-    choices = request.choices
-    keyed = dict(zip(choices.extras, request.extras, strict=True))
-    if out is not None:
-        keyed["out"] = out
-    named = dict(zip(operand_names(form, len(operands)), operands, strict=True)) | keyed
-    adapters, addresses, keepalive, specs = [], [], [], []
-    for name, tensor in named.items():
-        adapter = adapter_of(tensor)
-        source = adapter.for_inspection(tensor) if layouts_only else tensor
-        spec, address, held = _read_tensor(name, adapter, source)
-        adapters.append(adapter)
-        addresses.append(address)
-        keepalive.append(held)
-        specs.append(spec)
-    count = len(operands)
-    problem = pose(
-        form, specs[:count], dict(zip(keyed, specs[count:], strict=True)), choices.settings
-    )
-    if choices.plan is not None:
-        choices.plan.require_same_layouts(problem)
-    guard = None if out is None else OutputGuard(problem, adapters[-1])
-    if guard is not None:
-        guard.check(out, keepalive[-1], addresses)
-    return Reading(problem, choices, tuple(named.values()), adapters, addresses, keepalive, guard)
-
-
-def rank_of(name: str, tensor: Any) -> int:
-    adapter = adapter_of(tensor)
-    try:
-        return int(tensor.ndim)
-    except Exception:
-        return len(_read_tensor(name, adapter, tensor)[0].shape)
-
-
-def _read_tensor(name: str, adapter: Adapter, tensor: Any) -> tuple[TensorSpec, int, Any]:
-    try:
-        layout, address, held = adapter.probe(tensor)
-    except ExchangeError as error:
-        raise type(error)(f"Cannot use {name}: {error}") from error.__cause__
-    return adapter.describe(layout)._replace(alignment=alignment_of(address)), address, held
+        reading = read(form, operands, out, request)
+        # An operand that is copied when it is read has a new address each time.
+        addresses, keepalive = reading.addresses, reading.keepalive
+        prepared = prepare(reading)
+        if key[5:-1:3] == tuple([address & MISALIGNMENT for address in addresses]):
+            cache.remember(key, prepared, prepared.nbytes)
+    elif prepared.guard is not None:
+        prepared.guard.check(out, held, addresses)
+    result = prepared.run(tensors, addresses, keepalive, request.scalars, request.stream)
+    if observe is not None:
+        observe(form, request, prepared)
+    return result
 
 
 def schedule_for(reading: Reading) -> Schedule:
     problem, plan = reading.problem, reading.choices.plan
-    model = model_of(problem.out.device)
+    model = models.model_of(problem.out.device)
     return (plan and plan.schedule_if_same(problem, model)) or schedule(problem, model)
 
 
 def prepare(reading: Reading) -> Prepared:
-    import logging
-
     steps = schedule_for(reading)
-    logging.getLogger("layoutbridge").debug("new plan on %s\n%s", steps.backend, steps)
-    run = make_runner(steps, reading.adapters, reading.result_adapter, reading.guard is not None)
-    return Prepared(run, reading.guard, steps)
+    while True:
+        try:
+            run, launches = make_runner(steps, reading.adapters, reading.result)
+            break
+        except Unavailable as error:
+            steps = _without_backend(steps, error)
+    if logging := sys.modules.get("logging"):
+        logging.getLogger("layoutbridge").debug("new plan\n%s", steps)
+    nbytes = _CALL_BYTES + sum(_STEP_BYTES + launch.nbytes for launch in launches)
+    return Prepared(fast.shortened(run, reading, steps, launches), reading.guard, steps, nbytes)
+
+
+def _without_backend(steps: Schedule, error: Unavailable) -> Schedule:
+    """Let the other backends do the work of one that failed, and say so once."""
+    backend, problem = error.backend, steps.problem
+    if steps.model.backends[backend] is not None:
+        raise BackendError(str(error)) from error
+    if error.lasting:
+        models.retire(problem.out.device, backend, str(error))
+    try:
+        other = schedule(problem, steps.model.without(backend, str(error)))
+    except BackendError as refusal:
+        raise refusal from error
+    if backend not in _warned and not error.quiet:
+        _warned.add(backend)
+        warnings.warn(f"{error} A library does this work instead.", RuntimeWarning, stacklevel=2)
+    return other

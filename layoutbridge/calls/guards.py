@@ -9,7 +9,7 @@ from layoutbridge.core.layout import TensorSpec
 from layoutbridge.core.overlap import overlap, self_overlap
 from layoutbridge.errors import OverlapError, ReadOnlyError, TransposedOutputError
 from layoutbridge.exchange.adapter import Adapter
-from layoutbridge.planning.schedule import terms_of
+from layoutbridge.planning.modes import terms_of
 from layoutbridge.problem.problem import Problem
 
 
@@ -19,7 +19,7 @@ class OutputGuard:
     __slots__ = ("_adapter", "_collides", "_inputs", "_out", "_transposed")
 
     def __init__(self, problem: Problem, adapter: Adapter) -> None:
-        *inputs, (_, out) = problem.tensors.items()
+        *inputs, (_, out) = problem.specs.items()
         *terms, out_term = terms_of(problem).values()
         self._adapter, self._out = adapter, out
         self._collides = self_overlap(out)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from math import inf
 from numbers import Integral, Number
 from typing import Any, NamedTuple, TypedDict
 
@@ -13,11 +14,11 @@ from layoutbridge.core.dtypes import as_dtype
 from layoutbridge.errors import DTypeError, ExchangeError, OptionError
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.registry import adapter_named, adapter_of
-from layoutbridge.problem.problem import Factor, Settings
+from layoutbridge.problem.epilogue import ACTIVATIONS
+from layoutbridge.problem.settings import Factor, Settings
 
 PRECISIONS = ("full", "split", "tf32")
 BACKEND_NAMES = ("blas", "cublas", "cutensor", "kernel")
-ACTIVATIONS = ("relu", "gelu")
 OPERATIONS = ("add", "multiply", "max", "min")
 
 
@@ -65,6 +66,9 @@ class Request(NamedTuple):
     scalars: tuple[complex, ...] = (1, 1, 0)
     extras: tuple[Any, ...] = ()
     stream: int | None = None
+
+
+DEFAULTS = Request()
 
 
 def read_options(options: Mapping[str, Any], has_out: bool) -> Request:
@@ -129,7 +133,12 @@ def _request(
     )
     try:
         choices = _choices(
-            factors, op, None if like is None else _like(like), tuple(extras), *named
+            factors,
+            any(map(is_extreme, scalars)),
+            op,
+            None if like is None else _like(like),
+            tuple(extras),
+            *named,
         )
     except TypeError as error:
         if isinstance(error, DTypeError | OptionError):
@@ -141,6 +150,7 @@ def _request(
 @lru_cache(maxsize=256)
 def _choices(
     factors: tuple[Factor, ...],
+    extreme: bool,
     op: str | None,
     like: Adapter | None,
     extras: tuple[str, ...],
@@ -163,7 +173,8 @@ def _choices(
         backend=None if backend is None else one_of("backend", backend, BACKEND_NAMES),
         allow_transposed_out=bool(allow_transposed_out),
         op=op,
-        activation=None if activation is None else one_of("activation", activation, ACTIVATIONS),
+        extreme_factor=extreme,
+        activation=None if activation is None else one_of("activation", activation, [*ACTIVATIONS]),
     )
     return Choices(settings, like, extras)
 
@@ -207,6 +218,11 @@ def read_scalar(name: str, value: Any) -> tuple[complex, Factor]:
     if value == 1:
         return 1, Factor.ONE
     return value, Factor.INTEGER if value % 1 == 0 else Factor.REAL
+
+
+def is_extreme(number: complex) -> bool:
+    """Whether a factor is finite, but would overflow or lose digits as a float32."""
+    return type(number) is not int and (0 < abs(number) < 2.0**-126 or 2.0**127 < abs(number) < inf)
 
 
 def read_stream(stream: Any) -> int | None:

@@ -9,13 +9,16 @@ from typing import Any
 from layoutbridge.calls import dispatch
 from layoutbridge.calls.bound import bound
 from layoutbridge.calls.options import Choices, Request, read_stream
-from layoutbridge.calls.scalar_operands import SCALAR_TYPES, fold_scalars
+from layoutbridge.calls.reading import read
+from layoutbridge.calls.scalar_operands import without_scalars
+from layoutbridge.calls.tuning import fastest
 from layoutbridge.core.layout import PLAN_ALIGNMENT
 from layoutbridge.errors import DeviceError, DTypeError, OptionError, ShapeError
 from layoutbridge.exchange.registry import adapter_named
-from layoutbridge.planning.builder import Model
+from layoutbridge.planning.routes import Model
 from layoutbridge.planning.schedule import Schedule
-from layoutbridge.problem.problem import Factor, Form, Problem, Settings
+from layoutbridge.problem.problem import Form, Problem
+from layoutbridge.problem.settings import Factor, Settings
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,7 +32,8 @@ class Plan:
     _scalars: tuple[complex, ...]
     _like: str | None
     _stream: int | None
-    _tuned: bool = False
+    # For a tuned plan, how many places behind the favourite of the cost model its route stood.
+    _rank: int | None = None
 
     @property
     def backend(self) -> str:
@@ -54,7 +58,7 @@ class Plan:
 
     def _title(self) -> str:
         name = "matmul" if self._form is None else f"einsum '{self._form}'"
-        return f"{name} on {self.backend}{' (tuned)' * self._tuned}"
+        return f"{name} on {self.backend}{' (tuned)' * (self._rank is not None)}"
 
     def __getstate__(self) -> dict[str, Any]:
         # A stream's handle means nothing in another process.
@@ -72,14 +76,13 @@ class Plan:
         form, operands, request = self._request(operands, out, stream, extras)
         settings = request.choices.settings._replace(reused=True)
         request = request._replace(choices=request.choices._replace(settings=settings))
-        reading = dispatch.read(form, operands, out, request)
-        return bound(reading, dispatch.prepare(reading), request)
+        return bound(read(form, operands, out, request), request)
 
     def _request(
         self, operands: tuple[Any, ...], out: Any, stream: Any, extras: dict[str, Any]
     ) -> tuple[Form, tuple[Any, ...], Request]:
         problem = self._schedule.problem
-        names = tuple(name for name, _ in problem.extras)
+        names = problem.keywords
         given = {name for name, tensor in extras.items() if tensor is not None}
         if len(operands) != self._count or given != set(names):
             wanted = " and ".join([f"{self._count} operand(s)", *(f"{n}=" for n in names)])
@@ -94,14 +97,14 @@ class Plan:
             tuple(extras[name] for name in names),
             self._stream if stream is None else read_stream(stream),
         )
-        return _without_scalars(self._form, operands, request)
+        return without_scalars(self._form, operands, request)
 
     def require_same_layouts(self, problem: Problem) -> None:
         """Refuse tensors that differ from the planned ones in anything but alignment."""
-        planned = self._schedule.problem.tensors
-        if planned.keys() != problem.tensors.keys():
+        planned = self._schedule.problem.specs
+        if planned.keys() != problem.specs.keys():
             raise ShapeError("The plan was made with scalars for other operands than these.")
-        for name, spec in problem.tensors.items():
+        for name, spec in problem.specs.items():
             given, wanted = (
                 x.canonical()._replace(alignment=PLAN_ALIGNMENT) for x in (spec, planned[name])
             )
@@ -120,33 +123,29 @@ class Plan:
         """The plan's own steps, unless alignment, the machine or binding calls for new ones."""
         own = self._schedule
         same = (
-            problem.tensors == own.problem.tensors
+            problem.specs == own.problem.specs
             and problem.settings.factors == own.problem.settings.factors
             and problem.settings.zero_operand == own.problem.settings.zero_operand
+            and problem.settings.rules == own.problem.settings.rules
+            and problem.work == own.problem.work
+            and problem.out_is_new == own.problem.out_is_new
             and model == own.model
         )
-        return own if same and (self._tuned or not problem.settings.reused) else None
+        return own if same and (self._rank is not None or not problem.settings.reused) else None
+
+
+def plan_of(
+    form: Form, count: int, request: Request, steps: Schedule, rank: int | None = None
+) -> Plan:
+    choices = request.choices
+    like = None if choices.like is None else choices.like.name
+    return Plan(form, count, choices.settings, steps, request.scalars, like, request.stream, rank)
 
 
 def make_plan(
     form: Form, operands: tuple[Any, ...], out: Any, request: Request, tune: bool = False
 ) -> Plan:
-    folded_form, tensors, folded = _without_scalars(form, operands, request)
-    reading = dispatch.read(folded_form, tensors, out, folded, layouts_only=True)
-    if tune:
-        from layoutbridge.calls.tuning import fastest
-
-        steps = fastest(reading, folded)
-    else:
-        steps = dispatch.schedule_for(reading)
-    (settings, like, _, _), scalars, _, stream = request
-    name = None if like is None else like.name
-    return Plan(form, len(operands), settings, steps, scalars, name, stream, bool(tune))
-
-
-def _without_scalars(
-    form: Form, operands: tuple[Any, ...], request: Request
-) -> tuple[Form, tuple[Any, ...], Request]:
-    if form is not None and any(isinstance(operand, SCALAR_TYPES) for operand in operands):
-        return fold_scalars(form, operands, request)
-    return form, operands, request
+    folded_form, tensors, folded = without_scalars(form, operands, request)
+    reading = read(folded_form, tensors, out, folded, layouts_only=True)
+    steps, rank = fastest(reading, folded) if tune else (dispatch.schedule_for(reading), None)
+    return plan_of(form, len(operands), request, steps, rank)

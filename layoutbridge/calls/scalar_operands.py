@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from layoutbridge.calls.options import Request, read_scalar
+from layoutbridge.calls.options import DEFAULTS, Request, is_extreme, read_options, read_scalar
 from layoutbridge.core.dtypes import DType, named
 from layoutbridge.errors import DTypeError
-from layoutbridge.problem.problem import Factor
+from layoutbridge.problem.problem import Form
+from layoutbridge.problem.settings import Factor
 from layoutbridge.problem.subscripts import (
     ELLIPSIS,
     Subscripts,
@@ -20,6 +21,23 @@ from layoutbridge.problem.subscripts import (
 )
 
 SCALAR_TYPES = (int, float, complex, np.generic)
+
+
+def read_call(
+    form: Form, operands: tuple[Any, ...], options: Mapping[str, Any], has_out: bool
+) -> tuple[Form, tuple[Any, ...], Request]:
+    """A call with its options read, and with tensors as its only operands."""
+    return without_scalars(form, operands, read_options(options, has_out) if options else DEFAULTS)
+
+
+def without_scalars(
+    form: Form, operands: tuple[Any, ...], request: Request
+) -> tuple[Form, tuple[Any, ...], Request]:
+    if form is not None:
+        for operand in operands:
+            if isinstance(operand, SCALAR_TYPES):
+                return fold_scalars(form, operands, request)
+    return form, operands, request
 
 
 def fold_scalars(
@@ -32,7 +50,7 @@ def fold_scalars(
     subscripts = parse(form) if isinstance(form, str) else form
     require_count(subscripts, len(operands))
     (one, alpha, beta), settings = request.scalars, request.choices.settings
-    types: list[DType | type] = []
+    types: list[DType] = []
     for number, (labels, operand) in enumerate(zip(subscripts.inputs, operands, strict=True)):
         if not scalar[number]:
             continue
@@ -43,7 +61,8 @@ def fold_scalars(
             if dtype.kind == "?":
                 raise DTypeError(f"operand {number} is a {dtype} scalar, which is not supported.")
         else:
-            types.append(next(t for t in (bool, int, float, complex) if isinstance(operand, t)))
+            kind = next(t for t in (bool, int, float, complex) if isinstance(operand, t))
+            types.append(named(np.dtype(kind).name))
         if settings.factors[0] != Factor.ZERO:
             alpha *= read_scalar(f"operand {number}", operand)[0]
     alpha, factor = read_scalar("alpha", alpha)
@@ -52,7 +71,10 @@ def fold_scalars(
     # A scalar must not hide that alpha itself does not fit the result.
     factor = Factor.ONE if zero else max(factor, settings.factors[0])
     settings = settings._replace(
-        factors=(factor, settings.factors[1]), scalar_types=tuple(types), zero_operand=zero
+        factors=(factor, settings.factors[1]),
+        scalar_types=tuple(types),
+        zero_operand=zero,
+        extreme_factor=settings.extreme_factor or is_extreme(alpha),
     )
     kept = [i for i in range(len(operands)) if not scalar[i]]
     return (

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TextIO
+from functools import partial
+from typing import Any, TextIO
 
 from layoutbridge.calls.options import PlacementOptions, read_options
+from layoutbridge.core.imports import load
 from layoutbridge.errors import OptionError
 
-if TYPE_CHECKING:
-    from layoutbridge.calls.tracing import Trace
-
+# Takes the form, the request and the prepared call of a call that has just run.
+Observer = Callable[[Any, Any, Any], None]
 _DEFAULTABLE = frozenset({*PlacementOptions.__annotations__, "precision"})
 
 # The ids of all scopes alive. While there is none, a call need not even look for its own.
 LIVE: set[int] = set()
 # The traces open in any thread, for the products that a framework runs on threads of its own.
-OPEN_TRACES: list[Trace] = []
+OPEN_TRACES: list[Any] = []
 
 
 class Scope:
@@ -27,7 +28,7 @@ class Scope:
 
     __slots__ = ("defaults", "traces")
 
-    def __init__(self, defaults: Mapping[str, Any], traces: tuple[Trace, ...]) -> None:
+    def __init__(self, defaults: Mapping[str, Any], traces: tuple[Any, ...]) -> None:
         self.defaults, self.traces = defaults, traces
         LIVE.add(id(self))
 
@@ -43,9 +44,18 @@ def current_defaults() -> Mapping[str, Any]:
     return {} if scope is None else scope.defaults
 
 
-def current_traces() -> tuple[Trace, ...]:
+def current_traces() -> tuple[Any, ...]:
     scope = _scope.get()
     return () if scope is None else scope.traces
+
+
+def observer(site: Any = None, detached: bool = False) -> Observer | None:
+    """What enters a call in the traces of this thread or task, if it has any.
+
+    With ``detached``, this may be a framework's own thread, whose calls belong to every trace.
+    """
+    traces = current_traces() or (OPEN_TRACES if detached else ())
+    return partial(load("layoutbridge.calls.tracing").record, traces, site) if traces else None
 
 
 def with_defaults(given: Mapping[str, Any], but: str = "") -> Mapping[str, Any]:
@@ -55,7 +65,7 @@ def with_defaults(given: Mapping[str, Any], but: str = "") -> Mapping[str, Any]:
 
 
 @contextmanager
-def _entered(defaults: Mapping[str, Any], traces: tuple[Trace, ...]) -> Iterator[None]:
+def _entered(defaults: Mapping[str, Any], traces: tuple[Any, ...]) -> Iterator[None]:
     token = _scope.set(Scope(defaults, traces))
     try:
         yield
@@ -83,11 +93,9 @@ def options(**defaults: Any) -> Iterator[None]:
 
 
 @contextmanager
-def trace(*, file: TextIO | None = None, quiet: bool = False) -> Iterator[Trace]:
+def trace(*, file: TextIO | None = None, quiet: bool = False) -> Iterator[Any]:
     """Record the plan of each call in a block, then print a summary by call site to ``file``."""
-    from layoutbridge.calls.tracing import Trace
-
-    calls = Trace()
+    calls = load("layoutbridge.calls.tracing").Trace()
     OPEN_TRACES.append(calls)
     try:
         with _entered(current_defaults(), (*current_traces(), calls)):

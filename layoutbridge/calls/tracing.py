@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-from layoutbridge.calls import dispatch
+from layoutbridge.calls.dispatch import Prepared
 from layoutbridge.calls.options import Request
-from layoutbridge.calls.plans import Plan, make_plan
+from layoutbridge.calls.plans import Plan, plan_of
 from layoutbridge.calls.scopes import OPEN_TRACES
 from layoutbridge.problem.problem import Form
 
@@ -62,14 +62,13 @@ class Trace:
     def copied_bytes(self) -> int:
         return _copied(self._calls)
 
-    def add(
-        self, form: Form, operands: tuple[Any, ...], out: Any, request: Request, site: Site
-    ) -> None:
-        problem = dispatch.read(form, operands, out, request, layouts_only=True).problem
-        key = form, problem, request.choices, request.scalars, request.stream
-        if key not in self._plans:
-            self._plans[key] = make_plan(form, operands, out, request)
-        self._calls.append(Call(self._plans[key], site))
+    def add(self, form: Form, request: Request, prepared: Prepared, site: Site) -> None:
+        # The plan keeps the schedule alive, and with it the meaning of its id.
+        steps = prepared.schedule
+        key = id(steps), request.scalars, request.stream
+        if (plan := self._plans.get(key)) is None:
+            plan = self._plans[key] = plan_of(form, len(steps.problem.factors), request, steps)
+        self._calls.append(Call(plan, site))
 
     def __str__(self) -> str:
         by_site = defaultdict(list)
@@ -103,14 +102,9 @@ def call_site() -> Site:
 
 
 def record(
-    traces: Sequence[Trace],
-    form: Form,
-    operands: tuple[Any, ...],
-    out: Any,
-    request: Request | None,
-    site: Site | None = None,
+    traces: Sequence[Trace], site: Site | None, form: Form, request: Request, prepared: Prepared
 ) -> None:
     """Add a call that has just run to those of ``traces`` whose block has not ended."""
     for trace in tuple(traces):
         if trace in OPEN_TRACES:
-            trace.add(form, operands, out, request or Request(), site or call_site())
+            trace.add(form, request, prepared, site or call_site())

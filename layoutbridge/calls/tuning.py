@@ -5,17 +5,21 @@ from __future__ import annotations
 import time
 from contextlib import nullcontext
 from functools import partial
+from math import inf
 from typing import Any
 
-from layoutbridge.calls import dispatch
+from layoutbridge.calls.failures import reraise
 from layoutbridge.calls.options import Request
-from layoutbridge.calls.runners import make_runner, reraise
+from layoutbridge.calls.reading import Reading
+from layoutbridge.calls.runners import make_runner
 from layoutbridge.core.dtypes import INT8
 from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec, cuda_index
-from layoutbridge.engines.models import model_of
+from layoutbridge.engines import models
+from layoutbridge.engines.registry import Unavailable
 from layoutbridge.exchange import tensor
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.planning.schedule import Schedule, schedule
+from layoutbridge.problem.problem import Problem
 
 _CANDIDATES = 8
 _ROUNDS = 3
@@ -35,33 +39,40 @@ class _StandIn(Adapter):
         return self._real.scratch(size, index, stream)
 
 
-def fastest(reading: dispatch.Reading, request: Request) -> Schedule:
-    """The schedule that ran fastest. The caller's ``out`` is neither read nor written."""
-    problem = reading.problem._replace(settings=reading.problem.settings._replace(reused=True))
-    model = model_of(problem.out.device)
-    ranked = [dispatch.schedule_for(reading)]
-    ranked += [schedule(problem, model, rank) for rank in range(_CANDIDATES)]
-    candidates = list({candidate.steps: candidate for candidate in reversed(ranked)}.values())
-    if len(candidates) == 1:
-        return ranked[0]
+def candidates_of(problem: Problem) -> dict[int, Schedule]:
+    """The distinct schedules of a problem, by their rank in the cost model's estimate."""
+    problem = problem._replace(settings=problem.settings._replace(reused=True))
+    model, found = models.model_of(problem.out.device), dict[Any, tuple[int, Schedule]]()
+    for rank in range(_CANDIDATES):
+        candidate = schedule(problem, model, rank)
+        found.setdefault(candidate.steps, (rank, candidate))
+    return dict(found.values())
+
+
+def fastest(reading: Reading, request: Request) -> tuple[Schedule, int]:
+    """The schedule that ran fastest, and its rank."""
+    ranked = candidates_of(reading.problem)
+    if len(ranked) == 1:
+        return ranked[0], 0
+    times = dict(zip(ranked, measure(reading, request, [*ranked.values()]), strict=True))
+    order = sorted(times, key=times.__getitem__)
+    measured = ", ".join(f"{ranked[i].backend} {times[i] * 1e6:,.0f} us" for i in order)
+    note = f"chose the fastest of these as measured: {measured}"
+    return ranked[order[0]]._replace(notes=(note,)), order[0]
+
+
+def measure(reading: Reading, request: Request, candidates: list[Schedule]) -> list[float]:
+    """The seconds that each takes. The caller's ``out`` is neither read nor written."""
     try:
-        times = _measure(reading, request, candidates)
+        return _measure(reading, request, candidates)
     except Exception as error:
         reraise(error)
-    best = candidates[times.index(min(times))]
-    measured = ", ".join(
-        f"{candidate.backend} {seconds * 1e6:,.0f} us"
-        for seconds, candidate in sorted(zip(times, candidates, strict=True), key=lambda x: x[0])
-    )
-    return best._replace(notes=(f"chose the fastest of these as measured: {measured}",))
 
 
-def _measure(
-    reading: dispatch.Reading, request: Request, candidates: list[Schedule]
-) -> list[float]:
-    out, stand_in = reading.problem.out, _StandIn(reading.result_adapter)
+def _measure(reading: Reading, request: Request, candidates: list[Schedule]) -> list[float]:
+    out, stand_in = reading.problem.out, _StandIn(reading.result)
     index, (low, high) = cuda_index(out.device), out.span
-    inputs = len(reading.problem.tensors) - 1
+    inputs = len(reading.problem.operands) - 1
     device: Any = nullcontext()
     wait: Any = int
     if index is not None:
@@ -86,7 +97,12 @@ def _measure(
 
         times = []
         for candidate in candidates:
-            run = make_runner(candidate, [*reading.adapters[:inputs], stand_in], stand_in, True)
+            given_out = candidate._replace(problem=candidate.problem._replace(out_is_new=False))
+            try:
+                run, _ = make_runner(given_out, [*reading.adapters[:inputs], stand_in], stand_in)
+            except Unavailable:
+                times.append(inf)
+                continue
             timed = partial(seconds, run)
             timed(1)
             count = max(int(_ROUND_SECONDS / timed(1)), 1)

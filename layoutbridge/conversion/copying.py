@@ -23,6 +23,10 @@ class Source(NamedTuple):
     address: int
     held: Any
 
+    @property
+    def uses(self) -> tuple[tuple[Adapter, Any, Any]]:
+        return ((self.adapter, self.x, self.held),)
+
 
 def compact(spec: TensorSpec, device: str) -> TensorSpec:
     return TensorSpec(spec.shape, compact_strides(spec.shape), spec.dtype, device)
@@ -34,6 +38,15 @@ def copy(source: Source, target: Adapter, device: str) -> Any:
     allocate = target.allocator(spec)
     with _entered(index):
         stream = None if index is None else target.current_stream(index) or 0
+        if index is not None and device == source.spec.device:
+            from layoutbridge.exchange import ordering
+
+            lender = ordering.capturer(ordering.may_capture([target, source.adapter]), index)
+            if lender is not None and (captured := lender.current_stream(index) or 0) != stream:
+                result, address = ordering.result_in_graph(spec, target, lender, index, captured)
+                if spec.nbytes:
+                    _pack(source, address, captured)
+                return result
         result, address = allocate(stream or 0)
         if spec.nbytes:
             (_pack if device == source.spec.device else _move)(source, address, stream)
@@ -49,9 +62,8 @@ def _entered(index: int | None) -> AbstractContextManager[Any]:
 
 
 def _is_compact(spec: TensorSpec) -> bool:
-    return spec._replace(alignment=0).canonical() == (
-        compact(spec, spec.device)._replace(alignment=0).canonical()
-    )
+    plain = not (spec.conjugated or spec.negated or spec.byte_swapped or spec.byte_strides)
+    return plain and spec.layout.is_compact
 
 
 def _pack(source: Source, address: int, stream: int | None) -> None:
@@ -63,29 +75,19 @@ def _pack(source: Source, address: int, stream: int | None) -> None:
         values = memory.view(source.address, *spec.byte_layout, stored)
         np.copyto(memory.view(address, *compact(spec, CPU).byte_layout, dtype), values)
         return
-    from layoutbridge.cuda import driver, keepalive, streams
+    from layoutbridge.cuda import driver, streams
+    from layoutbridge.exchange import ordering
 
-    own = _precede(source, stream)
+    index = cuda_index(spec.device) or 0
+    ordering.acquire(source.uses, index, stream)
     if _is_compact(spec):
         driver.check(driver.cu.cuMemcpyAsync(address, source.address, spec.nbytes, stream))
     else:
         _gather(source, address, stream)
-    # The producer frees and overwrites the source in the order of its own stream.
-    streams.order(stream, own or 0)
-    if own is None:
-        keepalive.hold(source, stream)
-
-
-def _precede(source: Source, stream: int) -> int | None:
-    """Make ``stream`` wait for the source. Returns the producer's stream, if it has one."""
-    from layoutbridge.cuda import streams
-
-    own = source.adapter.current_stream(cuda_index(source.spec.device) or 0)
-    if own is None:
-        source.adapter.precede(source.x, stream)
-    else:
-        streams.order(own, stream)
-    return own
+    ordering.release(source.uses, index, stream, rejoin=True)
+    if source.adapter.current_stream(index) is None:
+        # A producer that names no stream overwrites its tensor on the default one.
+        streams.order(stream, 0)
 
 
 def _gather(source: Source, address: int, stream: int) -> None:
@@ -108,6 +110,7 @@ def _gather(source: Source, address: int, stream: int) -> None:
 def _move(source: Source, address: int, stream: int | None) -> None:
     """Copy to another device. ``stream`` is the destination's, if that is a GPU."""
     from layoutbridge.cuda.driver import check, cu
+    from layoutbridge.exchange.ordering import acquire
 
     spec, index = source.spec, cuda_index(source.spec.device)
     with _entered(index):
@@ -118,7 +121,7 @@ def _move(source: Source, address: int, stream: int | None) -> None:
             start = staged.address
             _pack(source, start, own)
         elif own is not None:
-            _precede(source, own)
+            acquire(source.uses, index or 0, own)
         if stream is None:
             check(cu.cuMemcpyAsync(address, start, spec.nbytes, own))
         if own is not None:

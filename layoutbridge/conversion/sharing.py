@@ -43,20 +43,17 @@ def _nothing(spec: TensorSpec, take: Importer) -> Sharer:
 
 
 def _between_streams(source: Adapter, consumer: Consumer, take: Importer, index: int) -> Sharer:
-    from layoutbridge.cuda import streams
     from layoutbridge.cuda.driver import on_device
     from layoutbridge.cuda.keepalive import Loan
+    from layoutbridge.exchange.ordering import acquire
 
     producers, consumers = source.current_stream, consumer.entry_stream
 
     def share(x: Any, address: int, owner: Any, readonly: bool) -> Any:
-        first, then = producers(index), consumers(index) or 0
-        if first != then:
-            if first is None:
-                on_device(index, source.precede, x, then)
-            elif not source.is_ready(x):
-                on_device(index, streams.order, first, then)
-            owner = Loan(owner, index, consumer.keep_stream(index))
+        then = consumers(index) or 0
+        if producers(index) != then:
+            on_device(index, acquire, ((source, x, owner),), index, then)
+            owner = Loan(owner, index, consumer.keep_stream(index), source.keeper(index))
         return take(address, owner, readonly)
 
     return share

@@ -29,6 +29,10 @@ class DType(str):
         return self.kind in "bui"
 
     @property
+    def is_float8(self) -> bool:
+        return self.kind == "f" and self.itemsize == 1
+
+    @property
     def component(self) -> DType:
         """The type of the real part."""
         return named(f"float{self.itemsize * 4}") if self.kind == "c" else self
@@ -62,7 +66,9 @@ _BY_CODE = {(dtype.code, dtype.itemsize * 8): dtype for dtype in _KNOWN.values()
 
 BOOL = _KNOWN["bool"]
 INT8 = _KNOWN["int8"]
+UINT8 = _KNOWN["uint8"]
 INT32 = _KNOWN["int32"]
+INT64 = _KNOWN["int64"]
 FLOAT16 = _KNOWN["float16"]
 BFLOAT16 = _KNOWN["bfloat16"]
 FLOAT32 = _KNOWN["float32"]
@@ -109,13 +115,6 @@ def promote(*dtypes: DType) -> DType:
     if result == FLOAT16 and BFLOAT16 in distinct:
         return FLOAT32 if FLOAT16 in distinct else BFLOAT16
     return result
-
-
-def promote_with_python(dtype: DType, scalar_type: type) -> DType:
-    """Promote with a Python scalar, which raises the kind of a type but not its width."""
-    if dtype.kind == "f" and scalar_type is not complex:
-        return dtype
-    return named(np.result_type(str(dtype.accumulator), scalar_type()).name)
 
 
 def fits_kind(source: DType, target: DType) -> bool:

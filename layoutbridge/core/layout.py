@@ -57,6 +57,12 @@ class Layout(NamedTuple):
         return True
 
     @property
+    def is_compact(self) -> bool:
+        """Whether it is row-major with no gaps."""
+        axes = zip(self.shape, self.strides, compact_strides(self.shape), strict=True)
+        return 0 in self.shape or all(n == 1 or stride == wanted for n, stride, wanted in axes)
+
+    @property
     def runs_down_columns(self) -> bool:
         """Whether the last two axes both exceed 1 and rows lie closer together than columns."""
         shape, (down, across) = self.matrix

@@ -18,6 +18,7 @@ __all__ = [
     "device_attribute",
     "device_name",
     "entered",
+    "is_current",
     "on_device",
     "outside_capture",
 ]
@@ -55,10 +56,20 @@ def device_name(index: int) -> str:
     return name.partition(b"\0")[0].decode()
 
 
+def is_current(index: int) -> bool:
+    """Whether this thread is in a context of the device: the primary one, or a green one."""
+    status, device = cu.cuCtxGetDevice()
+    return not status and int(device) == index
+
+
 @contextmanager
 def entered(index: int) -> Iterator[None]:
     """Make a device current in this thread, then restore the one before."""
-    check(cu.cuCtxPushCurrent(context(index)))
+    primary = context(index)
+    if is_current(index):
+        yield
+        return
+    check(cu.cuCtxPushCurrent(primary))
     try:
         yield
     finally:

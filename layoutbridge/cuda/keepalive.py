@@ -8,12 +8,14 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from layoutbridge.cuda.driver import context, cu, entered, outside_capture
-from layoutbridge.cuda.streams import NOT_READY, Event, is_capturing
+from layoutbridge.cuda.driver import context, cu, entered, is_current, outside_capture
+from layoutbridge.cuda.streams import NOT_READY, PER_THREAD, Event, is_capturing, order
 
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _BARRED = cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
 _POLL_SECONDS = 0.002
+_MOST_HELD_BYTES = 256 << 20
+_held_bytes: dict[int, int] = {}
 
 # Each entry is a test of whether to wait longer, and what to keep meanwhile.
 _held: list[tuple[Callable[[], bool], object]] = []
@@ -25,6 +27,27 @@ def hold(objects: object, stream: int) -> None:
     """Keep ``objects`` alive until the work now on ``stream`` has ended."""
     if not is_capturing(stream):
         _hold_while(Event(stream).is_pending, objects)
+
+
+def hold_or_order(objects: object, nbytes: int, stream: int, own: int) -> None:
+    """Hold memory that is reused in the order of stream ``own``, or else make that one wait.
+
+    A host that runs far ahead of the device would otherwise hold without bound.
+    """
+    if sum(_held_bytes.copy().values()) + nbytes > _MOST_HELD_BYTES:
+        order(stream, own)
+    else:
+        hold(_Counted(objects, nbytes), stream)
+
+
+class _Counted:
+    __slots__ = ("objects",)
+
+    def __init__(self, objects: object, nbytes: int) -> None:
+        self.objects, _held_bytes[id(self)] = objects, nbytes
+
+    def __del__(self, held: dict[int, int] = _held_bytes) -> None:
+        held.pop(id(self), None)
 
 
 def default_stream_is_barred() -> bool:
@@ -50,19 +73,27 @@ class Loan:
     An allocator reuses memory in the order of its own stream, blind to the borrower's.
     """
 
-    __slots__ = ("_index", "_owner", "_stream")
+    __slots__ = ("_index", "_keep", "_owner", "_stream")
 
-    def __init__(self, owner: object, index: int, stream: Callable[[int], int | None]) -> None:
-        self._owner, self._index, self._stream = owner, index, stream
+    def __init__(
+        self,
+        owner: object,
+        index: int,
+        stream: Callable[[int], int | None],
+        keep: Callable[[object, int], None] = hold,
+    ) -> None:
+        self._owner, self._index, self._stream, self._keep = owner, index, stream, keep
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # Most conversions end here, so this spells out what the context managers would do slowly.
         if is_finalizing():
             return None
-        if cu.cuCtxGetCurrent()[1] != context(self._index):
+        if cu.cuCtxGetCurrent()[1] != context(self._index) and not is_current(self._index):
             with entered(self._index):
                 return self.__del__()
-        stream = self._stream(self._index) or 0
+        borrowers = self._stream(self._index) or 0
+        # This need not be the thread that borrowed.
+        stream = 0 if borrowers == PER_THREAD else borrowers
         status, capturing = cu.cuStreamIsCapturing(stream)
         if status == _BARRED:
             return postpone(self._index, partial(hold, self._owner, stream))
@@ -71,9 +102,12 @@ class Loan:
             return None
         # In the default mode, a query would invalidate a capture on any other stream.
         mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
-        status = cu.cuStreamQuery(stream)[0]
-        cu.cuThreadExchangeStreamCaptureMode(mode)
-        return hold(self._owner, stream) if status == NOT_READY else None
+        try:
+            if borrowers == PER_THREAD or cu.cuStreamQuery(stream)[0] == NOT_READY:
+                self._keep(self._owner, stream)
+        finally:
+            cu.cuThreadExchangeStreamCaptureMode(mode)
+        return None
 
 
 def _hold_while(must_wait: Callable[[], bool], objects: object) -> None:

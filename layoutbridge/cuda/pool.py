@@ -27,7 +27,20 @@ def _pool(index: int) -> object:
     with outside_capture():
         pool = check(cu.cuMemPoolCreate(properties))
         check(cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(RETAINED_BYTES)))
+        for peer in range(check(cu.cuDeviceGetCount())):
+            _open_to(pool, index, peer)
     return pool
+
+
+def _open_to(pool: object, index: int, peer: int) -> None:
+    """Unlike other memory, a pool's ignores the peer access that a framework has enabled."""
+    if peer != index and check(cu.cuDeviceCanAccessPeer(peer, index)):
+        access = cu.CUmemAccessDesc()
+        access.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        access.location.id = peer
+        access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        # A device may have only so many peers. Copies to the others still work, through the host.
+        cu.cuMemPoolSetAccess(pool, [access], 1)
 
 
 def _allocate(size: int, index: int, stream: int) -> int:

@@ -8,9 +8,11 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-from layoutbridge.cuda.driver import check, cu
+from layoutbridge.cuda.driver import check, context, cu, outside_capture
 
 _NO_TIMING = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+# This handle names another stream in each thread. The legacy stream waits for all of them.
+PER_THREAD = 2
 NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
 
 
@@ -61,3 +63,13 @@ def order(first: int, then: int) -> None:
     check(cu.cuEventRecord(event, first))
     check(cu.cuStreamWaitEvent(then, event, 0))
     spare.append(event)
+
+
+def new_stream(index: int) -> int:
+    """A stream that lasts as long as the process, and that the default stream does not wait for."""
+    check(cu.cuCtxPushCurrent(context(index)))
+    try:
+        with outside_capture():
+            return int(check(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))))
+    finally:
+        check(cu.cuCtxPopCurrent())

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import ctypes
+from collections import defaultdict, deque
+from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from layoutbridge.cuda.driver import check, cu
-from layoutbridge.cuda.streams import is_capturing
+from layoutbridge.core.integers import power_of_two
+from layoutbridge.cuda.driver import check, cu, outside_capture
+from layoutbridge.cuda.streams import Event, is_capturing
+
+_PAGE = 4096
 
 
 @cache
@@ -36,7 +41,37 @@ def _give_to_graph(array: np.ndarray[Any, Any], stream: int) -> int:
     return address
 
 
-def upload(array: np.ndarray[Any, Any], destination: int, stream: int) -> None:
-    """Copy a compact array. The driver stages it at once; a graph reads it at each replay."""
-    source = _give_to_graph(array, stream) if is_capturing(stream) else array
+class _Staging(NamedTuple):
+    """Pinned host memory, which is free again once the device has passed ``read``."""
+
+    address: int
+    read: Event
+
+
+# By device and size, oldest first. The driver would make the host wait to free them.
+_staging: defaultdict[tuple[int, int], deque[_Staging]] = defaultdict(deque)
+
+
+def _pinned(queue: deque[_Staging], size: int) -> int:
+    with outside_capture():
+        with suppress(IndexError):
+            oldest = queue.popleft()
+            if not oldest.read.is_pending():
+                return oldest.address
+            queue.append(oldest)
+        return int(check(cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_PORTABLE)))
+
+
+def upload(array: np.ndarray[Any, Any], destination: int, index: int, stream: int) -> None:
+    """Copy a compact array, which the caller may then drop. A graph copies it at each replay."""
+    if is_capturing(stream):
+        source = _give_to_graph(array, stream)
+        check(cu.cuMemcpyHtoDAsync(destination, source, array.nbytes, stream))
+        return
+    # From pageable memory, the driver waits for the stream whenever its own buffer is full.
+    size = max(power_of_two(array.nbytes), _PAGE)
+    queue = _staging[index, size]
+    source = _pinned(queue, size)
+    ctypes.memmove(source, array.ctypes.data, array.nbytes)
     check(cu.cuMemcpyHtoDAsync(destination, source, array.nbytes, stream))
+    queue.append(_Staging(source, Event(stream)))

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import re
-from functools import cache
 from importlib.util import find_spec
 
+from layoutbridge.core.imports import load
 from layoutbridge.core.layout import cuda_index
 from layoutbridge.errors import BackendError
-from layoutbridge.planning.builder import Model
+from layoutbridge.planning.routes import Model
+
+_models: dict[str, Model] = {}
 
 
-@cache
 def model_of(device: str) -> Model:
-    from layoutbridge.engines.cpu.model import HostModel
+    if device not in _models:
+        index = cuda_index(device)
+        host = load("layoutbridge.engines.cpu.model").HostModel if index is None else None
+        _models[device] = host() if host else _cuda_model(index or 0)
+    return _models[device]
 
-    index = cuda_index(device)
-    return HostModel() if index is None else _cuda_model(index)
+
+def retire(device: str, backend: str, remedy: str) -> None:
+    """Plan without a backend from now on."""
+    _models[device] = model_of(device).without(backend, remedy)
 
 
 def _cuda_model(index: int) -> Model:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from layoutbridge.core.layout import Layout, TensorSpec
 from layoutbridge.errors import ExchangeError, LayoutBridgeError
 from layoutbridge.exchange import dlpack, tensor
+from layoutbridge.exchange.stream_rules import StreamRules
 
 # A key that fixes the tensor's spec, its address, and whatever keeps that address valid.
 Probe = tuple[Hashable, int, Any]
@@ -19,10 +19,14 @@ _CUDA_KINDS = (dlpack.DEVICE_CUDA, dlpack.DEVICE_MANAGED)
 EXPORTS_A_COPY = "its producer exports a copy, so a write would be lost"
 
 
-class Adapter:
+class Adapter(StreamRules):
     """Serves any DLPack producer. Subclass it to add what one framework knows besides."""
 
     name = "dlpack"
+    # Whose promotion of types its results follow: "numpy", "torch" or "jax".
+    rules = "numpy"
+    # False for objects such as lists, which leave the result's framework to the other operands.
+    is_framework = True
 
     def export(self, x: Any) -> Any:
         """A capsule of ``x``, for reading its layout. Refuse here what DLPack would misstate."""
@@ -81,9 +85,25 @@ class Adapter:
 
             array_interface.follow(x, stream)
 
-    def address_reader(self, x: Any) -> Callable[[], int] | None:
-        """A cheap way to read the address again, if the memory of ``x`` can move."""
+    def why_copied(self, key: Any) -> str | None:
+        """Why ``probe`` had to copy the tensor with this key, if it did. Plans report it."""
         return None
+
+    def watch(self, x: Any, written: bool) -> Callable[[], bool]:
+        """A test of whether ``x`` still has its address and layout, and can still be ``written``.
+
+        A bound plan runs it on every call.
+        """
+        before, probe = self.probe(x)[:2], self.probe
+
+        def is_unchanged() -> bool:
+            try:
+                key, address, held = probe(x)
+            except ExchangeError:
+                return False
+            return (key, address) == before and not (written and self.why_unwritable(x, held))
+
+        return is_unchanged
 
     def is_transposed(self, x: Any, layout: Layout) -> bool | None:
         """Whether ``x`` is a transposed view of its base; ``None`` if that is unknown."""
@@ -107,34 +127,6 @@ class Adapter:
     def wrap(self, result: tensor.Tensor) -> Any:
         """Give a DLPack tensor the framework's own type."""
         return result
-
-    def current_stream(self, index: int) -> int | None:
-        """The stream on which the framework orders its work and its frees, if it has one."""
-        return None
-
-    def is_ready(self, x: Any) -> bool:
-        """Whether the values of ``x`` are known to be final, so that no stream need wait."""
-        return False
-
-    def precede(self, x: Any, stream: int) -> None:
-        """Make ``stream`` wait for the values of ``x``. Used if there is no current stream."""
-        if hasattr(x, "__dlpack__"):
-            dlpack.request(x, stream)
-        else:
-            from layoutbridge.exchange import array_interface
-
-            array_interface.precede(x, stream)
-
-    def using_stream(self, stream: int, index: int) -> AbstractContextManager[Any]:
-        """A context in which the framework allocates for ``stream``."""
-        return nullcontext()
-
-    def scratch(self, size: int, index: int, stream: int) -> tuple[Any, int]:
-        """Device memory for one call and its address. Dropping it frees it in stream order."""
-        from layoutbridge.cuda.pool import Scratch
-
-        block = Scratch(size, index, stream)
-        return block, block.address
 
 
 class TensorAdapter(Adapter):

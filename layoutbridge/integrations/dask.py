@@ -11,6 +11,7 @@ import dask.array as da
 import numpy as np
 
 from layoutbridge.calls import scopes
+from layoutbridge.calls.integration import Integration
 from layoutbridge.core import dtypes
 from layoutbridge.errors import ShapeError
 from layoutbridge.integrations.product import (
@@ -95,3 +96,11 @@ def _blockwise(product: Product, arrays: Sequence[Any], summed: str = "") -> Any
 
 def _block(product: Product, new_axes: int, *blocks: Any) -> Any:
     return run(product, blocks, detached=True)[(*(None,) * new_axes, ...)]
+
+
+class _Dask(Integration):
+    intercepts = staticmethod(claims)
+    call = staticmethod(call)  # type: ignore[assignment]
+
+
+INTEGRATION = _Dask()

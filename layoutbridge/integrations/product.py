@@ -228,13 +228,8 @@ def run(
     """Compute a product on memory. ``detached`` says that this thread may not be the caller's."""
     form, request = request_of(product, tensors, out is not None)
     operands = tuple(tensors[: len(product.inputs)])
-    result = dispatch.call(form, operands, out, request)
-    if scopes.OPEN_TRACES:
-        from layoutbridge.calls.tracing import record
-
-        traces = scopes.current_traces() or (scopes.OPEN_TRACES if detached else ())
-        record(traces, form, operands, out, request, product.site)
-    return result
+    observe = scopes.observer(product.site, detached) if scopes.OPEN_TRACES else None
+    return dispatch.call(form, operands, out, request, observe)
 
 
 @lru_cache(maxsize=_CACHE_SIZE)

@@ -2,96 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from math import prod
-from typing import NamedTuple, Protocol
+from typing import Any, TypeVar
 
-from layoutbridge.core import dtypes
-from layoutbridge.core.dtypes import DType
+from layoutbridge.core.dtypes import UINT8, DType
+from layoutbridge.core.integers import round_up
 from layoutbridge.core.layout import PLAN_ALIGNMENT
-from layoutbridge.errors import BackendError, CopyRequiredError, ExchangeError
-from layoutbridge.planning.modes import Groups, Term, axes_of
-from layoutbridge.planning.step import (
-    ONE,
-    Axis,
-    Buffer,
-    Combine,
-    Fill,
-    Fused,
-    Product,
-    ProductStep,
-    Scale,
-    Step,
-)
-from layoutbridge.problem.problem import Settings
+from layoutbridge.errors import CopyRequiredError, ExchangeError
+from layoutbridge.planning.loops import ONE, Buffer, Scale
+from layoutbridge.planning.modes import Contraction, Groups, Term, axes_of
+from layoutbridge.planning.product import OUT, Product
+from layoutbridge.planning.routes import Model, NotApplicable, Route
+from layoutbridge.planning.step import Combine, Fill, Step
+from layoutbridge.problem.settings import Settings
 
-# The backend that each engine belongs to, by the names that ``backend=`` takes.
-BACKENDS = {
-    "numpy": "blas",
-    "numba": "kernel",
-    "cublas": "cublas",
-    "driver": "cublas",
-    "cutensor": "cutensor",
-    "triton": "kernel",
-}
+Work = TypeVar("Work")
+Routes = Callable[["PlanBuilder", Work], Iterable[Route]]
+# A route, with the function that offered it.
+Choice = tuple[Routes[Any], Route]
 
-# Estimates are rough and copies take memory, so a route with copies must be clearly faster:
-# by a few microseconds, and by this fraction or else by the time of its copies.
-_COPY_HANDICAP = 0.15
-_COPY_SECONDS = 5e-6
-# So must a GPU kernel of ours, since the libraries need no compiler.
-_KERNEL_HANDICAP = 1.05
-
-
-class Epilogue(NamedTuple):
-    """The product is multiplied by ``scales``; then ``bias`` is added, and the sum activated."""
-
-    bias: Term | None
-    activation: str | None
-    scales: tuple[Term | None, ...]
-
-
-class Contraction(NamedTuple):
-    """``out = alpha * sum(a * b) + beta * c``, summed over the modes that ``out`` lacks."""
-
-    a: Term
-    b: Term
-    out: Term
-    work: DType
-    alpha: Scale = ONE
-    c: Term | None = None
-    beta: Scale = ONE
-    epilogue: Epilogue | None = None
-
-
-# Appends one way to do some work to a builder. It raises BackendError if it cannot.
-Route = Callable[["PlanBuilder"], None]
-
-
-class Model(Protocol):
-    """A device's abilities and costs. Models are plain data, so any can be planned for."""
-
-    @property
-    def backends(self) -> Mapping[str, str | None]:
-        """Each backend of this kind of device, with what to install if it is missing."""
-
-    def product_routes(self, builder: PlanBuilder, contraction: Contraction) -> Iterable[Route]: ...
-
-    def sum_routes(self, builder: PlanBuilder, contraction: Contraction) -> Iterable[Route]:
-        """Routes for a contraction whose ``b`` is all ones and need not be read, and which has no ``c``."""
-
-    def add_combine(self, builder: PlanBuilder, step: Combine) -> None:
-        """Give the step an engine and a cost, splitting it if need be, and append it."""
-
-    def add_fill(self, builder: PlanBuilder, step: Fill) -> None: ...
+_RIVALS_SHOWN = 3
 
 
 @dataclass(slots=True)
 class PlanBuilder:
-    """``may_compile`` says that the work is worth a wait for a compiler.
+    """``may_compile`` says that the work is large enough to weigh a wait for a compiler.
 
     ``rank`` takes the route so many places behind the favourite, which is how tuning sees them.
+    ``choices`` are the routes taken so far. A ``script`` holds routes to take without a search,
+    the next one last.
     """
 
     model: Model
@@ -100,24 +41,35 @@ class PlanBuilder:
     first_scratch_slot: int
     may_compile: bool
     rank: int = 0
-    steps: list[Step] = field(default_factory=list)
     scratch: list[int] = field(default_factory=list)
+    script: list[Choice] | None = None
+    steps: list[Step] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    choices: list[Choice] = field(default_factory=list)
 
     @property
     def seconds(self) -> float:
-        return sum(step.seconds for step in self.steps)
+        return sum([step.seconds for step in self.steps])
 
     @property
     def copied_bytes(self) -> int:
-        return sum(step.copied_bytes for step in self.steps)
+        return sum([step.copied_bytes for step in self.steps])
+
+    @property
+    def compiles(self) -> bool:
+        return any(step.engine.compiles for step in self.steps)
 
     def allows(self, backend: str) -> bool:
         """Whether a product may run on a backend: it is installed, and no other is forced."""
         return self.model.backends[backend] is None and self.settings.backend in (None, backend)
 
     def volume(self, modes: Iterable[int]) -> int:
-        return prod(self.extents[mode] for mode in modes)
+        return prod([self.extents[mode] for mode in modes])
+
+    def new_mode(self, extent: int) -> int:
+        mode = max(self.extents, default=0) + 1
+        self.extents = self.extents | {mode: extent}
+        return mode
 
     def reserve(self, name: str, dtype: DType, count: int) -> Buffer:
         """Scratch memory for ``count`` elements, which lives from its first use to its last."""
@@ -139,7 +91,7 @@ class PlanBuilder:
             for mode in reversed(modes):
                 strides[mode] = count
                 count *= self.extents[mode]
-            count += -count % (unit * multiple)
+            count = round_up(count, unit * multiple)
         spare = bool(padded) and padded[-1] * dtype.itemsize % PLAN_ALIGNMENT == 0
         return Term(self.reserve(name, dtype, count)._replace(padded=spare), strides, own=True)
 
@@ -185,7 +137,10 @@ class PlanBuilder:
             copied_bytes=self.volume(out.strides) * out.buffer.dtype.itemsize if reason else 0,
             reason=reason,
         )
-        self.model.add_combine(self, step)
+        self.add_combine(step)
+
+    def add_combine(self, step: Combine) -> None:
+        self.choose_engine(_combine_routes, step)
 
     def pack(
         self,
@@ -197,16 +152,20 @@ class PlanBuilder:
     ) -> Term:
         """Copy a tensor to scratch memory, with these groups of modes, slowest first."""
         packed = self.temporary(f"{term.buffer.name}'", dtype, *groups, padded=padded)
-        # float8 is moved as it is: it has no arithmetic, and a cast would lose its infinities.
-        as_is = dtype.itemsize == 1 and dtype == term.buffer.dtype
-        source = term._replace(negated=False) if as_is else term
-        work = dtype if as_is else dtype.accumulator
-        self.combine([(source, ONE)], packed, work, reason="" if term.own else reason)
-        return packed._replace(negated=as_is and term.negated)
+        reason = "" if term.own else reason
+        if not (dtype.is_float8 and dtype == term.buffer.dtype):
+            self.combine([(term, ONE)], packed, reason=reason)
+            return packed
+        # float8 is moved as bytes: it has no arithmetic, and a cast would lose its infinities.
+        source, target = (Term(x.buffer._replace(dtype=UINT8), x.strides) for x in (term, packed))
+        self.combine([(source, ONE)], target, reason=reason)
+        return packed._replace(negated=term.negated)
 
-    def product(self, contraction: Contraction, groups: Groups) -> Product:
-        """The contraction as loops. A ``c`` that is laid out unlike ``out`` is first written there."""
-        a, b, out, work, alpha, c, beta = contraction[:7]
+    def product(self, work: Contraction, groups: Groups | None = None) -> Product:
+        """A contraction as loops. A ``c`` laid out unlike ``out`` is first written there."""
+        a, b, out, c, epilogue = work.a, work.b, work.out, work.c, work.epilogue
+        if epilogue and any(term.negated for term in (out, *epilogue.tensors)):
+            raise NotApplicable("a negated view cannot take part in a fused epilogue")
         if c is not None and (
             c.strides != out.strides
             or (c.buffer.dtype, c.buffer.unit) != (out.buffer.dtype, out.buffer.unit)
@@ -215,123 +174,105 @@ class PlanBuilder:
         ):
             self.combine([(c, ONE)], out)
             c = out
-        batch, m, n, k = (axes_of(modes, [a, b, out], self.extents) for modes in groups)
+        terms = a, b, out, *epilogue.tensors
+        batch, m, n, k = (axes_of(x, terms, self.extents, OUT) for x in groups or work.groups)
         return Product(
             *(a.buffer, b.buffer, out.buffer, None if c is None else c.buffer, batch, m, n, k),
-            alpha.negated(a.negated ^ b.negated ^ out.negated),
-            beta.negated(c is not None and c.negated ^ out.negated),
-            work,
+            work.alpha.negated(a.negated ^ b.negated ^ out.negated),
+            work.beta.negated(c is not None and c.negated ^ out.negated),
+            work.work,
             self.settings.precision,
-            None
-            if contraction.epilogue is None
-            else self._fused(contraction, contraction.epilogue),
+            epilogue.map(lambda term: term.buffer),
         )
 
-    def _fused(self, contraction: Contraction, epilogue: Epilogue) -> Fused:
-        bias, activation, scales = epilogue
-        if any(term is not None and term.negated for term in (contraction.out, bias, *scales)):
-            raise BackendError("A negated view cannot take part in a fused epilogue.")
-        axes = () if bias is None else axes_of(bias.strides, [*contraction[:3], bias], self.extents)
-        if bias is not None and [axis.strides[3] for axis in axes] != [1]:
-            raise BackendError("Only a compact bias along one axis can be fused.")
-        axis = Axis(axes[0].extent, axes[0].strides[:3]) if axes else None
-        buffers = [None if term is None else term.buffer for term in (bias, *scales)]
-        return Fused(buffers[0], axis, activation, tuple(buffers[1:]))
-
-    def unstage(self, staged: Term, out: Term, reason: str) -> None:
-        """Copy a result that had to be computed elsewhere to its place."""
-        self.combine(
-            [(staged, ONE)], out, staged.buffer.dtype.accumulator, reason="" if out.own else reason
+    def branch(self) -> PlanBuilder:
+        """An empty builder whose steps can be adopted later, or dropped."""
+        return PlanBuilder(
+            *(self.model, self.settings, self.extents, self.first_scratch_slot),
+            *(self.may_compile, self.rank, self.scratch.copy(), self.script),
         )
 
-    def attempt(self, route: Route) -> PlanBuilder:
+    def attempt(self, route: Route, work: Any) -> PlanBuilder:
         """What a route would append, leaving this builder as it is."""
-        trial = replace(self, steps=[], scratch=self.scratch.copy(), notes=[])
-        route(trial)
+        trial = self.branch()
+        route.add(trial, work)
         return trial
 
-    def _ranked(self, routes: Iterable[Route]) -> list[PlanBuilder]:
-        trials, obstacles = [], []
-        for route in routes:
-            try:
-                trials.append(self.attempt(route))
-            except BackendError as error:
-                # The error itself would keep every caller's frame, and its tensors, in a cycle.
-                obstacles.append(str(error))
-        if not trials:
-            raise BackendError(obstacles[0])
-        return sorted(trials, key=PlanBuilder._merit)
-
     def adopt(self, trial: PlanBuilder) -> None:
-        """Append what ``attempt`` found."""
         self.steps += trial.steps
         self.scratch, self.extents = trial.scratch, trial.extents
         self.notes += trial.notes
+        self.choices += trial.choices
 
-    def choose_engine(self, routes: Iterable[Route]) -> None:
+    def choose_engine(self, routes: Routes[Work], work: Work) -> None:
         """Append the fastest of several ways to run one step."""
-        self.adopt(self._ranked(routes)[0])
+        if not self._follow_script(routes, work):
+            ranked, _ = self._ranked(routes, work)
+            self._take(routes, *ranked[0])
 
-    def choose(self, routes: Iterable[Route]) -> None:
+    def choose(self, routes: Routes[Work], work: Work) -> None:
         """Append the route that is estimated to be fastest among those permitted, and say why."""
-        trials = self._ranked(routes)
+        if self._follow_script(routes, work):
+            return
+        ranked, reasons = self._ranked(routes, work)
         if not self.settings.copy:
-            fewest = min(trials, key=lambda trial: trial.copied_bytes)
-            trials = [trial for trial in trials if not trial.copied_bytes]
-            if not trials:
-                copies = "; ".join(str(step) for step in fewest.steps if step.copied_bytes)
-                raise CopyRequiredError(
-                    f"copy=False forbids what this call needs ({copies}). "
-                    "Allow it with copy=None, or change that tensor's layout or type."
-                )
-        best = trials.pop(min(self.rank, len(trials) - 1))
-        self.adopt(best)
-        rivals = dict.fromkeys(trial._summary() for trial in trials[:3])
-        if rivals:
-            self.notes.append(f"chose {best._summary()} over {', '.join(rivals)}")
+            fewest = min((trial for _, trial in ranked), key=lambda trial: trial.copied_bytes)
+            fewest.require_no_copy()
+            ranked = [(route, trial) for route, trial in ranked if not trial.copied_bytes]
+        best = ranked.pop(min(self.rank, len(ranked) - 1))
+        self._take(routes, *best)
+        if rivals := dict.fromkeys(_summary(*rival) for rival in ranked[:_RIVALS_SHOWN]):
+            self.notes.append(f"chose {_summary(*best)} over {', '.join(rivals)}")
+        self.notes += [f"passed over {reason}" for reason in reasons]
 
-    def _compiles_needlessly(self) -> bool:
-        return not self.may_compile and any(BACKENDS[s.engine] == "kernel" for s in self.steps)
+    def require_no_copy(self) -> None:
+        if copies := "; ".join(str(step) for step in self.steps if step.copied_bytes):
+            raise CopyRequiredError(
+                f"copy=False forbids what this call needs ({copies}). "
+                "Allow it with copy=None, or change that tensor's layout or type."
+            )
 
-    def _merit(self) -> tuple[bool, float]:
-        seconds = self.seconds
-        if self.copied_bytes:
-            copying = sum(step.seconds for step in self.steps if step.copied_bytes)
-            seconds += _COPY_SECONDS + min(_COPY_HANDICAP * seconds, copying)
-        if any(step.engine == "triton" and isinstance(step, ProductStep) for step in self.steps):
-            seconds *= _KERNEL_HANDICAP
-        return self._compiles_needlessly(), seconds
+    def _follow_script(self, routes: Routes[Work], work: Work) -> bool:
+        if self.script is None:
+            return False
+        offered_by, route = self.script.pop() if self.script else (None, None)
+        if route is None or offered_by is not routes:
+            raise NotApplicable("this size needs other steps than its family")
+        route.add(self, work)
+        return True
 
-    def _summary(self) -> str:
-        engines = " + ".join(dict.fromkeys(step.engine for step in self.steps))
-        remarks = [f"about {self.seconds * 1e6:,.0f} us"]
-        remarks += [f"copies {self.copied_bytes:,} bytes"] * bool(self.copied_bytes)
-        remarks += ["too small to be worth compiling"] * self._compiles_needlessly()
-        return f"{engines} ({', '.join(remarks)})"
+    def _take(self, routes: Routes[Any], route: Route, trial: PlanBuilder) -> None:
+        self.choices.append((routes, route._replace(trial=None)))
+        self.adopt(trial)
 
-
-def input_obstacle(term: Term, dtype: DType) -> str | None:
-    """Why an engine that reads ``dtype`` cannot read this tensor whatever its strides."""
-    if term.buffer.dtype != dtype:
-        return f"it is {term.buffer.dtype} and the product needs {dtype}"
-    return term.buffer.irregularity
-
-
-def output_obstacle(contraction: Contraction, writable: Sequence[DType]) -> str | None:
-    """Why an engine that writes these types cannot write ``out`` whatever its strides."""
-    out = contraction.out.buffer
-    if out.dtype not in writable:
-        return f"the product is {writable[-1]} and the result is {out.dtype}"
-    if (
-        contraction.c is not None
-        and dtypes.promote(contraction.c.buffer.dtype, out.dtype) != out.dtype
-    ):
-        return f"c is {contraction.c.buffer.dtype}, and the sum is rounded to {out.dtype} only once"
-    return "it is a conjugated view" if out.conjugated else out.irregularity
+    def _ranked(
+        self, routes: Routes[Work], work: Work
+    ) -> tuple[list[tuple[Route, PlanBuilder]], list[str]]:
+        """The routes that apply, best first, and why each of the others does not."""
+        tried, reasons = [], dict[str, None]()
+        for route in routes(self, work):
+            try:
+                tried.append((route, route.trial or self.attempt(route, work)))
+            except NotApplicable as error:
+                # The error itself would keep every caller's frame, and its tensors, in a cycle.
+                reasons[f"{route.name}: {error}"] = None
+        if not tried:
+            raise NotApplicable("; ".join(reasons) or "no backend offers it")
+        if len(tried) > 1:
+            tried.sort(key=lambda x: (_compiles_needlessly(x[1]), self.model.handicapped(x[1])))
+        return tried, list(reasons)
 
 
-def staging_type(contraction: Contraction, writable: Sequence[DType]) -> DType:
-    """The type of a staged result: ``out``'s own, unless that would round twice."""
-    dtype = contraction.out.buffer.dtype
-    exact_c = contraction.c is None or dtypes.promote(contraction.c.buffer.dtype, dtype) == dtype
-    return dtype if dtype in writable and exact_c else writable[-1]
+def _combine_routes(builder: PlanBuilder, step: Combine) -> Iterable[Route]:
+    return builder.model.combine_routes(builder, step)
+
+
+def _compiles_needlessly(trial: PlanBuilder) -> bool:
+    return not trial.may_compile and trial.compiles
+
+
+def _summary(route: Route, trial: PlanBuilder) -> str:
+    remarks = [f"about {trial.seconds * 1e6:,.0f} us"]
+    remarks += [f"copies {trial.copied_bytes:,} bytes"] * bool(trial.copied_bytes)
+    remarks += ["too small to be worth compiling"] * _compiles_needlessly(trial)
+    return f"{route.name} ({', '.join(remarks)})"

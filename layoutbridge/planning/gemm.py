@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from layoutbridge.core.gemm_args import GemmArgs
 from layoutbridge.core.layout import Layout, leading_dimension
-from layoutbridge.planning.modes import fold
-from layoutbridge.planning.step import Axes, Axis, GemmArgs, Product
+from layoutbridge.planning.loops import Axes, Axis, fold
+from layoutbridge.planning.product import OUT, A, B, Product
 
 _UNIT = Axis(1, (0, 0, 0))
 
@@ -15,9 +16,9 @@ def matrices(product: Product) -> tuple[Layout, Layout, Layout]:
     """``a``, ``b`` and ``out`` as matrices, for a product with no more than one axis a group."""
     m, n, k = ((axes or (_UNIT,))[0] for axes in (product.m, product.n, product.k))
     return (
-        Layout((m.extent, k.extent), (m.strides[0], k.strides[0])),
-        Layout((k.extent, n.extent), (k.strides[1], n.strides[1])),
-        Layout((m.extent, n.extent), (m.strides[2], n.strides[2])),
+        Layout((m.extent, k.extent), (m.strides[A], k.strides[A])),
+        Layout((k.extent, n.extent), (k.strides[B], n.strides[B])),
+        Layout((m.extent, n.extent), (m.strides[OUT], n.strides[OUT])),
     )
 
 
@@ -32,7 +33,7 @@ def _operand(matrix: Layout, conjugated: bool) -> tuple[str, int] | None:
 def blas_arguments(product: Product) -> GemmArgs | None:
     """The column-major call for the matrices and the last batch axis, if BLAS has one."""
     a, b, out = matrices(product)
-    batch, (stride_a, stride_b, stride_c) = (product.batch or (_UNIT,))[-1]
+    batch, (stride_a, stride_b, stride_c, *_) = (product.batch or (_UNIT,))[-1]
     left, right = (a, product.a, stride_a), (b, product.b, stride_b)
     # BLAS has no transpose flag for its output, but (AB)ᵀ = BᵀAᵀ.
     for swapped in (True, False):
@@ -64,7 +65,7 @@ def arrangements(product: Product) -> Iterator[tuple[Product, GemmArgs]]:
         return
     for m, other_m in _choices(product.m):
         for n, other_n in _choices(product.n):
-            batch = fold((*product.batch, *other_m, *other_n))
+            batch = fold((*product.batch, *other_m, *other_n), OUT)
             longest = max(reversed(batch), key=lambda axis: axis.extent, default=None)
             batch = tuple(sorted(batch, key=lambda axis: axis is longest))
             arranged = product._replace(batch=batch, m=m, n=n)

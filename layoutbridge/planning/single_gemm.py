@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from layoutbridge.core.gemm_args import GemmArgs
 from layoutbridge.core.layout import Order, classify
 from layoutbridge.errors import CopyRequiredError
-from layoutbridge.planning.builder import Contraction, input_obstacle, output_obstacle
 from layoutbridge.planning.gemm import arrangements
-from layoutbridge.planning.modes import axes_of, group
-from layoutbridge.planning.schedule import terms_of
-from layoutbridge.planning.step import ONE, Axis, GemmArgs, Product, volume
+from layoutbridge.planning.loops import ONE, Axis, volume
+from layoutbridge.planning.modes import Contraction, axes_of, group, terms_of
+from layoutbridge.planning.product import Product
+from layoutbridge.planning.staging import input_obstacle, output_obstacle
 from layoutbridge.problem.problem import Problem
 
 
@@ -59,7 +60,7 @@ def _nothing_to_do(problem: Problem) -> GemmArgs:
 
 
 def _why_unreadable(problem: Problem) -> str:
-    for name, spec in problem.tensors.items():
+    for name, spec in problem.specs.items():
         if classify(spec)[0] == Order.STRIDED:
             return (
                 f"BLAS cannot use {name} (shape {spec.shape}, strides {spec.strides}) in place: a "

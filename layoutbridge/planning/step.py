@@ -3,111 +3,60 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from math import prod
 from typing import NamedTuple
 
 from layoutbridge.core.dtypes import DType
-from layoutbridge.core.layout import alignment_of
+from layoutbridge.core.gemm_args import GemmArgs
+from layoutbridge.planning.loops import Axes, Buffer, Scale, spelled
+from layoutbridge.planning.product import Product
 
 
-class Buffer(NamedTuple):
-    """Where a step reads or writes: ``offset`` bytes past the address in ``slot``.
+class Engine(NamedTuple):
+    """What runs a step. ``backend`` is the name under which ``backend=`` selects it.
 
-    ``unit`` is the bytes in one step of a stride. A ``conjugated`` buffer holds the conjugates
-    of the values that are read from it or written to it. Each row of a ``padded`` one has
-    spare room up to a multiple of 16 bytes. ``may_be_out`` marks an input that a call may pass as
-    ``out`` too.
+    ``launcher`` names the module whose ``prepare`` makes a step ready to run.
     """
 
     name: str
-    slot: int
-    dtype: DType
-    unit: int
-    alignment: int
-    offset: int = 0
-    conjugated: bool = False
-    byte_swapped: bool = False
-    padded: bool = False
-    may_be_out: bool = False
-
-    @property
-    def irregularity(self) -> str | None:
-        """Why only a plain copy can touch this buffer, if that is so."""
-        if self.byte_swapped:
-            return "it is byte-swapped"
-        if min(self.unit, self.alignment) < self.dtype.itemsize:
-            return "its elements are not aligned to their size"
-        return None
-
-    def part(self, which: int) -> Buffer:
-        """The real (0) or imaginary (1) parts as they lie in memory, with strides in parts."""
-        dtype = self.dtype.component
-        real = self._replace(dtype=dtype, unit=dtype.itemsize, conjugated=False)
-        return real.shifted(which * dtype.itemsize)
-
-    def shifted(self, offset: int) -> Buffer:
-        alignment = alignment_of(self.alignment, offset)
-        return self._replace(offset=self.offset + offset, alignment=alignment)
+    backend: str
+    launcher: str
+    compiles: bool = False
 
 
-class Axis(NamedTuple):
-    """One loop of a step, with the stride that each of the step's buffers takes along it."""
-
-    extent: int
-    strides: tuple[int, ...]
-
-
-Axes = tuple[Axis, ...]
-
-
-def volume(axes: Axes) -> int:
-    return prod(axis.extent for axis in axes)
-
-
-def reach(axes: Axes, position: int) -> int:
-    """How many strides apart the furthest elements of one buffer lie."""
-    return sum((axis.extent - 1) * abs(axis.strides[position]) for axis in axes)
-
-
-def _extents(axes: Axes) -> str:
-    return "x".join(str(axis.extent) for axis in axes) or "1"
-
-
-class Scale(NamedTuple):
-    """``sign * scalars[position]``, where a call's scalars are 1 and then its factors."""
-
-    position: int = 0
-    sign: int = 1
-
-    def value(self, scalars: tuple[complex, ...]) -> complex:
-        return self.sign * scalars[self.position]
-
-    def negated(self, negate: bool) -> Scale:
-        return Scale(self.position, -self.sign) if negate else self
-
-
-ONE = Scale()
-
-# gelu(x) = x / 2 * (1 + tanh(GELU_SLOPE * (x + GELU_CUBIC * x**3)))
-GELU_SLOPE = 0.7978845608028654
-GELU_CUBIC = 0.044715
+# The engine of a step that is done before the plan runs, or that has not been given one yet.
+CALLER = Engine("caller", "", "")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Step:
-    """``engine`` names what runs the step, and ``seconds`` is the cost model's estimate.
+    """``seconds`` is the cost model's estimate.
 
     A step that stages an operand or the result has ``copied_bytes`` and a ``reason``.
     """
 
-    engine: str = ""
+    engine: Engine = CALLER
     seconds: float = 0.0
     copied_bytes: int = 0
     reason: str = ""
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
+        """All that it reads or writes, from which the lifetimes of scratch memory follow."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True, slots=True)
+class Copied(Step):
+    """A copy that had to be made before the plan could read a tensor at all."""
+
+    name: str
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return ()
+
+    def __str__(self) -> str:
+        return f"copy {self.name}, {self.copied_bytes:,} bytes: {self.reason}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,8 +79,8 @@ class Fill(Step):
 class Combine(Step):
     """``out = op(scale * input, ...)`` elementwise, in type ``work``. One input makes a copy.
 
-    An ``activation`` (``"relu"`` or ``"gelu"``) is applied before the one rounding. Strides are
-    those of the inputs, then of ``out``.
+    An ``activation`` is applied before the one rounding. Strides are those of the inputs, then of
+    ``out``.
     """
 
     inputs: tuple[Buffer, ...]
@@ -157,7 +106,8 @@ class Combine(Step):
         action = f"{self.op} {names} into" if len(self.inputs) > 1 else f"write {names} to"
         if self.copied_bytes:
             return f"copy {names} to {self.out.name}, {self.copied_bytes:,} bytes: {self.reason}"
-        return f"{action} {self.out.name} ({_extents(self.axes)})"
+        activated = f", through {self.activation}" if self.activation else ""
+        return f"{action} {self.out.name} ({spelled(self.axes)}){activated}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,78 +126,7 @@ class Reduce(Step):
         return self.source, self.out
 
     def __str__(self) -> str:
-        return f"sum {self.source.name} over {_extents(self.summed)} into {self.out.name}"
-
-
-class Fused(NamedTuple):
-    """An epilogue within a GEMM. ``bias`` is compact along ``bias_axis`` of the product.
-
-    ``scales`` are single numbers in device memory that multiply ``a`` and ``b``.
-    """
-
-    bias: Buffer | None
-    bias_axis: Axis | None
-    activation: str | None
-    scales: tuple[Buffer | None, ...]
-
-
-class Product(NamedTuple):
-    """``out = alpha * sum over k of (a * b) + beta * c``.
-
-    Strides are those of ``a``, ``b`` and ``out``, and each group's axes run slowest first.
-    ``c`` has the type and strides of ``out``, and may be the same memory.
-    """
-
-    a: Buffer
-    b: Buffer
-    out: Buffer
-    c: Buffer | None
-    batch: Axes
-    m: Axes
-    n: Axes
-    k: Axes
-    alpha: Scale
-    beta: Scale
-    work: DType
-    precision: str
-    fused: Fused | None = None
-
-    @property
-    def axes(self) -> Axes:
-        return (*self.batch, *self.m, *self.n, *self.k)
-
-    @property
-    def sizes(self) -> tuple[int, int, int, int]:
-        return volume(self.batch), volume(self.m), volume(self.n), volume(self.k)
-
-    @property
-    def flops(self) -> int:
-        return volume(self.axes) * (8 if self.work.kind == "c" else 2)
-
-    def swapped(self) -> Product:
-        """The same product with ``a`` and ``b`` exchanged."""
-        batch, m, n, k = (
-            tuple(Axis(extent, (b, a, out)) for extent, (a, b, out) in axes)
-            for axes in (self.batch, self.m, self.n, self.k)
-        )
-        return self._replace(a=self.b, b=self.a, batch=batch, m=n, n=m, k=k)
-
-    def elements(self, position: int) -> int:
-        """How many distinct elements ``a`` (0), ``b`` (1) or ``out`` (2) has."""
-        return prod(axis.extent for axis in self.axes if axis.strides[position])
-
-    @property
-    def nbytes(self) -> int:
-        """The least traffic that any method needs."""
-        a, b, out = (self.elements(i) * x.dtype.itemsize for i, x in enumerate(self[:3]))
-        return a + b + out * (1 if self.c is None else 2)
-
-    def __str__(self) -> str:
-        addend = "" if self.c is None else f" + beta * {self.c.name}"
-        bias, _, activation, scales = self.fused or (None, None, None, ())
-        factors = "".join(f"{scale.name} * " for scale in scales if scale is not None)
-        value = f"{factors}{self.a.name} @ {self.b.name}{addend}{' + bias' if bias else ''}"
-        return f"{self.out.name} = {f'{activation}({value})' if activation else value}"
+        return f"sum {self.source.name} over {spelled(self.summed)} into {self.out.name}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -258,32 +137,12 @@ class ProductStep(Step):
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
-        p = self.product
-        return (p.a, p.b, p.out) if p.c is None else (p.a, p.b, p.out, p.c)
+        return self.product.buffers
 
     def __str__(self) -> str:
         p = self.product
         groups = {"batch": p.batch, "m": p.m, "n": p.n, "k": p.k}
-        return f"contract {p}: " + ", ".join(f"{g}={_extents(groups[g])}" for g in groups)
-
-
-@dataclass(frozen=True, slots=True)
-class GemmArgs:
-    """The arguments of one column-major BLAS call. With ``swapped``, BLAS's A is ``b``."""
-
-    transa: str
-    transb: str
-    m: int
-    n: int
-    k: int
-    lda: int
-    ldb: int
-    ldc: int
-    batch: int
-    stride_a: int
-    stride_b: int
-    stride_c: int
-    swapped: bool
+        return f"contract {p}: " + ", ".join(f"{g}={spelled(groups[g])}" for g in groups)
 
 
 @dataclass(frozen=True, slots=True)
@@ -304,7 +163,7 @@ class Gemm(ProductStep):
             f"lda={g.lda} ldb={g.ldb} ldc={g.ldc} swapped={g.swapped}"
         )
         if self.pointer_array:
-            return f"{text} batch={_extents(batch)} (pointer array)"
+            return f"{text} batch={spelled(batch)} (pointer array)"
         if batch:
             text += f" batch={g.batch} strides=({g.stride_a}, {g.stride_b}, {g.stride_c})"
-        return f"{text}, looped over {_extents(batch[:-1])}" if len(batch) > 1 else text
+        return f"{text}, looped over {spelled(batch[:-1])}" if len(batch) > 1 else text

@@ -2,105 +2,118 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from enum import IntEnum
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
-from layoutbridge.core import dtypes
 from layoutbridge.core.dtypes import DType
 from layoutbridge.core.layout import CPU, TensorSpec, compact_strides, require_supported_device
 from layoutbridge.core.memory import ADDRESS_LIMIT
-from layoutbridge.errors import DeviceError, DTypeError, ExchangeError, ShapeError
-from layoutbridge.problem.equation import Equation, broadcast, matmul_equation
+from layoutbridge.errors import DeviceError, ExchangeError, ShapeError
+from layoutbridge.problem import types
+from layoutbridge.problem.epilogue import Epilogue
+from layoutbridge.problem.equation import Equation, Shape, matmul_equation
+from layoutbridge.problem.operands import Operand, Role, keyword_operand
+from layoutbridge.problem.settings import Settings
 from layoutbridge.problem.subscripts import Subscripts, einsum_equation, parse
 
 # What a call computes: None for matmul, otherwise einsum's subscripts.
 Form = str | Subscripts | None
 
 
-_FLOAT8_OPERANDS = {"float8_e4m3fn", "float8_e5m2"}
-
-
-class Factor(IntEnum):
-    """What a plan knows of a scalar. The value itself arrives with each call."""
-
-    ZERO = 0
-    ONE = 1
-    INTEGER = 2
-    REAL = 3
-    COMPLEX = 4
-
-
-class Settings(NamedTuple):
-    """The options that bear on a plan.
-
-    ``factors`` describes alpha and beta, or the scales of an elementwise ``op``.
-    ``scalar_types`` are those of scalar operands, which promote the result's type.
-    ``zero_operand`` says that one of them is zero, which unlike a zero alpha hides no NaN.
-    ``reused`` says that the plan will run often enough to be worth compiling a kernel.
-    """
-
-    factors: tuple[Factor, ...] = (Factor.ONE, Factor.ZERO)
-    dtype: DType | None = None
-    copy: bool = True
-    precision: str = "full"
-    backend: str | None = None
-    allow_transposed_out: bool = False
-    op: str | None = None
-    scalar_types: tuple[DType | type, ...] = ()
-    reused: bool = False
-    activation: str | None = None
-    zero_operand: bool = False
-
-
 class Problem(NamedTuple):
-    """``extras`` are the named inputs besides the operands, such as ``c``."""
+    """``operands`` are all the call's tensors, in the order of their slots. ``out`` is last."""
 
     equation: Equation
-    names: tuple[str, ...]
-    operands: tuple[TensorSpec, ...]
-    extras: tuple[tuple[str, TensorSpec], ...]
-    out: TensorSpec
+    operands: tuple[Operand, ...]
     work: DType
     settings: Settings
     out_is_new: bool
 
     @property
-    def tensors(self) -> dict[str, TensorSpec]:
-        """Every tensor of the call by name, in the order of their slots. ``out`` is last."""
-        return dict([*zip(self.names, self.operands, strict=True), *self.extras, ("out", self.out)])
+    def factors(self) -> tuple[Operand, ...]:
+        return self.operands[: len(self.equation.inputs)]
+
+    @property
+    def keywords(self) -> tuple[str, ...]:
+        """The names of the inputs that are passed by keyword."""
+        return tuple(x.name for x in self.operands if x.role not in (Role.FACTOR, Role.OUT))
+
+    @property
+    def epilogue(self) -> Epilogue[str]:
+        scales = tuple(x.name for x in self.operands if x.role is Role.SCALE)
+        bias = next((x.name for x in self.operands if x.role is Role.BIAS), None)
+        return Epilogue(scales, bias, self.settings.activation)
+
+    @property
+    def out(self) -> TensorSpec:
+        return self.operands[-1].spec
+
+    @property
+    def specs(self) -> dict[str, TensorSpec]:
+        return {operand.name: operand.spec for operand in self.operands}
 
 
 def operand_names(form: Form, count: int) -> tuple[str, ...]:
     return ("a", "b") if form is None else tuple(f"operand {i}" for i in range(count))
 
 
-def pose(
-    form: Form, operands: Sequence[TensorSpec], keyed: dict[str, TensorSpec], settings: Settings
-) -> Problem:
-    """Check devices, then types, then shapes. ``keyed`` holds ``out`` and the extras."""
-    names = operand_names(form, len(operands))
-    tensors = dict(zip(names, operands, strict=True)) | keyed
-    if not operands:
-        raise ShapeError("At least one operand is needed.")
-    device = _common_device(tensors)
-    result, work = _types(tensors, names, settings)
-    shapes = [operand.shape for operand in operands]
+def equation_of(form: Form, shapes: Sequence[Shape]) -> Equation:
     if form is None:
-        equation = matmul_equation(*shapes)
-    else:
-        equation = einsum_equation(parse(form) if isinstance(form, str) else form, shapes)
-    _check_shapes(equation, keyed, result, settings)
-    shape = equation.shape
-    out = keyed.get("out", TensorSpec(shape, compact_strides(shape), result, device))
-    extras = tuple((name, spec) for name, spec in keyed.items() if name != "out")
-    return Problem(
-        equation, names, tuple(operands), extras, out, work, settings, "out" not in keyed
+        return matmul_equation(*shapes)
+    return einsum_equation(parse(form) if isinstance(form, str) else form, shapes)
+
+
+def pose(
+    form: Form,
+    factors: Sequence[TensorSpec],
+    keyed: Mapping[str, TensorSpec],
+    settings: Settings,
+    same_memory: bool = False,
+) -> Problem:
+    """Check devices, then types, then shapes. ``keyed`` holds the tensors passed by keyword.
+
+    ``same_memory`` says that there are two factors, which start at the same address.
+    """
+    if not factors:
+        raise ShapeError("At least one operand is needed.")
+    named = dict(zip(operand_names(form, len(factors)), factors, strict=True))
+    device = _common_device({**named, **keyed})
+    factor_types, keyed_types = ({k: x[k].dtype for k in x} for x in (named, keyed))
+    types.require_supported(factor_types, keyed_types)
+    shapes = [spec.shape for spec in factors]
+    if "out" not in keyed and _follows_torch(form, factors, settings):
+        promoted = types.torch_einsum_type(
+            [*factor_types.values()], shapes, equation_of(form, shapes)
+        )
+        settings = settings._replace(promoted=promoted)
+    result, work = types.result_and_work(factor_types, keyed_types, settings)
+    equation = equation_of(form, shapes)
+    _require_possible(equation, result, settings)
+    first = next(iter(named))
+    operands = [
+        Operand(name, Role.FACTOR, spec, modes, first if same_memory and name != first else None)
+        for (name, spec), modes in zip(named.items(), equation.inputs, strict=True)
+    ]
+    strides = _result_strides(equation, operands, settings.order)
+    keyed = {**keyed, "out": keyed.get("out", TensorSpec(equation.shape, strides, result, device))}
+    operands += [keyword_operand(name, spec, equation) for name, spec in keyed.items()]
+    return Problem(equation, tuple(operands), work, settings, "out" not in keyed_types)
+
+
+def _follows_torch(form: Form, factors: Sequence[TensorSpec], settings: Settings) -> bool:
+    """Whether torch has an ``einsum`` for this call whose type may differ from NumPy's."""
+    is_einsum = isinstance(form, str) or (form is not None and form.is_einsum)
+    return (
+        settings.rules == "torch"
+        and is_einsum
+        and not (settings.op or settings.scalar_types or settings.promoted or settings.dtype)
+        and any(spec.dtype.is_exact for spec in factors)
+        and not any(spec.dtype.is_float8 for spec in factors)
     )
 
 
-def _common_device(tensors: dict[str, TensorSpec]) -> str:
+def _common_device(tensors: Mapping[str, TensorSpec]) -> str:
     for name, spec in tensors.items():
         misplaced = min(spec.alignment, spec.unit) < spec.dtype.component.itemsize
         if spec.device != CPU and spec.nbytes and (misplaced or spec.byte_swapped):
@@ -120,78 +133,8 @@ def _common_device(tensors: dict[str, TensorSpec]) -> str:
     return device
 
 
-def _require_arithmetic(name: str, dtype: DType) -> None:
-    if dtype.kind == "?" or dtype.startswith("float8"):
-        raise DTypeError(
-            f"{name} is {dtype}, which is not supported. Cast it to bool, an integer type, "
-            "float16, bfloat16, float32, float64, complex64 or complex128. Operands "
-            "may also be float8_e4m3fn or float8_e5m2."
-        )
-
-
-def _types(
-    tensors: dict[str, TensorSpec], names: Sequence[str], settings: Settings
-) -> tuple[DType, DType]:
-    """The type of the result, and the type in which the work is done."""
-    for name, spec in tensors.items():
-        if name not in names or spec.dtype not in _FLOAT8_OPERANDS:
-            _require_arithmetic(name, spec.dtype)
-    strong = [t for t in settings.scalar_types if isinstance(t, DType)]
-    common = dtypes.promote(*(tensors[name].dtype for name in names), *strong)
-    for python_type in settings.scalar_types:
-        if isinstance(python_type, type):
-            common = dtypes.promote_with_python(common, python_type)
-    out = tensors.get("out")
-    asked = settings.dtype or (None if out is None else out.dtype)
-    if {tensors[name].dtype for name in names} <= _FLOAT8_OPERANDS and not settings.scalar_types:
-        # No result is float8, and every wider type holds float8 exactly.
-        common = asked if asked is not None and asked.kind == "f" else dtypes.FLOAT32
-    result = asked or common
-    _require_arithmetic("dtype", result)
-    if out is not None and out.dtype != result:
-        raise DTypeError(f"out is {out.dtype} but dtype={result} was asked for. Omit one.")
-    sources = {"the product": common}
-    sources |= {name: spec.dtype for name, spec in tensors.items() if name not in names}
-    for name, dtype in sources.items():
-        if not dtypes.fits_kind(dtype, result):
-            raise DTypeError(
-                f"{name} is {dtype}, which does not fit a result of type {result}. "
-                f"Pass an out or a dtype such as {dtypes.promote(dtype, result)}."
-            )
-    widest = {"b": Factor.ONE, "f": Factor.REAL, "c": Factor.COMPLEX}.get(
-        result.kind, Factor.INTEGER
-    )
-    for position, factor in enumerate(settings.factors):
-        if factor > widest:
-            name = f"scales[{position}]" if settings.op else ("alpha", "beta")[position]
-            what = {Factor.COMPLEX: "complex", Factor.REAL: "fractional"}.get(factor, "not 0 or 1")
-            raise DTypeError(f"{name} is {what}, but the result is {result}. Pass a wider dtype=.")
-    if settings.op in ("max", "min") and result.kind == "c":
-        raise DTypeError(f"op={settings.op!r} needs ordered values, but the result is {result}.")
-    if settings.activation and result.kind not in {"relu": "uif"}.get(settings.activation, "f"):
-        raise DTypeError(
-            f"activation={settings.activation!r} is not defined for {result}. "
-            "Pass a real floating-point dtype=."
-        )
-    work = dtypes.promote(common, result)
-    # uint64 with int64 promotes to float64, which would round what integers only wrap.
-    return result, (result if result.is_exact and not work.is_exact else work)
-
-
-def _check_shapes(
-    equation: Equation, keyed: dict[str, TensorSpec], result: DType, settings: Settings
-) -> None:
+def _require_possible(equation: Equation, result: DType, settings: Settings) -> None:
     shape = equation.shape
-    for name, spec in keyed.items():
-        if name == "out" and spec.shape != shape:
-            raise ShapeError(f"out has shape {spec.shape}, but the result has shape {shape}.")
-        if name.startswith("scale_"):
-            if prod(spec.shape) != 1:
-                raise ShapeError(f"{name} has shape {spec.shape}, but it must be one number.")
-        elif broadcast([spec.shape, shape]) != shape:
-            raise ShapeError(
-                f"{name} has shape {spec.shape}, which does not broadcast to the result's {shape}."
-            )
     if prod(filter(None, shape)) * result.itemsize >= ADDRESS_LIMIT // 2:
         raise ShapeError(f"The result, of shape {shape}, would not fit in any memory.")
     if settings.op and any(set(modes) - set(equation.output) for modes in equation.inputs):
@@ -199,3 +142,23 @@ def _check_shapes(
             "elementwise sums nothing, so every label must be in the output. Write the output "
             "out, as in 'ab,ba->ab', or use einsum."
         )
+
+
+def _result_strides(equation: Equation, factors: Sequence[Operand], order: str) -> Shape:
+    """The strides of a new result, for each of NumPy's values of ``order=``."""
+    if order == "C":
+        return compact_strides(equation.shape)
+    slowest_first = list(equation.output)
+    if order == "K":
+        # An axis is as fast as it is in the operand that steps along it most finely.
+        steps = [
+            (abs(stride) * x.spec.unit, mode)
+            for x in factors
+            for mode, stride in zip(x.modes, x.spec.canonical().strides, strict=True)
+            if stride
+        ]
+        slowest_first.sort(key=lambda mode: -min((s for s, m in steps if m == mode), default=0))
+    elif order == "F" or all(x.spec.layout.T.is_compact for x in factors):
+        slowest_first.reverse()
+    strides = compact_strides([equation.extents[mode] for mode in slowest_first])
+    return tuple(strides[slowest_first.index(mode)] for mode in equation.output)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from operator import index
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from layoutbridge.core.layout import MAX_RANK
 from layoutbridge.errors import ShapeError
-from layoutbridge.problem.equation import Equation, Shape
+from layoutbridge.problem.equation import Equation, Shape, matmul_equation
 
 MAX_OPERANDS = 256
 _MAX_LENGTH = 65_536
@@ -24,12 +25,14 @@ Labels = tuple[Label, ...]
 class Subscripts(NamedTuple):
     """Parsed subscripts. ``output`` is ``None`` where it is implicit.
 
-    With ``exact``, an extent of 1 does not broadcast.
+    With ``exact``, an extent of 1 does not broadcast. Without ``is_einsum``, they only spell out
+    a call of another function.
     """
 
     inputs: tuple[Labels, ...]
     output: Labels | None
     exact: bool = False
+    is_einsum: bool = True
 
     def __str__(self) -> str:
         terms = ",".join(map(_spell, self.inputs))
@@ -40,6 +43,7 @@ def _spell(labels: Labels) -> str:
     return "".join(label if isinstance(label, str) else f"[{label}]" for label in labels)
 
 
+@lru_cache(maxsize=256)
 def parse(text: str) -> Subscripts:
     """Read subscripts such as ``"bij, ...jk -> bik"``. Any letter is a label."""
     if len(text) > _MAX_LENGTH:
@@ -121,7 +125,7 @@ def rank_mismatch(number: int, labels: Labels, shape: Shape) -> ShapeError:
     )
 
 
-def tensordot_subscripts(a_rank: int, b_rank: int, axes: Any) -> Subscripts:
+def tensordot_subscripts(a_rank: int, b_rank: int, axes: Any, exact: bool = True) -> Subscripts:
     """What ``numpy.tensordot`` means by ``axes``: a count, or the axes of each operand."""
     try:
         if not hasattr(axes, "__len__"):
@@ -140,7 +144,28 @@ def tensordot_subscripts(a_rank: int, b_rank: int, axes: Any) -> Subscripts:
             "or two lists of distinct axes that are equally long."
         ) from error
     a, b = tuple(range(a_rank)), tuple(pairs.get(i, a_rank + i) for i in range(b_rank))
-    return Subscripts((a, b), tuple(label for label in a + b if label not in of_a), exact=True)
+    output = tuple(label for label in a + b if label not in of_a)
+    return Subscripts((a, b), output, exact, is_einsum=False)
+
+
+def permuted_matmul_subscripts(
+    a: Shape, b: Shape, a_axes: Shape, b_axes: Shape, out_axes: Shape | None = None
+) -> Subscripts:
+    """The ``matmul`` of two operands whose axes are taken in these orders.
+
+    Axis ``i`` of that product is axis ``out_axes[i]`` of the result.
+    """
+    for name, shape, axes in (("a", a, a_axes), ("b", b, b_axes)):
+        if sorted(axes) != list(range(len(shape))):
+            raise ShapeError(f"{axes} is no order of the axes of {name}, whose shape is {shape}.")
+    # This checks the shapes by matmul's rules: einsum's would let an inner extent of 1 broadcast.
+    equation = matmul_equation(tuple(a[i] for i in a_axes), tuple(b[i] for i in b_axes))
+    orders = a_axes, b_axes, out_axes or range(len(equation.output))
+    *inputs, output = (
+        tuple(modes[axes.index(axis)] for axis in range(len(axes)))
+        for modes, axes in zip((*equation.inputs, equation.output), orders, strict=True)
+    )
+    return Subscripts(tuple(inputs), output, is_einsum=False)
 
 
 def _expand(labels: Labels, rank: int) -> Labels:
@@ -178,10 +203,6 @@ def einsum_equation(subscripts: Subscripts, shapes: Sequence[Shape]) -> Equation
     if output is None:
         uses = Counter(label for labels in subscripts.inputs for label in labels)
         output = (ELLIPSIS, *sorted(x for x in uses if uses[x] == 1 and x != ELLIPSIS))
-    elif widest and ELLIPSIS not in output:
-        raise ShapeError(
-            f"'...' stands for {widest} axes in '{subscripts}', so the output needs '...' too."
-        )
     output = _expand(output, widest)
     if len(output) > MAX_RANK:
         raise ShapeError(f"The result would have {len(output)} axes; the limit is {MAX_RANK}.")

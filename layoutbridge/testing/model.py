@@ -13,7 +13,6 @@ import numpy as np
 
 from layoutbridge.core import dtypes
 from layoutbridge.core.dtypes import FLOAT32, DType
-from layoutbridge.planning.step import GELU_CUBIC, GELU_SLOPE
 from layoutbridge.testing.values import Array, type_of
 
 # The relative error that each pairwise float32 product takes on before it is summed.
@@ -61,6 +60,8 @@ class Product:
     reordered: bool = False
     factors: Sequence[complex] = ()
     addends: Sequence[tuple[complex, Array]] = ()
+    # Factors that vary from element to element, and broadcast to the result.
+    scales: Sequence[Array] = ()
     activation: str | None = None
     precision: str = "full"
 
@@ -80,6 +81,8 @@ class Product:
             else:
                 total += self.contract(*(x.astype(np.uint64) for x in self.operands))
             total *= np.uint64(prod(int(factor.real) for factor in self.factors) % 2**64)
+            for scale in self.scales:
+                total *= scale.astype(np.uint64)
         for factor, addend in self.addends:
             total += np.multiply(addend.astype(np.uint64), np.uint64(int(factor.real) % 2**64))
         result = total.astype(dtypes.to_numpy(self.dtype))
@@ -94,7 +97,7 @@ class Product:
         if self._is_read:
             operands = [x.astype(wide) for x in self.operands]
             value += self.contract(*operands)
-            for factor in self.factors:
+            for factor in (*self.factors, *(x.astype(wide) for x in self.scales)):
                 value *= factor
             size, underflow, error = self._product_sizes(operands, summed)
         for factor, addend in self.addends:
@@ -127,8 +130,10 @@ class Product:
             relative += min(self.terms, _FLOAT8_RUN) * _FLOAT8_EPSILON
         size = np.abs(self.contract(*magnitudes))
         size = np.where(size <= summed.largest, size, np.inf)
-        if self.factors:
-            size *= prod(map(abs, self.factors)) + summed.normal
+        scales = [_magnitude(x.astype(operands[0].dtype)) for x in self.scales]
+        if self.factors or scales:
+            size = size * (prod([*map(abs, self.factors), *(x for x, _ in scales)]) + summed.normal)
+        peaks += tuple(peak for _, peak in scales)
         # A product of two factors underflows, and the others then magnify what it lost.
         gains = sorted(max(peak, 1.0) for peak in (*peaks, *map(abs, self.factors)))
         underflow = self.terms * len(gains) * prod(gains[2:])
@@ -137,7 +142,7 @@ class Product:
     def _growth(self, unit: float) -> float:
         """The relative error of a term that passes every rounding, each off by ``unit``."""
         casts = sum(x.dtype.kind in "iu" and x.itemsize == 8 for x in self.operands)
-        scalings = 2 * len(self.factors) + 3 * len(self.addends)
+        scalings = 2 * (len(self.factors) + len(self.scales)) + 3 * len(self.addends)
         roundings = self.terms + len(self.operands) - 1 + casts + scalings
         # Each part of a complex sum has twice the terms.
         times, gain = (2, sqrt(2)) if self.dtype.kind == "c" else (1, 1.0)
@@ -147,7 +152,7 @@ class Product:
         if self.activation == "relu":
             unsure = ~np.isfinite(x) & self.reordered
             return np.maximum(x, 0), np.where(unsure, np.inf, bound), doubt
-        value = 0.5 * x * (1 + np.tanh(GELU_SLOPE * (x + GELU_CUBIC * x * x * x)))
+        value = 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x * x * x)))
         own = 8 * summed.epsilon + (_TANH_ERROR / 2 if self.work.accumulator == FLOAT32 else 0)
         # Some of cuBLAS's fused kernels round to a half result's type before they activate.
         own += _GELU_GAIN * format_of(self.dtype).epsilon / 2 if self.dtype.itemsize == 2 else 0

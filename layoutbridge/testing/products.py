@@ -9,11 +9,14 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from layoutbridge.calls.options import ACTIVATIONS, one_of, read_scalar
+from layoutbridge.calls.options import one_of, read_scalar
 from layoutbridge.core import dtypes
 from layoutbridge.core.dtypes import DType
+from layoutbridge.core.layout import CPU, TensorSpec
 from layoutbridge.errors import DTypeError, OptionError, ShapeError
+from layoutbridge.problem.epilogue import ACTIVATIONS
 from layoutbridge.problem.equation import Equation, broadcast, matmul_equation
+from layoutbridge.problem.operands import keyword_operand
 from layoutbridge.problem.problem import operand_names
 from layoutbridge.problem.subscripts import einsum_equation, from_interleaved, parse
 from layoutbridge.testing.model import OPERAND_ERRORS, Product
@@ -99,30 +102,33 @@ def _describe(arguments: Sequence[Any], options: ProductOptions, dtype: DType | 
         work=dtypes.promote(common, dtype),
         reordered=len(operands) > 2 or bool(summed & (stepped[0] ^ stepped[-1])),
         factors=_factors(options),
+        scales=_lines(options, equation),
         addends=_addends(options, equation.shape),
-        activation=activation and one_of("activation", activation, ACTIVATIONS),
+        activation=activation and one_of("activation", activation, [*ACTIVATIONS]),
         precision=one_of("precision", options.get("precision") or "full", tuple(OPERAND_ERRORS)),
     )
 
 
 def _common_type(given: Sequence[Any], operands: Sequence[Array]) -> DType:
-    weak = [type(x) in (bool, int, float, complex) for x in given]
-    types = [type_of(x.dtype) for x in operands]
-    common = dtypes.promote(*([t for t, w in zip(types, weak, strict=True) if not w] or types))
-    for x, is_weak in zip(given, weak, strict=True):
-        common = dtypes.promote_with_python(common, type(x)) if is_weak else common
-    return common
+    return dtypes.promote(*(type_of(x.dtype) for x in operands))
 
 
 def _factors(options: ProductOptions) -> list[complex]:
-    factors = [read_scalar("alpha", options.get("alpha", 1))[0]]
-    for name, scale in (("scale_a", options.get("scale_a")), ("scale_b", options.get("scale_b"))):
-        if scale is not None:
-            values = values_of(name, scale)
-            if values.size != 1:
-                raise ShapeError(f"{name} has shape {values.shape}. Pass one number.")
-            factors.append(values.item())
-    return [factor for factor in factors if factor != 1]
+    numbers = [x.item() for x in _scales(options).values() if x.size == 1]
+    return [x for x in (read_scalar("alpha", options.get("alpha", 1))[0], *numbers) if x != 1]
+
+
+def _scales(options: ProductOptions) -> dict[str, Array]:
+    given = {"scale_a": options.get("scale_a"), "scale_b": options.get("scale_b")}
+    return {name: values_of(name, scale) for name, scale in given.items() if scale is not None}
+
+
+def _lines(options: ProductOptions, equation: Equation) -> list[Array]:
+    """The scales with one value for each row or each column."""
+    lines = {name: x for name, x in _scales(options).items() if x.size != 1}
+    for name, x in lines.items():
+        keyword_operand(name, TensorSpec(x.shape, x.strides, type_of(x.dtype), CPU), equation)
+    return [*lines.values()]
 
 
 def _addends(options: ProductOptions, shape: tuple[int, ...]) -> list[tuple[complex, Array]]:

@@ -7,14 +7,15 @@ from functools import lru_cache
 from typing import Any
 
 from layoutbridge.calls.entry import on_memory
-from layoutbridge.errors import ExchangeError, ShapeError
+from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.info import inspect
-from layoutbridge.problem.equation import matmul_equation
 from layoutbridge.problem.problem import Form
-from layoutbridge.problem.subscripts import Subscripts
+from layoutbridge.problem.subscripts import permuted_matmul_subscripts
 
 Shape = tuple[int, ...]
 _REAL = (int, float)
+# Subscripts do the permuting, so that no view is made and no framework is needed.
+_permuted = lru_cache(maxsize=1024)(permuted_matmul_subscripts)
 
 
 def call_gemm(
@@ -59,18 +60,3 @@ def _flagged(a: Shape, b: Shape, a_as_is: bool, b_as_is: bool) -> Form:
         return tuple(range(rank)) if as_is or rank < 2 else (*range(rank - 2), rank - 1, rank - 2)
 
     return _permuted(a, b, axes(len(a), a_as_is), axes(len(b), b_as_is))
-
-
-@lru_cache(maxsize=1024)
-def _permuted(a: Shape, b: Shape, a_axes: Shape, b_axes: Shape) -> Form:
-    """Subscripts that do the permuting, so that no view is made and no framework is needed."""
-    for name, shape, axes in (("a", a, a_axes), ("b", b, b_axes)):
-        if sorted(axes) != list(range(len(shape))):
-            raise ShapeError(f"{axes} is no order of the axes of {name}, whose shape is {shape}.")
-    # This checks the shapes by matmul's rules: einsum's would let an inner extent of 1 broadcast.
-    equation = matmul_equation(tuple(a[i] for i in a_axes), tuple(b[i] for i in b_axes))
-    inputs = (
-        tuple(modes[axes.index(axis)] for axis in range(len(axes)))
-        for modes, axes in zip(equation.inputs, (a_axes, b_axes), strict=True)
-    )
-    return Subscripts(tuple(inputs), tuple(equation.output))

@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from layoutbridge.engines.cpu.steps import GROUPS, GROUPS_OF, REVISITED_BY, Cut
-from layoutbridge.planning.step import Product
+from layoutbridge.planning.product import Product
 
 # Starting a new run of addresses costs as much as streaming this many bytes.
 _RUN_BYTES = 256
@@ -31,9 +31,9 @@ class Limits(NamedTuple):
 
 
 def cuts_of(product: Product) -> list[Cut]:
-    units = [buffer.unit for buffer in product[:3]]
+    units = [buffer.unit for buffer in product.matrices]
     return [
-        Cut(group, extent, tuple(s * unit for s, unit in zip(strides, units, strict=True)))
+        Cut(group, extent, tuple(s * unit for s, unit in zip(strides, units, strict=False)))
         for group in GROUPS
         for extent, strides in getattr(product, group)
     ]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field
 from functools import cache
-from importlib import import_module
 from importlib.util import find_spec
 
 import numpy as np
@@ -35,18 +34,6 @@ def _instructions() -> str:
 
 
 @cache
-def _numba_works() -> bool:
-    """An installed Numba refuses to load beside a newer NumPy, and may be configured away."""
-    try:
-        config = import_module("numba").config
-    except (ImportError, OSError):
-        return False
-    # Code for another processor would be slow, and may call float16 routines that do not exist.
-    native = config.CPU_NAME is None and config.CPU_FEATURES is None and config.ENABLE_AVX
-    return bool(native and not config.DISABLE_JIT)
-
-
-@cache
 def _blas_has_small_kernels() -> bool:
     from threadpoolctl import threadpool_info
 
@@ -61,10 +48,6 @@ class Machine:
     cores: int = field(default_factory=_cores)
     instructions: str = field(default_factory=_instructions)
     has_numba: bool = field(default_factory=lambda: find_spec("numba") is not None)
-
-    def can_compile(self) -> bool:
-        """Whether the kernels can run. Ask last, as the first answer costs Numba's import."""
-        return self.has_numba and _numba_works()
 
     def has_small_gemms(self) -> bool:
         """Whether BLAS multiplies small real matrices as they lie, without its locked buffers."""

@@ -7,106 +7,117 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from math import inf
 
+from layoutbridge.engines.cpu.blas import NUMPY
 from layoutbridge.engines.cpu.blas.routes import blas_routes, in_place, is_dense, ufunc_seconds
 from layoutbridge.engines.cpu.machine import KERNEL_SECONDS, STEP_SECONDS, Machine
 from layoutbridge.engines.cpu.simd.copies import tiled_copy
 from layoutbridge.engines.cpu.simd.routes import kernel_routes, unknown_type
-from layoutbridge.errors import BackendError
-from layoutbridge.planning.builder import Contraction, PlanBuilder, Route
-from layoutbridge.planning.modes import axes_of, group
-from layoutbridge.planning.step import ONE, Combine, Fill, Reduce
+from layoutbridge.planning.builder import PlanBuilder
+from layoutbridge.planning.contraction import reduction
+from layoutbridge.planning.loops import ONE
+from layoutbridge.planning.modes import Contraction, axes_of
+from layoutbridge.planning.routes import NotApplicable, Route, refusal
+from layoutbridge.planning.staging import with_copy_handicap
+from layoutbridge.planning.step import Combine, Fill
 
 _REMEDY = "The CPU kernels need Numba: pip install '.[fast]'."
 
 
 @dataclass(frozen=True, slots=True)
 class HostModel:
-    """Plans for NumPy's BLAS and ufuncs, and for our own kernels if Numba is there."""
+    """Plans for NumPy's BLAS and ufuncs, and our own kernels unless ``no_kernels`` says why not."""
 
     machine: Machine = field(default_factory=Machine)
+    no_kernels: str | None = None
 
     @property
     def backends(self) -> Mapping[str, str | None]:
-        return {"blas": None, "kernel": None if self.machine.has_numba else _REMEDY}
+        return {"blas": None, "kernel": self.no_kernels if self.machine.has_numba else _REMEDY}
 
-    def product_routes(self, builder: PlanBuilder, contraction: Contraction) -> Iterator[Route]:
+    def without(self, backend: str, remedy: str) -> HostModel:
+        return replace(self, no_kernels=remedy)
+
+    def handicapped(self, trial: PlanBuilder) -> float:
+        return with_copy_handicap(trial)
+
+    def product_routes(self, builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
         machine = self.machine
         if not builder.allows("blas"):
-            if not machine.can_compile():
-                raise BackendError(
-                    "The CPU kernels cannot run: Numba fails to import, or NUMBA_ variables stop "
-                    "it from compiling for this processor. Mend that, or omit backend=."
-                )
-            yield from kernel_routes(builder, contraction, machine)
+            yield from kernel_routes(work, machine)
             return
-        kernels = _may_use_kernels(builder) and unknown_type(contraction, machine) is None
-        gemm = in_place(builder, contraction, machine) if kernels else None
+        kernels = _may_use_kernels(builder) and unknown_type(work, machine) is None
+        gemm = in_place(builder, work, machine) if kernels else None
         # Planning takes time too, so routes that cannot win are left out. The kernels never beat
         # BLAS at its best, and BLAS earns back its copies only there.
         if gemm is not None and (
             is_dense(gemm.product.sizes, gemm.product.a.dtype) or gemm.seconds < KERNEL_SECONDS
         ):
             kernels = False
-        kernels = kernels and machine.can_compile()
-        groups = group(contraction.a, contraction.b, contraction.out.strides)
-        dense = is_dense([builder.volume(modes) for modes in groups], contraction.work.accumulator)
+        groups = work.groups
+        dense = is_dense([builder.volume(modes) for modes in groups], work.work.accumulator)
         if (
             not groups.k
-            and contraction.c is None
-            and not any(x.buffer.irregularity for x in contraction[:3])
+            and work.c is None
+            and not any(x.buffer.irregularity for x in work.matrices)
         ):
-            inputs = [(contraction.a, contraction.alpha), (contraction.b, ONE)]
-            yield lambda builder: builder.combine(
-                inputs, contraction.out, contraction.work.accumulator, "multiply"
-            )
-        elif not kernels or dense or contraction.work.is_exact:
-            yield from blas_routes(builder, contraction, machine)
+            yield Route("an elementwise product", _multiply)
+        elif not kernels or dense or work.work.is_exact:
+            yield from blas_routes(builder, work, machine)
         elif gemm is not None:
-            yield next(blas_routes(builder, contraction, machine))
+            yield next(blas_routes(builder, work, machine))
         if kernels:
-            yield from kernel_routes(builder, contraction, machine)
+            yield from kernel_routes(work, machine)
 
-    def sum_routes(self, builder: PlanBuilder, contraction: Contraction) -> Iterator[Route]:
+    def fused_routes(self, builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
+        return iter(())
+
+    def sum_routes(self, builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
         if builder.allows("blas"):
-            yield partial(_reduce, contraction=contraction)
+            yield Route("NumPy's sum", _reduce)
 
-    def add_combine(self, builder: PlanBuilder, step: Combine) -> None:
+    def combine_routes(self, builder: PlanBuilder, work: Combine) -> Iterator[Route]:
         if builder.settings.op and builder.settings.backend == "kernel":
-            raise BackendError("The CPU kernels have no elementwise operation. Omit backend=.")
-        seconds = ufunc_seconds(step.axes, [buffer.dtype for buffer in step.buffers])
+            yield refusal("simd", "the CPU kernels have no elementwise operation")
+            return
         # A kernel must be clearly faster to be worth its compiling, unless it was asked for.
-        limit = seconds / 1.5 if builder.allows("blas") else inf
+        limit = _ufunc_seconds(work) / 1.5 if builder.allows("blas") else inf
         hopeful = _may_use_kernels(builder) and limit > KERNEL_SECONDS
-        tiled = tiled_copy(step, self.machine) if hopeful else None
-        if tiled is not None and tiled.seconds < limit and self.machine.can_compile():
-            builder.steps.append(tiled)
+        tiled = tiled_copy(work, self.machine) if hopeful else None
+        if tiled is not None and tiled.seconds < limit:
+            yield Route("simd", partial(_add_tiled_copy, machine=self.machine))
         else:
-            builder.steps.append(replace(step, engine="numpy", seconds=seconds))
+            yield Route("numpy", _add_ufunc)
 
     def add_fill(self, builder: PlanBuilder, step: Fill) -> None:
-        builder.steps.append(replace(step, engine="numpy", seconds=STEP_SECONDS))
+        builder.steps.append(replace(step, engine=NUMPY, seconds=STEP_SECONDS))
 
 
 def _may_use_kernels(builder: PlanBuilder) -> bool:
     return builder.may_compile and builder.allows("kernel")
 
 
-def _reduce(builder: PlanBuilder, contraction: Contraction) -> None:
-    terms = contraction.a, contraction.out
-    summed = [mode for mode in contraction.a.strides if mode not in contraction.out.strides]
-    wide = contraction.work.accumulator
-    step = Reduce(
-        contraction.a.buffer,
-        contraction.out.buffer,
-        axes_of(contraction.out.strides, terms, builder.extents),
-        axes_of(summed, terms, builder.extents),
-        contraction.alpha.negated(contraction.a.negated ^ contraction.out.negated),
-        wide,
-        engine="numpy",
-        seconds=2 * STEP_SECONDS
-        + ufunc_seconds(
-            axes_of(contraction.a.strides, [contraction.a], builder.extents),
-            [contraction.a.buffer.dtype, wide],
-        ),
-    )
-    builder.steps.append(step)
+def _ufunc_seconds(step: Combine) -> float:
+    return ufunc_seconds(step.axes, [buffer.dtype for buffer in step.buffers])
+
+
+def _add_ufunc(builder: PlanBuilder, step: Combine) -> None:
+    builder.steps.append(replace(step, engine=NUMPY, seconds=_ufunc_seconds(step)))
+
+
+def _add_tiled_copy(builder: PlanBuilder, step: Combine, machine: Machine) -> None:
+    if (tiled := tiled_copy(step, machine)) is None:
+        raise NotApplicable("the kernel has no such copy")
+    builder.steps.append(tiled)
+
+
+def _multiply(builder: PlanBuilder, work: Contraction) -> None:
+    if work.groups.k:
+        raise NotApplicable("there is a sum")
+    inputs = [(work.a, work.alpha), (work.b, ONE)]
+    builder.combine(inputs, work.out, work.work.accumulator, "multiply")
+
+
+def _reduce(builder: PlanBuilder, work: Contraction) -> None:
+    step, a = reduction(builder, work), work.a
+    reading = ufunc_seconds(axes_of(a.strides, [a], builder.extents), [a.buffer.dtype, step.work])
+    builder.steps.append(replace(step, engine=NUMPY, seconds=2 * STEP_SECONDS + reading))

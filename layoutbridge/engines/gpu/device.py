@@ -5,24 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from layoutbridge.core.dtypes import FLOAT32, FLOAT64, DType
-from layoutbridge.planning.step import Product
+from layoutbridge.engines.gpu import costs
+from layoutbridge.planning.product import Product
 
-LAUNCH_SECONDS = 4e-6
 INT32_MAX = 2**31 - 1
-
-# Per multiprocessor: flops a second in float16, float32 and float64, and bytes a second.
-# Only their ratios steer the planner, so one row serves a family of cards.
-_RATES = {
-    (8, 0): (2.4e12, 1.7e11, 1.6e11, 1.5e10),
-    (9, 0): (5.7e12, 3.9e11, 4.4e11, 2.8e10),
-    (10, 0): (1.1e13, 4.4e11, 2.5e11, 4.4e10),
-}
-_CONSUMER_RATES = (1.2e12, 4.0e11, 8.0e9, 7.5e9)
 
 
 def overlapped(first: float, second: float) -> float:
     """The time of two kinds of work that hide one another only in part."""
-    return max(first, second) + 0.3 * min(first, second)
+    return max(first, second) + costs.UNHIDDEN_SHARE * min(first, second)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,14 +31,14 @@ class CudaDevice:
 
     @property
     def bandwidth(self) -> float:
-        return _RATES.get(self.capability, _CONSUMER_RATES)[3] * self.multiprocessors
+        return costs.RATES.get(self.capability, costs.CONSUMER_RATES)[3] * self.multiprocessors
 
     def flop_rate(self, dtype: DType, precision: str = "full") -> float:
-        half, single, double, _ = _RATES.get(self.capability, _CONSUMER_RATES)
+        half, single, double, _ = costs.RATES.get(self.capability, costs.CONSUMER_RATES)
         if self.slow_float64:
-            double = _CONSUMER_RATES[2]
+            double = costs.CONSUMER_RATES[2]
         if dtype.component == FLOAT32 and precision == "tf32":
-            single = half / 2.5
+            single = half / costs.TF32_SLOWDOWN_FROM_HALF
         rate = {1: 2 * half, 2: half, 4: single, 8: double}[dtype.component.itemsize]
         return rate * self.multiprocessors
 
@@ -61,7 +52,7 @@ class CudaDevice:
     @property
     def access_rate(self) -> float:
         """Load and store instructions a second, each for a whole warp."""
-        return 4.3e8 * self.multiprocessors
+        return costs.ACCESS_RATE * self.multiprocessors
 
     @property
     def has_float64_cores(self) -> bool:
@@ -70,4 +61,4 @@ class CudaDevice:
 
     def roofline(self, product: Product) -> float:
         computing = product.flops / self.flop_rate(product.a.dtype, product.precision)
-        return LAUNCH_SECONDS + max(computing, product.nbytes / self.bandwidth)
+        return costs.LAUNCH_SECONDS + max(computing, product.nbytes / self.bandwidth)

@@ -3,83 +3,93 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from layoutbridge.engines.gpu.cublas.routes import Cublas, gemm_types
-from layoutbridge.engines.gpu.cublas.transform import add_transforms, forwards
+from layoutbridge.engines.gpu import costs
+from layoutbridge.engines.gpu.cublas.routes import cublas_routes
+from layoutbridge.engines.gpu.cublas.transform import add_transforms
 from layoutbridge.engines.gpu.cutensor.routes import add_contraction, add_elementwise, add_reduction
-from layoutbridge.engines.gpu.device import INT32_MAX, LAUNCH_SECONDS, CudaDevice
+from layoutbridge.engines.gpu.device import INT32_MAX, CudaDevice
+from layoutbridge.engines.gpu.memset import MEMSET
 from layoutbridge.engines.gpu.relay import add_relay
 from layoutbridge.engines.gpu.triton.combine.plan import add_tiled_combine
 from layoutbridge.engines.gpu.triton.routes import kernel_routes, sum_route
-from layoutbridge.errors import BackendError
-from layoutbridge.planning.builder import Contraction, PlanBuilder, Route
-from layoutbridge.planning.gemm_routes import gemm_routes
-from layoutbridge.planning.step import Axis, Combine, Fill, volume
+from layoutbridge.planning.builder import PlanBuilder
+from layoutbridge.planning.loops import Axis, forwards, volume
+from layoutbridge.planning.modes import Contraction
+from layoutbridge.planning.routes import Route
+from layoutbridge.planning.staging import with_copy_handicap
+from layoutbridge.planning.step import Combine, Fill
 
-_INSTALL = "pip install '.[cu13]' or '.[cu12]'"
+# A kernel of ours must be clearly faster than a library, which needs no compiler.
+_KERNEL_HANDICAP = 1.05
+_REMEDY = "Install the CUDA extra: pip install '.[cu13]' or '.[cu12]'."
 
 
 @dataclass(frozen=True, slots=True)
 class CudaModel:
+    """``failed`` holds each backend that is installed but did not work, with the cause."""
+
     device: CudaDevice
+    failed: tuple[tuple[str, str], ...] = ()
+    backends: Mapping[str, str | None] = field(init=False, compare=False, repr=False)
 
-    @property
-    def backends(self) -> Mapping[str, str | None]:
-        remedy = f"Install the CUDA extra: {_INSTALL}."
-        return {
+    def __post_init__(self) -> None:
+        no_triton = f"It needs Triton on Ampere or newer. {_REMEDY}"
+        backends = {
             "cublas": None,
-            "cutensor": None if self.device.has_cutensor else remedy,
-            "kernel": None
-            if self.device.has_triton
-            else f"It needs Triton on Ampere or newer. {remedy}",
+            "cutensor": None if self.device.has_cutensor else _REMEDY,
+            "kernel": None if self.device.has_triton else no_triton,
         }
+        object.__setattr__(self, "backends", backends | dict(self.failed))
 
-    def product_routes(self, builder: PlanBuilder, contraction: Contraction) -> Iterator[Route]:
-        yield from self.blas_routes(builder, contraction)
+    def without(self, backend: str, remedy: str) -> CudaModel:
+        return CudaModel(self.device, (*self.failed, (backend, remedy)))
+
+    def handicapped(self, trial: PlanBuilder) -> float:
+        return with_copy_handicap(trial) * (_KERNEL_HANDICAP if trial.compiles else 1)
+
+    def product_routes(self, builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
+        yield from self._blas_routes(builder, work)
         # cuTENSOR refuses some half layouts, by no published rule, and is no faster on the rest.
-        wanted = contraction.work.itemsize > 2 or builder.settings.backend == "cutensor"
-        if builder.allows("cutensor") and wanted and not contraction.work.is_exact:
-            yield partial(add_contraction, contraction=contraction, device=self.device)
-        # Small work takes a kernel only for want of another way, so most need not weigh them.
-        weighed = builder.may_compile or contraction.work.is_exact or not builder.settings.copy
-        if builder.allows("kernel") and weighed:
-            yield from kernel_routes(builder, contraction, self.device)
-        elif contraction.work.is_exact:
-            yield partial(_refuse_integers, contraction=contraction)
+        wanted = work.work.itemsize > 2 or builder.settings.backend == "cutensor"
+        if builder.allows("cutensor") and wanted:
+            yield Route("cuTENSOR", partial(add_contraction, device=self.device))
+        yield from self._kernel_routes(builder, work)
 
-    def blas_routes(self, builder: PlanBuilder, contraction: Contraction) -> Iterator[Route]:
-        """The routes through cuBLAS, which alone can do a contraction's epilogue within its GEMM."""
+    def fused_routes(self, builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
+        yield from self._blas_routes(builder, work)
+        yield from self._kernel_routes(builder, work)
+
+    def _blas_routes(self, builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
         if builder.allows("cublas"):
-            for types in gemm_types(contraction, self.device):
-                yield from gemm_routes(builder, contraction, Cublas(self.device), types)
+            yield from cublas_routes(builder, work, self.device)
 
-    def sum_routes(self, builder: PlanBuilder, contraction: Contraction) -> Iterator[Route]:
+    def _kernel_routes(self, builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
+        # Small work takes a kernel only for want of another way, so most need not weigh them.
+        weighed = builder.may_compile or work.work.is_exact or not builder.settings.copy
+        if builder.allows("kernel") and (weighed or not _libraries_suffice(work)):
+            yield from kernel_routes(builder, work, self.device)
+
+    def sum_routes(self, builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
         if builder.allows("cutensor"):
-            yield partial(add_reduction, contraction=contraction, device=self.device)
+            yield Route("cuTENSOR", partial(add_reduction, device=self.device))
         if builder.allows("kernel"):
-            yield sum_route(contraction, self.device)
+            yield sum_route(self.device)
 
-    def add_combine(self, builder: PlanBuilder, step: Combine) -> None:
+    def combine_routes(self, builder: PlanBuilder, work: Combine) -> Iterator[Route]:
         engines = {
             "cublas": add_transforms,
             "cutensor": add_elementwise,
             "kernel": add_tiled_combine,
         }
-        # A forced backend does an elementwise call itself. Copies round a product are free.
-        forced = builder.settings.backend if len(step.inputs) > 1 and builder.settings.op else None
-        routes: list[Route] = [
-            partial(add, step=step, device=self.device)
-            for name, add in engines.items()
-            if self.backends[name] is None and forced in (None, name)
-        ]
-        routes.append(partial(add_relay, step=step))
-        try:
-            builder.choose_engine(routes)
-        except BackendError as error:
-            remedy = "Omit backend=." if forced else self.backends["kernel"]
-            raise BackendError(f"{error} {remedy}") from None
+        # A forced backend does an elementwise call itself. Any may copy on behalf of a product.
+        forced = builder.settings.backend if len(work.inputs) > 1 and builder.settings.op else None
+        for name, add in engines.items():
+            if self.backends[name] is None and forced in (None, name):
+                yield Route(name, partial(add, device=self.device))
+        yield Route("two casts", add_relay)
 
     def add_fill(self, builder: PlanBuilder, step: Fill) -> None:
         """The driver's memset takes one run of elements and one pitch. A loop covers the rest."""
@@ -94,13 +104,11 @@ class CudaModel:
         pitched = max(fitting, key=lambda axis: axis.extent, default=Axis(1, (0,)))
         loops = tuple(axis for axis in others if axis is not pitched)
         moving = volume(axes) * out.dtype.itemsize / self.device.bandwidth
-        seconds = volume(loops) * LAUNCH_SECONDS + moving
+        seconds = volume(loops) * costs.LAUNCH_SECONDS + moving
         axes = (*loops, pitched, run)
-        builder.steps.append(replace(step, out=out, axes=axes, engine="driver", seconds=seconds))
+        builder.steps.append(replace(step, out=out, axes=axes, engine=MEMSET, seconds=seconds))
 
 
-def _refuse_integers(builder: PlanBuilder, contraction: Contraction) -> None:
-    remedy = builder.model.backends["kernel"] or "Omit backend=."
-    raise BackendError(
-        f"Only the kernel backend has {contraction.work} products on a GPU. {remedy}"
-    )
+def _libraries_suffice(work: Contraction) -> bool:
+    """An epilogue that cuBLAS does not fuse would need the elementwise kernel anyway."""
+    return not work.epilogue.scales or work.a.buffer.dtype.is_float8

@@ -6,21 +6,26 @@ from dataclasses import replace
 
 from layoutbridge.core.dtypes import FLOAT32, DType
 from layoutbridge.core.layout import Layout, compact_strides
-from layoutbridge.errors import BackendError
 from layoutbridge.planning.builder import PlanBuilder
-from layoutbridge.planning.step import ONE, Axis, Buffer, Combine, volume
+from layoutbridge.planning.loops import ONE, Axis, Buffer, volume
+from layoutbridge.planning.routes import NotApplicable
+from layoutbridge.planning.step import Combine
 
 _NAME = "workspace"
 
 
-def through_workspace(step: Combine, spare: Buffer) -> tuple[Combine, Combine]:
-    """A copy as two: to a compact buffer, and from there, with the scale, to its place."""
-    compact = compact_strides([axis.extent for axis in step.axes])
-    pairs = list(zip(step.axes, compact, strict=True))
-    there = tuple(Axis(extent, (strides[0], stride)) for (extent, strides), stride in pairs)
-    back = tuple(Axis(extent, (stride, strides[1])) for (extent, strides), stride in pairs)
-    first = Combine(step.inputs, spare, there, (ONE,), spare.dtype.accumulator)
-    return first, replace(step, inputs=(spare,), axes=back)
+def through_workspace(step: Combine, spare: Buffer, position: int = 0) -> tuple[Combine, Combine]:
+    """A step as two: the copy of one input to a compact buffer, and the step on that copy."""
+    pairs = list(zip(step.axes, compact_strides([a.extent for a in step.axes]), strict=True))
+    there = tuple(Axis(extent, (strides[position], stride)) for (extent, strides), stride in pairs)
+    back = tuple(
+        Axis(extent, (*strides[:position], stride, *strides[position + 1 :]))
+        for (extent, strides), stride in pairs
+    )
+    source = step.inputs[position]._replace(may_be_out=False)
+    inputs = (*step.inputs[:position], spare, *step.inputs[position + 1 :])
+    first = Combine((source,), spare, there, (ONE,), spare.dtype.accumulator)
+    return first, replace(step, inputs=inputs, axes=back)
 
 
 def _is_compact(step: Combine, position: int) -> bool:
@@ -52,7 +57,7 @@ def add_relay(builder: PlanBuilder, step: Combine) -> None:
     floating = all(x.dtype.kind in "fc" and x.dtype.itemsize > 1 for x in step.buffers)
     dtype = _halfway(step) if plain and floating else None
     if dtype is None:
-        raise BackendError("This is no cast that the libraries can make in two steps.")
+        raise NotApplicable("this is no cast that the libraries can make in two steps")
     spare = builder.reserve(_NAME, dtype, volume(step.axes))
     for half in through_workspace(step, spare):
-        builder.model.add_combine(builder, half)
+        builder.add_combine(half)

@@ -11,7 +11,7 @@ from layoutbridge.core import dtypes
 from layoutbridge.core.dtypes import DType
 from layoutbridge.engines.registry import Run
 from layoutbridge.exchange.numpy.adapter import address_of
-from layoutbridge.planning.step import Axes, Buffer, Scale
+from layoutbridge.planning.loops import Axes, Buffer, Scale
 
 WORKSPACE_LIMIT = 32 << 20
 

@@ -12,6 +12,7 @@ from layoutbridge.core.layout import CPU, Layout, TensorSpec
 from layoutbridge.errors import DeviceError
 from layoutbridge.exchange.adapter import Adapter, Allocator, Probe, transposes
 from layoutbridge.exchange.numpy.adapter import spec_from_bytes
+from layoutbridge.exchange.stream_rules import Keeper
 
 
 class _Handle:
@@ -26,6 +27,7 @@ class _Handle:
 
 class CuPyAdapter(Adapter):
     name = "cupy"
+    can_capture = True
 
     def probe(self, x: Any) -> Probe:
         data = x.data
@@ -44,11 +46,11 @@ class CuPyAdapter(Adapter):
     def allocator(self, spec: TensorSpec) -> Allocator:
         if spec.device == CPU:
             raise DeviceError("CuPy cannot hold a result on cpu. Name another framework in like=.")
-        shape, dtype, size = spec.shape, to_numpy(spec.dtype), spec.nbytes
+        (shape, strides), dtype, size = spec.byte_layout, to_numpy(spec.dtype), spec.nbytes
 
         def allocate(stream: int) -> tuple[Any, int]:
             # CuPy holds float8 in memory that it is given, but will not allocate for it.
-            result = cupy.ndarray(shape, dtype, cupy.cuda.alloc(size))
+            result = cupy.ndarray(shape, dtype, cupy.cuda.alloc(size), strides)
             return result, result.data.ptr
 
         return allocate
@@ -67,11 +69,30 @@ class CuPyAdapter(Adapter):
         return context
 
     def scratch(self, size: int, index: int, stream: int) -> tuple[Any, int]:
-        # CuPy's pool would hand the block out again while the graph still uses it.
-        if stream and cupy.cuda.runtime.streamIsCapturing(stream):
+        # CuPy's pools would hand the block out again while a graph still uses it, and they know a
+        # stream only while its Python object lives.
+        if stream != self.current_stream(index) or (
+            stream and cupy.cuda.runtime.streamIsCapturing(stream)
+        ):
             return super().scratch(size, index, stream)
         block = cupy.cuda.alloc(size)
         return block, block.ptr
+
+    def lasting_memory(self, size: int, index: int, stream: int) -> tuple[Any, int]:
+        block = cupy.cuda.alloc(size)
+        return block, block.ptr
+
+    def keeper(self, index: int) -> Keeper:
+        from layoutbridge.cuda.keepalive import hold_or_order
+
+        # CuPy destroys a stream with its last reference.
+        own = cupy.cuda.get_current_stream(index)
+
+        def keep(held: Any, stream: int) -> None:
+            pointer = held.data if isinstance(held, cupy.ndarray) else held
+            hold_or_order(held, pointer.mem.size, stream, own.ptr)
+
+        return keep
 
 
 ADAPTER = CuPyAdapter()

@@ -103,11 +103,7 @@ def _why_unreadable(x: Any, error: Exception) -> str:
 
 
 class JaxAdapter(Adapter):
-    name = "jax"
-
-    @staticmethod
-    def needs_glue(first: Any) -> bool:
-        return isinstance(first, jax.core.Tracer)
+    name = rules = "jax"
 
     def probe(self, x: Any) -> Probe:
         try:
@@ -124,9 +120,8 @@ class JaxAdapter(Adapter):
     def why_unwritable(self, x: Any, held: Any) -> str:
         return "JAX arrays are immutable"
 
-    def address_reader(self, x: Any) -> Callable[[], int]:
-        address = self.probe(x)[1]
-        return lambda: 0 if x.is_deleted() else address
+    def watch(self, x: Any, written: bool) -> Callable[[], bool]:
+        return lambda: not x.is_deleted()
 
     def allocator(self, spec: TensorSpec) -> Allocator:
         index, take, size = cuda_index(spec.device), importer(spec), spec.nbytes

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -58,11 +55,6 @@ class NumPyAdapter(Adapter):
     def why_unwritable(self, x: Any, held: Any) -> str | None:
         return None if x.flags.writeable and isinstance(x, np.ndarray) else "it is read-only"
 
-    def address_reader(self, x: Any) -> Callable[[], int] | None:
-        # The bound call holds ``x``, so the field that this reads stays alive.
-        reader: Any = partial(getitem, WORDS, (id(x) + _DATA_FIELD) >> 3)
-        return reader if isinstance(x, np.ndarray) else None
-
     def is_transposed(self, x: Any, layout: Layout) -> bool | None:
         base = x.base
         if isinstance(base, np.ndarray):
@@ -77,9 +69,10 @@ class NumPyAdapter(Adapter):
                 f"NumPy cannot hold a result on {spec.device}. Name another framework in like=."
             )
         shape, dtype = spec.shape, to_numpy(spec.dtype)
+        strides = None if spec.layout.is_compact else spec.byte_layout.strides
 
         def allocate(stream: int) -> tuple[Any, int]:
-            result = np.empty(shape, dtype)
+            result = _ndarray(shape, dtype, None, 0, strides)
             return result, WORDS[(id(result) + _DATA_FIELD) >> 3]
 
         return allocate

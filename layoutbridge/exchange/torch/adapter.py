@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -14,10 +12,10 @@ from layoutbridge.core.dtypes import DType, named
 from layoutbridge.core.layout import CPU, Layout, TensorSpec, cuda_index
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.adapter import Adapter, Allocator, Probe, transposes
+from layoutbridge.exchange.torch.streams import TorchStreams
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 _Tensor = torch.Tensor
-_is_autocasting = torch._C._is_any_autocast_enabled
 # Dispatch modes are how torch's compilers, exporters and profilers watch each operation.
 modes_active = torch._C._len_torch_dispatch_stack
 # Its allocators, which torch.compile's code calls too, skip the dispatcher and take half the time.
@@ -33,15 +31,8 @@ def dtype_of(dtype: Any) -> DType:
     return named(str(dtype).removeprefix("torch."))
 
 
-class TorchAdapter(Adapter):
-    name = "torch"
-
-    @staticmethod
-    def needs_glue(first: Any) -> bool:
-        """Whether torch must see a call. Most gradients show here, which spares them a refusal."""
-        if first.requires_grad and torch.is_grad_enabled():
-            return True
-        return _is_autocasting() or modes_active()
+class TorchAdapter(TorchStreams, Adapter):
+    name = rules = "torch"
 
     def probe(self, x: Any) -> Probe:
         if type(x) is not _Tensor and type(x).__torch_dispatch__ is not _PLAIN_DISPATCH:
@@ -85,17 +76,6 @@ class TorchAdapter(Adapter):
         # Backward compares this counter to notice that a saved tensor has changed.
         torch._C._increment_version((x,))
 
-    def address_reader(self, x: Any) -> Callable[[], int]:
-        data_ptr = x.data_ptr
-
-        def read() -> int:
-            # A parameter may have been bound under no_grad, and be used outside it.
-            if x.requires_grad and torch.is_grad_enabled():
-                raise ExchangeError(f"Cannot use a bound tensor: {_LOST_GRADIENT}")
-            return data_ptr()
-
-        return read
-
     def is_transposed(self, x: Any, layout: Layout) -> bool:
         base = x._base
         return base is not None and transposes(layout, Layout(tuple(base.shape), base.stride()))
@@ -119,19 +99,6 @@ class TorchAdapter(Adapter):
 
     def publish(self, result: Any, stream: int | None) -> Any:
         return result
-
-    if torch.backends.cuda.is_built():
-        # The public route builds a Stream object, at twenty times the cost.
-        current_stream = staticmethod(torch._C._cuda_getCurrentRawStream)
-
-    def using_stream(self, stream: int, index: int) -> AbstractContextManager[Any]:
-        if stream == 0:
-            return torch.cuda.stream(torch.cuda.default_stream(index))
-        return torch.cuda.stream(torch.cuda.ExternalStream(stream, index))
-
-    def scratch(self, size: int, index: int, stream: int) -> tuple[Any, int]:
-        block = torch.empty(size, dtype=torch.uint8, device=index)
-        return block, block.data_ptr()
 
 
 ADAPTER = TorchAdapter()

@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from layoutbridge.calls import scopes
+from layoutbridge.calls.integration import Integration
 from layoutbridge.calls.tracing import call_site
 from layoutbridge.core import dtypes
 from layoutbridge.errors import ExchangeError
@@ -146,3 +147,11 @@ ad.primitive_transposes[contract_p] = _transpose
 batching.primitive_batchers[contract_p] = _vmap
 # A cached lowering becomes a function of its own, and cannot see what made its operands.
 mlir.register_lowering(contract_p, lower, cacheable=False)
+
+
+class _Jax(Integration):
+    intercepts = staticmethod(claims)
+    call = staticmethod(call)  # type: ignore[assignment]
+
+
+INTEGRATION = _Jax()

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 from layoutbridge.calls import entry as routing
 from layoutbridge.calls import scopes
+from layoutbridge.calls.integration import Integration
 from layoutbridge.calls.options import Request
 from layoutbridge.errors import DeviceError, DTypeError, ExchangeError
 from layoutbridge.exchange.registry import adapter_of
@@ -180,3 +181,15 @@ def _all_in_torch(named: dict[str, Any], out: Any, request: Request) -> dict[str
         )
     share = partial(shared, framework="torch", allow_writable=True)
     return {name: x if torch.is_tensor(x) else share(name, x) for name, x in named.items()}
+
+
+def intercepts(tensors: Sequence[Any]) -> bool:
+    return torch._C._is_any_autocast_enabled() or claims(tensors)
+
+
+class _Torch(Integration):
+    intercepts = staticmethod(intercepts)
+    call = staticmethod(call)  # type: ignore[assignment]
+
+
+INTEGRATION = _Torch()

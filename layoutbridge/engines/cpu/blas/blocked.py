@@ -15,7 +15,7 @@ from layoutbridge.engines.cpu.blas.gemm import finish
 from layoutbridge.engines.cpu.blas.views import Array, Matmul, viewer
 from layoutbridge.engines.cpu.steps import GROUPS_OF, BlockedGemm, block_count, block_sizes
 from layoutbridge.engines.registry import Run
-from layoutbridge.planning.step import Axis, Buffer
+from layoutbridge.planning.loops import Axis, Buffer
 
 
 class _Blocks:

@@ -15,7 +15,9 @@ from layoutbridge.engines.cpu.steps import SpreadGemm, has_blas
 from layoutbridge.engines.cpu.threads import share
 from layoutbridge.engines.registry import Run
 from layoutbridge.planning.gemm import matrices
-from layoutbridge.planning.step import ONE, Gemm, Product, Step
+from layoutbridge.planning.loops import ONE
+from layoutbridge.planning.product import Product
+from layoutbridge.planning.step import Gemm, Step
 
 # Elements in one block of workspace, and in one of its rows.
 _GEMM_BLOCK = 1 << 20

@@ -16,16 +16,9 @@ from layoutbridge.engines.cpu.blas.gemm import gemm
 from layoutbridge.engines.cpu.blas.views import blocks, viewer
 from layoutbridge.engines.cpu.steps import BlockedGemm, SpreadGemm
 from layoutbridge.engines.registry import Launch, Run
-from layoutbridge.planning.step import (
-    GELU_CUBIC,
-    GELU_SLOPE,
-    ONE,
-    Combine,
-    Fill,
-    Gemm,
-    Reduce,
-    Step,
-)
+from layoutbridge.planning.loops import ONE
+from layoutbridge.planning.step import Combine, Fill, Gemm, Reduce, Step
+from layoutbridge.problem.epilogue import ACTIVATIONS
 
 # Elements in one block of workspace.
 _ELEMENTWISE_BLOCK = 1 << 16
@@ -56,9 +49,9 @@ def _fill(step: Fill) -> Run:
 
 
 def _activate(x: Any, activation: str) -> Any:
-    if activation == "relu":
-        return np.maximum(x, x.dtype.type(0))
-    return 0.5 * x * (1 + np.tanh(GELU_SLOPE * (x + GELU_CUBIC * x * x * x)))
+    return ACTIVATIONS[activation].formula(
+        x, lambda y: np.maximum(y, y.dtype.type(0)), lambda y: 1 / (1 + np.exp(-y))
+    )
 
 
 def _combine(step: Combine) -> Run:

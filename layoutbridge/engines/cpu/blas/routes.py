@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from layoutbridge.core.dtypes import FLOAT16, FLOAT64, DType
+from layoutbridge.core.gemm_args import GemmArgs
 from layoutbridge.core.layout import Layout, leading_dimension
+from layoutbridge.engines.cpu.blas import NUMPY, TORCH
 from layoutbridge.engines.cpu.blocks import Limits, cuts_of, grow
 from layoutbridge.engines.cpu.machine import (
     BYTES_PER_SECOND,
@@ -29,29 +32,19 @@ from layoutbridge.engines.cpu.steps import (
     block_count,
     block_sizes,
     has_blas,
+    uses_blas_threads,
 )
-from layoutbridge.errors import BackendError
-from layoutbridge.planning.builder import (
-    Contraction,
-    PlanBuilder,
-    Route,
-    input_obstacle,
-    output_obstacle,
-)
+from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.gemm import arrangements, blas_arguments
 from layoutbridge.planning.gemm_routes import GemmTypes, gemm_routes
-from layoutbridge.planning.modes import group
-from layoutbridge.planning.step import (
-    ONE,
-    Axes,
-    Axis,
-    Gemm,
-    GemmArgs,
-    Product,
-    Step,
-    volume,
-)
+from layoutbridge.planning.loops import ONE, Axes, Axis, volume
+from layoutbridge.planning.modes import Contraction
+from layoutbridge.planning.product import OUT, Product
+from layoutbridge.planning.routes import NotApplicable, Route, refusal
+from layoutbridge.planning.staging import input_obstacle, output_obstacle, staged_out
+from layoutbridge.planning.step import Engine, Gemm, Step
 
+_Step = TypeVar("_Step", bound=Step)
 _CALL_SECONDS = 3.5e-8
 _THREADED_CALL_SECONDS = 1.6e-5
 _UNCONTENDED_SECONDS = 8e-7
@@ -82,7 +75,17 @@ def ufunc_seconds(axes: Axes, types: Sequence[DType]) -> float:
 
 
 class _Blas(NamedTuple):
+    """``pool`` runs the GEMMs that are large enough for the library's own threads."""
+
     machine: Machine
+    pool: Engine = NUMPY
+
+    @property
+    def name(self) -> str:
+        return "BLAS"
+
+    def on_pool(self, step: _Step) -> _Step:
+        return replace(step, engine=self.pool) if uses_blas_threads(step) else step
 
     def seconds(self, sizes: Sequence[int], dtype: DType) -> float:
         """A batch of GEMMs, one after another."""
@@ -117,9 +120,11 @@ class _Blas(NamedTuple):
         seconds += passes * count * m * n * dtype.itemsize / BYTES_PER_SECOND
         threads = min(count, self.machine.threads_for(seconds / 2))
         if threads == 1 or not self._spreads(product, arguments, seconds / count):
-            return Gemm(product, arguments, engine="numpy", seconds=STEP_SECONDS + seconds)
+            return self.on_pool(
+                Gemm(product, arguments, engine=NUMPY, seconds=STEP_SECONDS + seconds)
+            )
         seconds = 2 * WAKE_SECONDS + 1.05 * seconds / threads
-        return SpreadGemm(product, arguments, threads=threads, engine="numpy", seconds=seconds)
+        return SpreadGemm(product, arguments, threads=threads, engine=NUMPY, seconds=seconds)
 
     def _spreads(self, product: Product, arguments: GemmArgs, seconds: float) -> bool:
         """Whether several threads can usefully call this GEMM, which takes ``seconds``, at once."""
@@ -138,48 +143,47 @@ def _is_dots(arguments: GemmArgs) -> bool:
     return (arguments.transa, arguments.transb) == ("T", "N")
 
 
-def _panel_routes(
-    builder: PlanBuilder, contraction: Contraction, machine: Machine
-) -> Iterator[Route]:
+def _blas_for(builder: PlanBuilder, machine: Machine) -> _Blas:
+    return _Blas(machine, TORCH if builder.settings.rules == "torch" else NUMPY)
+
+
+def _add_panels(builder: PlanBuilder, work: Contraction, machine: Machine) -> None:
     """Cut a few rows times many columns into GEMMs so small that BLAS does not repack them."""
-    large = max(builder.volume(term.strides) for term in contraction[:2]) > SERIAL_GEMM // _THIN
-    gemm = in_place(builder, contraction, machine) if large and contraction.c is None else None
+    gemm = in_place(builder, work, machine) if work.c is None else None
     if gemm is None or gemm.product.a.dtype.kind != "f" or not _is_dots(gemm.arguments):
-        return
+        raise NotApplicable("these are no real dot products in place")
     p, (_, m, n, k) = gemm.product, gemm.product.sizes
     name, thin = ("m", n) if m > n else ("n", m)
     width = min(_SMALL_DOTS // thin, SERIAL_GEMM // (thin * k))
     if not (
         1 < thin <= _THIN and k >= _THIN and 8 <= width < max(m, n) and machine.has_small_gemms()
     ):
-        return
+        raise NotApplicable("BLAS has no kernel for panels of this size")
     ((extent, strides),) = getattr(p, name)
     count, rest = divmod(extent, width)
     panels = Axis(count, tuple(stride * width for stride in strides))
     parts = [p._replace(batch=(*p.batch, panels), **{name: (Axis(width, strides),)})]  # type: ignore[arg-type]
     if rest:
         a, b, out = (
-            x.shifted(count * s * x.unit) for x, s in zip(p[:3], panels.strides, strict=True)
+            x.shifted(count * s * x.unit) for x, s in zip(p.matrices, panels.strides, strict=True)
         )
         parts.append(p._replace(a=a, b=b, out=out, **{name: (Axis(rest, strides),)}))  # type: ignore[arg-type]
-    steps = [_Blas(machine).gemm(part, blas_arguments(part) or gemm.arguments) for part in parts]
-    yield lambda builder: builder.steps.extend(steps)
+    builder.steps += [_Blas(machine).gemm(x, blas_arguments(x) or gemm.arguments) for x in parts]
 
 
-def in_place(builder: PlanBuilder, contraction: Contraction, machine: Machine) -> Gemm | None:
+def in_place(builder: PlanBuilder, work: Contraction, machine: Machine) -> Gemm | None:
     """The fastest way for BLAS to do a contraction as it lies, leaving ``c`` aside."""
-    wide = contraction.work.accumulator
-    obstacles = (
-        input_obstacle(contraction.a, wide),
-        input_obstacle(contraction.b, wide),
-        output_obstacle(contraction, [wide]),
-    )
-    if any(obstacles):
+    wide = work.work.accumulator
+    if (
+        input_obstacle(work.a, wide)
+        or input_obstacle(work.b, wide)
+        or output_obstacle(work, [wide])
+    ):
         return None
-    product = builder.product(
-        contraction._replace(c=None), group(contraction.a, contraction.b, contraction.out.strides)
+    steps = (
+        _Blas(machine).gemm(*found)
+        for found in arrangements(builder.product(work._replace(c=None)))
     )
-    steps = (_Blas(machine).gemm(*found) for found in arrangements(product))
     return min(steps, key=lambda step: step.seconds, default=None)
 
 
@@ -188,59 +192,37 @@ def is_dense(sizes: Sequence[int], dtype: DType) -> bool:
     return min(sizes[1:]) >= (_DENSE if sizes[0] > 1 else _DENSE // 2) and has_blas(dtype)
 
 
-def blas_routes(
-    builder: PlanBuilder, contraction: Contraction, machine: Machine
-) -> Iterator[Route]:
+def blas_routes(builder: PlanBuilder, work: Contraction, machine: Machine) -> Iterator[Route]:
     """Routes in place first, then with whole copies, then in panels and in blocks."""
-    blas, wide = _Blas(machine), contraction.work.accumulator
+    blas, wide = _blas_for(builder, machine), work.work.accumulator
     kinds = [wide]
     # NumPy's own float16 loop is slow, but it sums in float32 and needs no cast.
-    plain = (
-        contraction.c is None
-        and contraction.alpha == ONE
-        and not any(term.negated for term in contraction[:3])
-    )
-    if contraction.work == FLOAT16 and plain:
+    plain = work.c is None and work.alpha == ONE and not any(x.negated for x in work.matrices)
+    if work.work == FLOAT16 and plain:
         kinds.append(FLOAT16)
     for dtype in kinds:
-        for route in gemm_routes(builder, contraction, blas, GemmTypes(dtype, (dtype,))):
-            yield partial(_within_memory, route=route)
-    yield from _panel_routes(builder, contraction, machine)
-    sizes = [builder.volume(term.strides) for term in contraction[:3]]
+        for route in gemm_routes(builder, work, blas, GemmTypes(dtype, (dtype,))):
+            if route.trial and sum(route.trial.scratch) - sum(builder.scratch) > _WHOLE_BYTES:
+                yield refusal(route.name, "whole copies would take too much memory")
+            else:
+                yield route
+    sizes = [builder.volume(term.strides) for term in work.matrices]
+    if max(sizes[:OUT]) > SERIAL_GEMM // _THIN:
+        yield Route("BLAS on panels", partial(_add_panels, machine=machine))
     if sum(sizes) > _FEWEST_BLOCKED[wide.is_exact]:
-        yield partial(
-            add_product,
-            contraction=contraction,
-            writable=contraction.out.buffer.dtype,
-            make=partial(_blocked, blas=blas),
+        make = partial(_blocked, blas=blas)
+        yield Route(
+            "BLAS on blocks", partial(add_strided, writable=work.out.buffer.dtype, make=make)
         )
 
 
-def _within_memory(builder: PlanBuilder, route: Route) -> None:
-    before = sum(builder.scratch)
-    route(builder)
-    if sum(builder.scratch) - before > _WHOLE_BYTES:
-        raise BackendError("Whole copies of these tensors would take too much memory.")
-
-
-def add_product(
-    builder: PlanBuilder, contraction: Contraction, writable: DType, make: Callable[[Product], Step]
+def add_strided(
+    builder: PlanBuilder, work: Contraction, writable: DType, make: Callable[[Product], Step]
 ) -> None:
     """Append the step of an engine that takes any strides, staging an ``out`` it cannot write."""
-    reason, out = output_obstacle(contraction, [writable]), contraction.out
-    if reason:
-        out = builder.temporary(
-            f"{out.buffer.name}'", contraction.work.accumulator, out.ordered(out.strides)
-        )
-    builder.steps.append(
-        make(
-            builder.product(
-                contraction._replace(out=out), group(contraction.a, contraction.b, out.strides)
-            )
-        )
-    )
-    if reason:
-        builder.unstage(out, contraction.out, reason)
+    reason = output_obstacle(work, [writable])
+    with staged_out(builder, work, reason, work.work.accumulator) as staged:
+        builder.steps.append(make(builder.product(staged)))
 
 
 def _blocked(product: Product, blas: _Blas) -> BlockedGemm:
@@ -280,15 +262,16 @@ def _blocked(product: Product, blas: _Blas) -> BlockedGemm:
     names = " and ".join(buffer.name for buffer, x in zip(buffers, staged, strict=True) if x)
     through = "exact floating-point" if wide.is_exact else reads
     reason = names and f"BLAS needs {names} as {through} matrices"
-    return BlockedGemm(
+    step = BlockedGemm(
         product,
         blocks,
         tuple(staged),
-        engine="numpy",
+        engine=NUMPY,
         seconds=seconds,
         copied_bytes=copied,
         reason=reason,
     )
+    return blas.on_pool(step)
 
 
 def _is_matrix(cuts: Sequence[Cut], position: int, itemsize: int) -> bool:

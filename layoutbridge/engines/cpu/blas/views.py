@@ -11,7 +11,7 @@ import numpy as np
 
 from layoutbridge.core import dtypes, memory
 from layoutbridge.core.layout import Layout, leading_dimension
-from layoutbridge.planning.step import Axes, Buffer
+from layoutbridge.planning.loops import Axes, Buffer
 
 Array = np.ndarray[Any, Any]
 # Takes a, b and out, as ``numpy.matmul`` does.

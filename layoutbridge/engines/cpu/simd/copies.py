@@ -10,6 +10,7 @@ from layoutbridge.core import dtypes
 from layoutbridge.core.dtypes import FLOAT16, DType
 from layoutbridge.engines.cpu.blocks import Limits, grow
 from layoutbridge.engines.cpu.machine import BYTES_PER_SECOND, CYCLE_SECONDS, Machine
+from layoutbridge.engines.cpu.simd import SIMD
 from layoutbridge.engines.cpu.steps import (
     GROUPS,
     Access,
@@ -19,7 +20,8 @@ from layoutbridge.engines.cpu.steps import (
     TiledCopy,
     lane_type,
 )
-from layoutbridge.planning.step import ONE, Combine, volume
+from layoutbridge.planning.loops import ONE, volume
+from layoutbridge.planning.step import Combine
 
 _BLOCK_BYTES = 256 << 10
 
@@ -100,7 +102,7 @@ def tiled_copy(step: Combine, machine: Machine) -> TiledCopy | None:
     blocks, traffic = grow(cuts, limits)
     kept = {field.name: getattr(step, field.name) for field in fields(Combine)}
     kept |= {
-        "engine": "numba",
+        "engine": SIMD,
         "seconds": machine.shared(computing, traffic, threads),
     }
     return TiledCopy(**kept, cuts=blocks, pack=pack, threads=threads)

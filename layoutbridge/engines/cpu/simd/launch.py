@@ -24,7 +24,8 @@ from layoutbridge.engines.cpu.steps import (
 from layoutbridge.engines.cpu.threads import share
 from layoutbridge.engines.registry import Launch, Run
 from layoutbridge.exchange.numpy.adapter import address_of
-from layoutbridge.planning.step import Buffer, Step
+from layoutbridge.planning.loops import Buffer
+from layoutbridge.planning.step import Step
 
 _LINE = 64
 _local = threading.local()

@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import partial
 
 from layoutbridge.core.dtypes import FLOAT64, DType
-from layoutbridge.engines.cpu.blas.routes import add_product
+from layoutbridge.engines.cpu.blas import NUMPY
+from layoutbridge.engines.cpu.blas.routes import add_strided
 from layoutbridge.engines.cpu.blocks import Limits, by_stride, grow, tensor_bytes
 from layoutbridge.engines.cpu.machine import (
     BYTES_PER_SECOND,
@@ -15,6 +16,7 @@ from layoutbridge.engines.cpu.machine import (
     STEP_SECONDS,
     Machine,
 )
+from layoutbridge.engines.cpu.simd import SIMD
 from layoutbridge.engines.cpu.simd.copies import readable
 from layoutbridge.engines.cpu.simd.tiles import FAR_ROWS, K_ROWS, OPERAND_BYTES, Shape, shapes_of
 from layoutbridge.engines.cpu.steps import (
@@ -29,10 +31,12 @@ from layoutbridge.engines.cpu.steps import (
     block_count,
     lane_type,
 )
-from layoutbridge.errors import BackendError
-from layoutbridge.planning.builder import Contraction, PlanBuilder, Route
-from layoutbridge.planning.modes import axes_of, group
-from layoutbridge.planning.step import ONE, Axis, Product, Reduce
+from layoutbridge.planning.builder import PlanBuilder
+from layoutbridge.planning.loops import ONE, Axis
+from layoutbridge.planning.modes import Contraction, axes_of, group
+from layoutbridge.planning.product import Product
+from layoutbridge.planning.routes import NotApplicable, Route, refusal
+from layoutbridge.planning.step import Reduce
 
 # Bytes in one block of the result, and rows in one of a kernel's tables.
 _RESULT_BYTES = 2 << 20
@@ -51,26 +55,18 @@ def unknown_type(contraction: Contraction, machine: Machine) -> DType | None:
     return next((dtype for dtype in types if not readable(dtype, machine)), None)
 
 
-def kernel_routes(
-    builder: PlanBuilder, contraction: Contraction, machine: Machine
-) -> Iterator[Route]:
+def kernel_routes(contraction: Contraction, machine: Machine) -> Iterator[Route]:
     """The fastest route with no repack, and the fastest with one."""
     work = lane_type(contraction.work)
     if unknown := unknown_type(contraction, machine):
-        yield partial(_refuse, dtype=unknown)
+        yield refusal("simd", f"the CPU kernels have no {unknown} product")
         return
     out = contraction.out.buffer.dtype
     # Few processors round float64 to a half type in one step.
     halved = work == FLOAT64 and out.itemsize == 2
     writable = out if readable(out, machine) and not halved else contraction.work
-    for repack in (False, True):
-        yield partial(
-            _route, contraction=contraction, machine=machine, writable=writable, repack=repack
-        )
-
-
-def _refuse(builder: PlanBuilder, dtype: DType) -> None:
-    raise BackendError(f"The CPU kernels have no {dtype} product. Omit backend=.")
+    for name, repack in (("simd", False), ("simd on packed blocks", True)):
+        yield Route(name, partial(_route, machine=machine, writable=writable, repack=repack))
 
 
 def _route(
@@ -80,7 +76,7 @@ def _route(
         builder.pack(x, x.buffer.dtype, reason, x.ordered(x.strides))
         if (reason := "it is a conjugated view" if x.buffer.conjugated else x.buffer.irregularity)
         else x
-        for x in contraction[:2]
+        for x in contraction.factors
     )
     contraction, groups = contraction._replace(a=a, b=b), group(a, b, contraction.out.strides)
     wide, modes = contraction.work.accumulator, contraction.out.ordered(contraction.out.strides)
@@ -98,13 +94,13 @@ def _route(
         summed = (Axis(shares, (count, 0)),)
         builder.steps.append(
             Reduce(
-                sums.buffer, total.buffer, kept, summed, ONE, wide, engine="numpy", seconds=seconds
+                sums.buffer, total.buffer, kept, summed, ONE, wide, engine=NUMPY, seconds=seconds
             )
         )
         addend = [] if contraction.c is None else [(contraction.c, contraction.beta)]
         builder.combine([(total, contraction.alpha), *addend], contraction.out, wide)
     else:
-        add_product(
+        add_strided(
             builder, contraction, writable, partial(_best, machine=machine, repack=repack, shares=1)
         )
 
@@ -122,7 +118,7 @@ def _shares(sizes: Sequence[int], wide: DType, machine: Machine) -> int:
 def _best(product: Product, machine: Machine, repack: bool, shares: int) -> TiledProduct:
     shapes = sorted(shapes_of(product, machine, repack), key=lambda shape: shape.hope)
     if not shapes:
-        raise BackendError("The CPU kernels have nothing to gain from a repack here.")
+        raise NotApplicable("there is nothing to gain from a repack")
     # Choosing blocks is the slow part of planning, so only the likely winners get it.
     likely = [shape for shape in shapes[:2] if shape.hope < 1.5 * shapes[0].hope]
     return min((_step(shape, machine, shares) for shape in likely), key=lambda step: step.seconds)
@@ -198,7 +194,7 @@ def _step(shape: Shape, machine: Machine, shares: int) -> TiledProduct:
     )
     return TiledProduct(
         *(p, blocks, lane, tile, packs, threads),
-        engine="numba",
+        engine=SIMD,
         seconds=machine.shared(cycles * CYCLE_SECONDS, traffic, threads),
         copied_bytes=sum(copied),
         reason=names and f"vectors load faster from packed blocks of {names}",

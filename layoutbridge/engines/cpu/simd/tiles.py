@@ -19,7 +19,7 @@ from layoutbridge.engines.cpu.steps import (
     Pack,
     lane_type,
 )
-from layoutbridge.planning.step import Product
+from layoutbridge.planning.product import Product
 
 # Bytes in one block of an operand, which must share the second-level cache, and its steps along k.
 OPERAND_BYTES = 512 << 10

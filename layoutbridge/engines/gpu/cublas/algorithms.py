@@ -10,15 +10,16 @@ from nvmath.bindings.cublas import ComputeType
 
 from layoutbridge.core.dtypes import FLOAT32
 from layoutbridge.core.layout import PLAN_ALIGNMENT
+from layoutbridge.cuda.driver import device_attribute
 from layoutbridge.engines.gpu.cublas.descriptors import set_attribute
-from layoutbridge.engines.gpu.cublas.routes import adds_to_half
+from layoutbridge.engines.gpu.cublas.epilogue import adds_to_half
 from layoutbridge.engines.gpu.device import INT32_MAX
 from layoutbridge.engines.gpu.vendor import (
     DATA_TYPES,
     WORKSPACE_LIMIT,
     Descriptors,
 )
-from layoutbridge.errors import BackendError
+from layoutbridge.engines.registry import Unavailable
 from layoutbridge.planning.step import Gemm
 
 _Preference = lt.MatmulPreferenceAttribute
@@ -28,6 +29,8 @@ _CANDIDATES = 8
 # This algorithm is wrong for some uneven splits of k, and for rows over 2**31 bytes apart.
 # It also rounds a product to a half type before it adds c.
 _DEFECTIVE = 66
+# On these capabilities it is also wrong beside another stream's kernel that uses tensor memory.
+_TENSOR_MEMORY = (10, 11)
 _SPLIT_GRAIN = 128
 # This float32 algorithm takes a third less host time than the usual ones.
 _QUICK = 16
@@ -35,7 +38,11 @@ _TINY = 80
 
 
 def choose_algorithm(
-    owner: Descriptors, described: tuple[int, ...], step: Gemm, aligned: tuple[int, int, int]
+    owner: Descriptors,
+    described: tuple[int, ...],
+    step: Gemm,
+    index: int,
+    aligned: tuple[int, int, int],
 ) -> np.ndarray[Any, Any]:
     """The library's first choice that is safe, as an array of one heuristic result."""
     # The library's check of an algorithm does not cover alignment.
@@ -52,11 +59,15 @@ def choose_algorithm(
         (_Preference.MIN_ALIGNMENT_D_BYTES, aligned[2], "u4"),
     ):
         set_attribute(lt.matmul_preference_set_attribute, preference, attribute, value, kind)
-    results, found = np.zeros(_CANDIDATES, lt.matmul_heuristic_result_dtype), np.zeros(1, "i4")
+    shunned = device_attribute(index, "COMPUTE_CAPABILITY_MAJOR") in _TENSOR_MEMORY
+    wanted = _CANDIDATES * (16 if shunned else 1)
+    results, found = np.zeros(wanted, lt.matmul_heuristic_result_dtype), np.zeros(1, "i4")
     lt.matmul_algo_get_heuristic(
-        *described, preference, _CANDIDATES, results.ctypes.data, found.ctypes.data
+        *described, preference, wanted, results.ctypes.data, found.ctypes.data
     )
     candidates = [results[i : i + 1].copy() for i in range(found[0])]
+    if shunned:
+        candidates = [x for x in candidates if _read_config(x, _Config.ID) != _DEFECTIVE]
     for candidate in candidates:
         if _is_safe(candidate, step):
             return candidate
@@ -72,14 +83,14 @@ def choose_algorithm(
             )
         if _is_safe(candidate, step):
             return candidate
-    raise BackendError(f"cuBLAS has no sound algorithm for the step '{step}'.")
+    raise Unavailable("cublas", f"cuBLAS has no sound algorithm for the step '{step}'.", quiet=True)
 
 
 def _quick_to_launch(described: tuple[int, ...], step: Gemm) -> np.ndarray[Any, Any] | None:
     """A tiny product takes as long as its launch, which the library's own choice ignores."""
     p, g = step.product, step.arguments
     tiny = max(g.m, g.n, g.k) <= _TINY and min(g.m, g.n) > 16
-    if not tiny or p.a.dtype != FLOAT32 or p.batch or p.fused:
+    if not tiny or p.a.dtype != FLOAT32 or p.batch or p.epilogue:
         return None
     result, single = np.zeros(1, lt.matmul_heuristic_result_dtype), DATA_TYPES[FLOAT32]
     algorithm = result["algo"].copy()

@@ -7,6 +7,7 @@ from typing import Any
 from nvmath.bindings import cublasLt as lt
 from nvmath.bindings.cublas import Operation
 
+from layoutbridge.core.dtypes import FLOAT32
 from layoutbridge.engines.gpu.cublas.descriptors import handle_of, matrix_layout, set_attribute
 from layoutbridge.engines.gpu.cublas.transform import Transform
 from layoutbridge.engines.gpu.vendor import (
@@ -32,7 +33,7 @@ def transform(step: Transform, index: int) -> Launch:
         )
         for i, (buffer, (down, across)) in enumerate([(source, stored), (out, (rows, columns))])
     )
-    scale_type = out.dtype.accumulator
+    scale_type = FLOAT32 if out.dtype.is_exact else out.dtype.accumulator
     descriptor = lt.matrix_transform_desc_create(DATA_TYPES[scale_type])
     owner.own(descriptor, lt.matrix_transform_desc_destroy)
     if step.transposed:

@@ -9,11 +9,12 @@ from nvmath.bindings import cublasLt as lt
 from nvmath.bindings.cublas import ComputeType, Operation
 
 from layoutbridge.core.dtypes import FLOAT32, FLOAT64, INT32, DType
+from layoutbridge.core.integers import round_up
 from layoutbridge.core.layout import PLAN_ALIGNMENT
 from layoutbridge.cuda.upload import upload
 from layoutbridge.engines.gpu.cublas.algorithms import choose_algorithm
 from layoutbridge.engines.gpu.cublas.descriptors import handle_of, matrix_layout, set_attribute
-from layoutbridge.engines.gpu.cublas.routes import alignments
+from layoutbridge.engines.gpu.cublas.epilogue import alignments, blas_scales
 from layoutbridge.engines.gpu.vendor import (
     DATA_TYPES,
     Descriptors,
@@ -22,7 +23,10 @@ from layoutbridge.engines.gpu.vendor import (
 )
 from layoutbridge.engines.registry import Launch, Run
 from layoutbridge.exchange.numpy.adapter import address_of
-from layoutbridge.planning.step import Buffer, Fused, Gemm, Product, volume
+from layoutbridge.planning.loops import Buffer, volume
+from layoutbridge.planning.product import Product
+from layoutbridge.planning.step import Gemm
+from layoutbridge.problem.epilogue import ACTIVATIONS
 
 _Attribute = lt.MatmulDescAttribute
 # Stands in for an address while an algorithm is chosen, which looks only at its alignment.
@@ -48,10 +52,10 @@ def _scale_type(product: Product) -> DType:
 
 def _fused_pointers(step: Gemm) -> list[tuple[int, Buffer]]:
     """The attributes that hold the addresses of an epilogue's tensors."""
-    bias, _, _, scales = step.product.fused or Fused(None, None, None, (None, None))
-    names = "BIAS_POINTER", "A_SCALE_POINTER", "B_SCALE_POINTER"
-    pairs = zip(names, (bias, *scales), strict=True)
-    return [(_Attribute[name], buffer) for name, buffer in pairs if buffer is not None]
+    scales, _ = blas_scales(step.product, step.arguments)
+    pairs = [*zip(("A_SCALE_POINTER", "B_SCALE_POINTER"), scales, strict=False)]
+    pairs += [("BIAS_POINTER", bias)] if (bias := step.product.epilogue.bias) else []
+    return [(_Attribute[name], buffer) for name, buffer in pairs]
 
 
 def _operation(owner: Descriptors, step: Gemm) -> int:
@@ -60,10 +64,12 @@ def _operation(owner: Descriptors, step: Gemm) -> int:
     owner.own(operation, lt.matmul_desc_destroy)
     set_attribute(setter, operation, _Attribute.TRANSA, Operation[g.transa], "i4")
     set_attribute(setter, operation, _Attribute.TRANSB, Operation[g.transb], "i4")
-    if p.fused is not None:
-        parts = filter(None, [p.fused.activation, p.fused.bias and "bias"])
-        epilogue = lt.Epilogue["_".join(parts).upper() or "DEFAULT"]
-        set_attribute(setter, operation, _Attribute.EPILOGUE, epilogue, "u4")
+    _, bias, activation = p.epilogue
+    if parts := [*filter(None, [activation and ACTIVATIONS[activation].cublas, bias and "BIAS"])]:
+        set_attribute(setter, operation, _Attribute.EPILOGUE, lt.Epilogue["_".join(parts)], "u4")
+    if blas_scales(p, g)[1]:
+        for mode in (_Attribute.A_SCALE_MODE, _Attribute.B_SCALE_MODE):
+            set_attribute(setter, operation, mode, lt.MatmulMatrixScale.OUTER_VEC_32F, "i4")
     for attribute, _ in _fused_pointers(step):
         set_attribute(setter, operation, attribute, _ALIGNED, "u8")
     return int(operation)
@@ -73,7 +79,7 @@ def gemm(step: Gemm, index: int) -> Launch:
     p, g = step.product, step.arguments
     owner, handle = Descriptors(), handle_of(index)
     order = (1, 0) if g.swapped else (0, 1)
-    buffers = [(p[:2][i], i) for i in order] + [(p.c or p.out, 2), (p.out, 2)]
+    buffers = [(p.factors[i], i) for i in order] + [(p.c or p.out, 2), (p.out, 2)]
     batch = volume(p.batch) if step.pointer_array else g.batch
     a_layout, b_layout, c_layout = (
         matrix_layout(owner, x.dtype, *shape, ld, batch, None if step.pointer_array else stride)
@@ -86,7 +92,7 @@ def gemm(step: Gemm, index: int) -> Launch:
     first, aligned = _operation(owner, step), alignments(p)
     described = handle, first, a_layout, b_layout, c_layout, c_layout
     chosen = choose_algorithm(
-        owner, described, step, (aligned[order[0]], aligned[order[1]], aligned[2])
+        owner, described, step, index, (aligned[order[0]], aligned[order[1]], aligned[2])
     )
     algorithm, workspace = address_of(chosen), int(chosen["workspace_size"][0])
     host = HostScalars([p.alpha, None if p.c is None else p.beta], _scale_type(p))
@@ -106,7 +112,7 @@ def gemm(step: Gemm, index: int) -> Launch:
             )  # fmt: skip
 
         if step.pointer_array:
-            return _through_tables(run, p, buffers, workspace)
+            return _through_tables(run, p, buffers, workspace, index)
         return Launch(run if direct else looped(run, p.batch[:-1], buffers), workspace)
 
     varying = _fused_pointers(step)
@@ -131,14 +137,14 @@ def gemm(step: Gemm, index: int) -> Launch:
 
 
 def _through_tables(
-    run: Run, product: Product, buffers: list[tuple[Buffer, int]], workspace: int
+    run: Run, product: Product, buffers: list[tuple[Buffer, int]], workspace: int, index: int
 ) -> Launch:
     """Upload the address of every matrix to the end of the workspace, then run."""
     # Without a separate c, its table is that of out.
     distinct = list(dict.fromkeys(buffers))
     extents = [axis.extent for axis in product.batch]
     steps = np.array([[axis.strides[at] * x.unit for axis in product.batch] for x, at in distinct])
-    count, start = volume(product.batch), workspace + -workspace % 256
+    count, start = volume(product.batch), round_up(workspace, 256)
     tables = [start + 8 * count * distinct.index(buffer) for buffer in buffers]
     offsets = steps @ np.indices(extents).reshape(len(extents), count)
     offsets += np.array([[x.offset] for x, _ in distinct])
@@ -147,8 +153,11 @@ def _through_tables(
     def with_tables(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
         base = pointers[-1]
         upload(
-            offsets + np.array([pointers[slot] for slot in slots])[:, None], base + start, stream
+            offsets + np.array([pointers[slot] for slot in slots])[:, None],
+            base + start,
+            index,
+            stream,
         )
         run([*(base + table for table in tables), base], scalars, stream)
 
-    return Launch(with_tables, start + offsets.nbytes)
+    return Launch(with_tables, start + offsets.nbytes, offsets.nbytes)

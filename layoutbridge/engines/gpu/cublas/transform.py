@@ -5,13 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from itertools import permutations
 
-from layoutbridge.core.dtypes import FLOAT32, FLOAT64
-from layoutbridge.engines.gpu.device import INT32_MAX, LAUNCH_SECONDS, CudaDevice
+from layoutbridge.core.dtypes import FLOAT32, FLOAT64, INT8, UINT8
+from layoutbridge.engines.gpu import costs
+from layoutbridge.engines.gpu.cublas import CUBLAS
+from layoutbridge.engines.gpu.device import INT32_MAX, CudaDevice
 from layoutbridge.engines.gpu.relay import through_workspace
-from layoutbridge.errors import BackendError
 from layoutbridge.planning.builder import PlanBuilder
-from layoutbridge.planning.modes import fold
-from layoutbridge.planning.step import ONE, Axes, Axis, Buffer, Combine, Fill, reach, volume
+from layoutbridge.planning.loops import ONE, Axes, Axis, forwards, reach, volume
+from layoutbridge.planning.routes import NotApplicable
+from layoutbridge.planning.step import Combine, Fill
 
 _TYPES = {"float16", "bfloat16", "float32", "float64", "complex64", "complex128"}
 _UNIT = Axis(1, (1, 1))
@@ -27,24 +29,18 @@ class Transform(Combine):
     transposed: bool = False
 
 
-def forwards(buffers: tuple[Buffer, ...], axes: Axes) -> tuple[tuple[Buffer, ...], Axes]:
-    """Reverse the axes that the last buffer walks backwards. Elementwise work has no order."""
-    turned = []
-    for extent, strides in axes:
-        if strides[-1] < 0:
-            pairs = zip(buffers, strides, strict=True)
-            buffers = tuple(x.shifted((extent - 1) * stride * x.unit) for x, stride in pairs)
-        turned.append(Axis(extent, tuple(-s for s in strides) if strides[-1] < 0 else strides))
-    return buffers, fold(turned)
-
-
 def add_transforms(builder: PlanBuilder, step: Combine, device: CudaDevice) -> None:
     source, out = step.inputs[0], step.out
+    if source.dtype == out.dtype == UINT8 and step.scales == (ONE,) and not step.activation:
+        # Bytes that are only moved can pass for int8, which the library holds exactly in float32.
+        signed = source._replace(dtype=INT8), out._replace(dtype=INT8)
+        _add(builder, replace(step, inputs=signed[:1], out=signed[1], work=FLOAT32), device)
+        return
     if len(step.inputs) > 1 or step.activation or any(x.dtype not in _TYPES for x in step.buffers):
-        raise BackendError("cuBLAS only copies one floating-point tensor.")
+        raise NotApplicable("it only copies one floating-point tensor")
     pair = {source.dtype.component, out.dtype.component}
     if len(pair) > 1 and (FLOAT32 not in pair or FLOAT64 in pair):
-        raise BackendError(f"cuBLAS cannot cast {source.dtype} to {out.dtype}.")
+        raise NotApplicable(f"it cannot cast {source.dtype} to {out.dtype}")
     if step.may_be_in_place() and out.dtype.itemsize == 2:
         _scale_through_workspace(builder, step, device)
         return
@@ -55,7 +51,7 @@ def add_transforms(builder: PlanBuilder, step: Combine, device: CudaDevice) -> N
     # Conjugation, casts and half-aligned complex numbers are all copies of real parts.
     scale = step.scales[0]
     if scale.position and (out.conjugated or out.irregularity):
-        raise BackendError("cuBLAS cannot scale into a conjugated or misaligned tensor.")
+        raise NotApplicable("it cannot scale into a conjugated or misaligned tensor")
     axes = tuple(
         Axis(
             n,
@@ -116,18 +112,23 @@ def _add(builder: PlanBuilder, step: Combine, device: CudaDevice) -> None:
         loops = tuple(a for a in axes if all(a is not used for used in (rows, columns, batch)))
         # Each matrix takes whole tiles, so a single row runs far below the bandwidth.
         cells = max(rows.extent, 24) * max(columns.extent, 16 if rows.extent < 512 else 1)
-        moving = batch.extent * cells * (source.unit + out.unit) / (0.6 * device.bandwidth)
-        seconds = volume(loops) * (LAUNCH_SECONDS + moving)
+        moving = (
+            batch.extent
+            * cells
+            * (source.unit + out.unit)
+            / (costs.TRANSFORM_EFFICIENCY * device.bandwidth)
+        )
+        seconds = volume(loops) * (costs.LAUNCH_SECONDS + moving)
         if best is None or seconds < best.seconds:
             best = Transform(
                 *((source,), out, (*loops, batch, columns, rows), step.scales),
                 step.work,
                 transposed=transposed,
-                engine="cublas",
+                engine=CUBLAS,
                 seconds=seconds,
                 copied_bytes=step.copied_bytes,
                 reason=step.reason,
             )
     if best is None or volume(best.axes[:-3]) > 1 << 20:
-        raise BackendError("cuBLAS would need over a million calls for this copy.")
+        raise NotApplicable("it would need over a million calls for this copy")
     builder.steps.append(best)

@@ -13,7 +13,8 @@ from layoutbridge.core.dtypes import FLOAT32, FLOAT64, DType
 from layoutbridge.engines.gpu.vendor import DATA_TYPES, WORKSPACE_LIMIT, Descriptors, HostScalars
 from layoutbridge.engines.registry import Launch
 from layoutbridge.errors import BackendError
-from layoutbridge.planning.step import Axes, Buffer, Combine, ProductStep, Reduce, Step
+from layoutbridge.planning.loops import Axes, Buffer
+from layoutbridge.planning.step import Combine, ProductStep, Reduce, Step
 
 _Operator = ct.Operator
 _OPERATORS = {

@@ -5,34 +5,21 @@ from __future__ import annotations
 from dataclasses import replace
 
 from layoutbridge.core.dtypes import BFLOAT16
-from layoutbridge.core.layout import PLAN_ALIGNMENT, compact_strides
-from layoutbridge.engines.gpu.cublas.transform import forwards
-from layoutbridge.engines.gpu.device import INT32_MAX, LAUNCH_SECONDS, CudaDevice
-from layoutbridge.engines.gpu.triton.direct.plan import ordered_for
-from layoutbridge.engines.gpu.triton.tiled.plan import along_k
-from layoutbridge.errors import BackendError
-from layoutbridge.planning.builder import (
-    Contraction,
-    PlanBuilder,
-    input_obstacle,
-    output_obstacle,
-    staging_type,
-)
-from layoutbridge.planning.modes import Term, axes_of, group
-from layoutbridge.planning.step import (
-    ONE,
-    Axes,
-    Axis,
-    Buffer,
-    Combine,
-    Product,
-    ProductStep,
-    Reduce,
-    volume,
-)
+from layoutbridge.core.integers import round_up
+from layoutbridge.core.layout import PLAN_ALIGNMENT
+from layoutbridge.engines.gpu import costs
+from layoutbridge.engines.gpu.cutensor import CUTENSOR
+from layoutbridge.engines.gpu.device import INT32_MAX, CudaDevice
+from layoutbridge.engines.gpu.relay import through_workspace
+from layoutbridge.planning.builder import PlanBuilder
+from layoutbridge.planning.contraction import reduction
+from layoutbridge.planning.loops import ONE, Axes, Axis, Buffer, forwards, ordered_for, volume
+from layoutbridge.planning.modes import Contraction, Term
+from layoutbridge.planning.product import A, B, Product
+from layoutbridge.planning.routes import NotApplicable
+from layoutbridge.planning.staging import input_obstacle, output_obstacle, staged_out, staging_type
+from layoutbridge.planning.step import Combine, ProductStep
 
-# A call takes three times the host time of one to cuBLAS, and its plan a hundred times.
-_CALL_SECONDS = 8 * LAUNCH_SECONDS
 _TOO_FAR = "cuTENSOR can crash on elements that lie 2**31 bytes apart"
 _WIDENINGS = {("float16", "float32"), ("float32", "float64"), ("complex64", "complex128")}
 _CASTS = _WIDENINGS | {(wide, narrow) for narrow, wide in _WIDENINGS}
@@ -55,15 +42,15 @@ def _stride_obstacle(steps: list[tuple[int, int]], buffer: Buffer) -> str | None
 def _obstacle(builder: PlanBuilder, term: Term, modes: list[int]) -> str | None:
     steps = [(term.strides.get(mode, 0), builder.extents[mode]) for mode in modes]
     if builder.volume(modes) * term.buffer.unit > INT32_MAX:
-        raise BackendError(f"{_TOO_FAR}, as those of {term.buffer.name} do. Omit backend=.")
+        raise NotApplicable(f"{_TOO_FAR}, as those of {term.buffer.name} do")
     return _stride_obstacle(steps, term.buffer)
 
 
 def add_contraction(builder: PlanBuilder, contraction: Contraction, device: CudaDevice) -> None:
     if contraction.work.is_exact:
-        raise BackendError(f"cuTENSOR has no {contraction.work} product.")
+        raise NotApplicable(f"it has no {contraction.work} product")
     # All four tensors share one type.
-    dtype, groups = contraction.work, group(contraction.a, contraction.b, contraction.out.strides)
+    dtype, groups = contraction.work, contraction.groups
     if contraction.c is not None or dtype == BFLOAT16:
         # It rounds to a half type before adding c. In bfloat16 it also rounds the parts of a long
         # sum, and refuses layouts that it takes in other types.
@@ -82,33 +69,33 @@ def add_contraction(builder: PlanBuilder, contraction: Contraction, device: Cuda
         modes = [*shared, *own, *groups.k]
         reason = input_obstacle(term, dtype) or _obstacle(builder, term, modes)
         terms.append(builder.pack(term, dtype, reason, term.ordered(modes)) if reason else term)
-    modes = contraction.out.ordered(contraction.out.strides)
-    reason = output_obstacle(contraction, [dtype]) or _obstacle(builder, contraction.out, modes)
-    out = (
-        builder.temporary("out'", staging_type(contraction, [dtype]), modes)
-        if reason
-        else contraction.out
-    )
-    a, b = terms
-    product = builder.product(
-        contraction._replace(a=a, b=b, out=out, work=dtype), group(a, b, modes)
-    )
-    builder.steps.append(ProductStep(product, engine="cutensor", seconds=_seconds(product, device)))
-    if reason:
-        builder.unstage(out, contraction.out, reason)
+    work, modes = contraction._replace(a=terms[0], b=terms[1], work=dtype), contraction.out.modes
+    reason = output_obstacle(work, [dtype]) or _obstacle(builder, work.out, modes)
+    with staged_out(builder, work, reason, staging_type(work, [dtype])) as staged:
+        product = builder.product(staged)
+        step = ProductStep(product, engine=CUTENSOR, seconds=_seconds(product, device))
+        builder.steps.append(step)
 
 
 def _seconds(product: Product, device: CudaDevice) -> float:
     count, m, n, k = product.sizes
-    tiled = (m + -m % 32) * (n + -n % 32) * (k + -k % 8) / (m * n * k)
-    slowdown = {2: 2.2, 4: 1.7}.get(product.a.dtype.component.itemsize, 1.35)
-    if along_k(product, 0) and along_k(product, 1):
+    tiled = round_up(m, 32) * round_up(n, 32) * round_up(k, 8) / (m * n * k)
+    slowdown = costs.CUTENSOR_COMPUTING[product.a.dtype.component.itemsize]
+    if product.along_k(A) and product.along_k(B):
         # It cannot read both operands well if they run along different axes of k.
-        slowdown *= 1 if ordered_for(product.k, 0)[-1:] == ordered_for(product.k, 1)[-1:] else 2.3
+        slowdown *= (
+            1
+            if ordered_for(product.k, 0)[-1:] == ordered_for(product.k, 1)[-1:]
+            else costs.CUTENSOR_CROSSED_SUMS
+        )
     computing = (
         slowdown * tiled * product.flops / device.flop_rate(product.a.dtype, product.precision)
     )
-    return _CALL_SECONDS + max(computing, 4 * product.nbytes / device.bandwidth, count * 2e-9)
+    return costs.CUTENSOR_CALL_SECONDS + max(
+        computing,
+        costs.CUTENSOR_MOVING * product.nbytes / device.bandwidth,
+        count * costs.CUTENSOR_MATRIX_SECONDS,
+    )
 
 
 def _require_readable(buffers: tuple[Buffer, ...], axes: Axes, required: int) -> None:
@@ -117,35 +104,25 @@ def _require_readable(buffers: tuple[Buffer, ...], axes: Axes, required: int) ->
         steps = [(a.strides[i], a.extent) for a in axes if a.strides[i] or i == required]
         obstacle = buffer.irregularity or _stride_obstacle(steps, buffer)
         if obstacle or buffer.dtype.is_exact or buffer.dtype.itemsize == 1:
-            raise BackendError(f"cuTENSOR cannot use {buffer.name}: {obstacle or buffer.dtype}.")
+            raise NotApplicable(f"it cannot use {buffer.name}: {obstacle or buffer.dtype}")
     if buffers[-1].conjugated:
-        raise BackendError("cuTENSOR cannot write a conjugated view.")
+        raise NotApplicable("it cannot write a conjugated view")
 
 
-def add_reduction(builder: PlanBuilder, contraction: Contraction, device: CudaDevice) -> None:
-    source, out = contraction.a.buffer, contraction.out.buffer
-    summed = [mode for mode in contraction.a.strides if mode not in contraction.out.strides]
-    kept_axes, summed_axes = (
-        axes_of(modes, contraction[:3:2], builder.extents)
-        for modes in (contraction.out.strides, summed)
-    )
-    _require_readable((source, out), (*kept_axes, *summed_axes), 0)
-    if (
-        source.dtype != out.dtype
-        or source.dtype != contraction.work.accumulator
-        or source.conjugated
-    ):
-        raise BackendError("cuTENSOR sums only within one wide type, and conjugates nothing.")
+def add_reduction(builder: PlanBuilder, work: Contraction, device: CudaDevice) -> None:
+    step = reduction(builder, work)
+    source, out = step.buffers
+    _require_readable((source, out), (*step.kept, *step.summed), 0)
+    if source.dtype != out.dtype or source.dtype != step.work or source.conjugated:
+        raise NotApplicable("it sums only within one wide type, and conjugates nothing")
     if min(source.alignment, out.alignment) < PLAN_ALIGNMENT:
-        raise BackendError("cuTENSOR's sums ignore the alignment that they are told of, and crash.")
-    moving = volume(kept_axes) * volume(summed_axes) * source.unit / device.bandwidth
-    scale = contraction.alpha.negated(contraction.a.negated ^ contraction.out.negated)
+        raise NotApplicable("its sums ignore the alignment that they are told of, and crash")
+    moving = volume(step.kept) * volume(step.summed) * source.unit / device.bandwidth
     builder.steps.append(
-        Reduce(
-            *(source, out, kept_axes, summed_axes, scale),
-            contraction.work.accumulator,
-            engine="cutensor",
-            seconds=_CALL_SECONDS + 2 * moving,
+        replace(
+            step,
+            engine=CUTENSOR,
+            seconds=costs.CUTENSOR_CALL_SECONDS + costs.CUTENSOR_SUM_MOVING * moving,
         )
     )
 
@@ -156,12 +133,14 @@ def add_elementwise(builder: PlanBuilder, step: Combine, device: CudaDevice) -> 
     *inputs, out = buffers
     _require_readable(buffers, axes, len(inputs))
     if len(inputs) == 1 and step.may_be_in_place():
-        raise BackendError("cuTENSOR permutes only out of place.")
+        raise NotApplicable("it permutes only out of place")
     casts = {(x.dtype, out.dtype) for x in inputs} - {(out.dtype, out.dtype)}
     if casts - (_CASTS if len(inputs) == 1 else set()):
-        raise BackendError(f"cuTENSOR cannot cast {inputs[0].dtype} to {out.dtype}.")
+        raise NotApplicable(f"it cannot cast {inputs[0].dtype} to {out.dtype}")
+    if len(inputs) > 3:
+        raise NotApplicable("it combines at most three tensors")
     if step.activation:
-        raise BackendError(f"cuTENSOR is not used for {step.activation}.")
+        raise NotApplicable(f"it is not used for {step.activation}")
     order = sorted(
         range(len(inputs)),
         key=lambda i: (all(a.strides[i] == a.strides[-1] for a in axes), step.may_be_in_place(i)),
@@ -180,26 +159,18 @@ def add_elementwise(builder: PlanBuilder, step: Combine, device: CudaDevice) -> 
             out=out,
             axes=tuple(a._replace(strides=tuple(a.strides[i] for i in (*order, -1))) for a in axes),
             scales=tuple(step.scales[i] for i in order),
-            engine="cutensor",
-            seconds=_CALL_SECONDS + 1.4 * nbytes / device.bandwidth,
+            engine=CUTENSOR,
+            seconds=costs.CUTENSOR_CALL_SECONDS
+            + costs.CUTENSOR_ELEMENTWISE_MOVING * nbytes / device.bandwidth,
         )
     )
 
 
 def _read_first(builder: PlanBuilder, step: Combine, position: int, device: CudaDevice) -> None:
     """Move an input to workspace, because only the last one may share memory with ``out``."""
-    source = step.inputs[position]
-    spare = builder.reserve("workspace", source.dtype, volume(step.axes))
-    pairs = list(zip(step.axes, compact_strides([a.extent for a in step.axes]), strict=True))
-    there = tuple(Axis(extent, (strides[position], stride)) for (extent, strides), stride in pairs)
-    moved = source._replace(may_be_out=False)
-    add_elementwise(builder, Combine((moved,), spare, there, (ONE,), step.work), device)
-    axes = tuple(
-        Axis(extent, (*strides[:position], stride, *strides[position + 1 :]))
-        for (extent, strides), stride in pairs
-    )
-    inputs = (*step.inputs[:position], spare, *step.inputs[position + 1 :])
-    add_elementwise(builder, replace(step, inputs=inputs, axes=axes), device)
+    spare = builder.reserve("workspace", step.inputs[position].dtype, volume(step.axes))
+    for half in through_workspace(step, spare, position):
+        add_elementwise(builder, half, device)
 
 
 def _start_in_output(builder: PlanBuilder, step: Combine, device: CudaDevice) -> None:

@@ -1,1 +1,5 @@
 """Fills by the driver's memset."""
+
+from layoutbridge.planning.step import Engine
+
+MEMSET = Engine("driver", "cublas", f"{__name__}.launch")

@@ -1,4 +1,4 @@
-"""A kernel's arguments as data, and their compilation for a named GPU.
+"""A kernel's arguments as data. Nothing here imports Triton.
 
 A kernel is specialised on types, on which integers are 0 or 1, on which tensors allow vector
 loads, and on tile sizes. It is never specialised on an extent, so few shapes need a new one.
@@ -7,21 +7,34 @@ loads, and on tile sizes. It is never specialised on an extent, so few shapes ne
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from importlib import import_module
+from enum import IntEnum
 from typing import Any, NamedTuple
 
-import triton
-import triton.language as tl
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-
 from layoutbridge.core.dtypes import DType
-from layoutbridge.engines.gpu.triton.combine.plan import vector_width
-from layoutbridge.planning.step import Axes, Axis, Buffer, ProductStep, Scale, reach, volume
+from layoutbridge.core.integers import ceil_div
+from layoutbridge.core.layout import PLAN_ALIGNMENT
+from layoutbridge.engines.gpu.triton.access import vector_width
+from layoutbridge.planning.loops import Axes, Axis, Buffer, Scale, reach, volume
+from layoutbridge.planning.product import OUT, Product
 
 _NARROW_LIMIT = 2**31 - 2**20
-_VECTOR_BYTES = 16
 _FLOAT8_CODES = {"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
+
+
+class Kind(IntEnum):
+    """What a kernel must know of a buffer's elements, besides the type of their parts."""
+
+    REAL = 0
+    COMPLEX = 1
+    CONJUGATED = 2
+    BOOLEAN = 3
+    FLOAT8_E4M3 = 4
+
+
+class Formula(NamedTuple):
+    """Stands for the function of an activation among a kernel's constants."""
+
+    activation: str
 
 
 class Integer(NamedTuple):
@@ -41,21 +54,18 @@ class Scalar(NamedTuple):
 
 
 class KernelCall(NamedTuple):
-    """Arguments are buffers, scalars, integers, compile-time constants, or tuples of these."""
+    """Arguments are buffers, scalars, integers, compile-time constants, or tuples of these.
 
-    kernel: Any
+    ``kernel`` is the function's path within this package, as in ``"tiled.kernel:tiled"``.
+    """
+
+    kernel: str
     arguments: tuple[Any, ...]
     programs: int
     warps: int = 4
     stages: int = 1
     # The argument, if any, whose buffers are all scratch memory on a vector boundary.
     aligned: int | None = None
-
-
-def call_of(step: Any) -> KernelCall:
-    """The call that runs a step, from the module of the kernel that it names."""
-    call: KernelCall = import_module(f"{__package__}.{step.kernel}").call_of(step)
-    return call
 
 
 def type_code(dtype: DType) -> str:
@@ -67,8 +77,15 @@ def type_code(dtype: DType) -> str:
     return f"{prefix}{8 * part.itemsize}"
 
 
-def triton_type(dtype: DType) -> Any:
-    return tl.str_to_ty(type_code(dtype), None)
+def formulas(activation: str | None) -> tuple[Formula, ...]:
+    return (Formula(activation),) if activation else ()
+
+
+def kind_of(buffer: Buffer) -> int:
+    if buffer.dtype == "float8_e4m3fn":
+        return Kind.FLOAT8_E4M3.value
+    kinds = {"c": Kind.CONJUGATED if buffer.conjugated else Kind.COMPLEX, "b": Kind.BOOLEAN}
+    return kinds.get(buffer.dtype.kind, Kind.REAL).value
 
 
 def scale_arguments(scale: Scale, work: DType) -> tuple[Any, ...]:
@@ -99,7 +116,7 @@ class Indexing:
         if self.wide:
             return (Integer(value, True),)
         shift = (value - 1).bit_length()
-        return tuple(Integer(x, False) for x in (value, -(-(1 << 31 + shift) // value), shift))
+        return tuple(Integer(x, False) for x in (value, ceil_div(1 << 31 + shift, value), shift))
 
     def group(self, axes: Axes) -> tuple[Any, ...]:
         """``(volume, divisors, steps of each buffer...)``, with the fastest axis first.
@@ -117,11 +134,10 @@ class Indexing:
     def vector(self, position: int, along: Axes, side: int, overrun: bool = False) -> int:
         return vector_width(self._buffers[position], position, self._axes, along, side, overrun)
 
-    def result_vector(self, step: ProductStep, along: Axes, side: int) -> int:
+    def result_vector(self, p: Product, along: Axes, side: int) -> int:
         """The same for a product's ``out`` and ``c``."""
-        p = step.product
-        aligned = p.c is None or p.c.alignment == _VECTOR_BYTES
-        return self.vector(2, along, side) if aligned else 1
+        aligned = p.c is None or p.c.alignment == PLAN_ALIGNMENT
+        return self.vector(OUT, along, side) if aligned else 1
 
 
 def leaves(
@@ -150,7 +166,7 @@ def _signature(argument: Any) -> Any:
 class Variant(NamedTuple):
     """Everything that one compilation depends on."""
 
-    kernel: Any
+    kernel: str
     signature: tuple[Any, ...]
     constants: tuple[tuple[tuple[int, ...], Any], ...]
     multiples: tuple[tuple[tuple[int, ...], int], ...]
@@ -162,7 +178,7 @@ def variant_of(call: KernelCall) -> Variant:
     constants, multiples = [], []
     for path, leaf in leaves(call.arguments):
         if isinstance(leaf, Buffer) and path[0] == call.aligned:
-            multiples.append((path, _VECTOR_BYTES))
+            multiples.append((path, PLAN_ALIGNMENT))
         elif isinstance(leaf, Integer) and leaf.multiple > 1:
             multiples.append((path, leaf.multiple))
         elif not isinstance(leaf, Buffer | Scalar | Integer):
@@ -171,16 +187,3 @@ def variant_of(call: KernelCall) -> Variant:
     return Variant(
         call.kernel, signature, tuple(constants), tuple(multiples), call.warps, call.stages
     )
-
-
-def compile_variant(variant: Variant, capability: tuple[int, int]) -> Any:
-    """Compile to machine code, or fetch it from Triton's cache on disk. This needs no GPU."""
-    source = ASTSource(
-        variant.kernel,
-        dict(zip(variant.kernel.arg_names, variant.signature, strict=True)),
-        dict(variant.constants),
-        {path: [["tt.divisibility", multiple]] for path, multiple in variant.multiples},
-    )
-    target = GPUTarget("cuda", capability[0] * 10 + capability[1], 32)
-    options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": True}
-    return triton.compile(source, target=target, options=options)

@@ -6,14 +6,9 @@ In a real type the imaginary part is a stand-in that the compiler drops.
 import triton
 import triton.language as tl
 
-from layoutbridge.planning.step import Buffer
+from layoutbridge.engines.gpu.triton.call import Kind
 
-REAL, COMPLEX, CONJUGATED, BOOLEAN = (tl.constexpr(kind) for kind in range(4))
-
-
-def kind_of(buffer: Buffer) -> int:
-    kinds = {"c": CONJUGATED if buffer.conjugated else COMPLEX, "b": BOOLEAN}
-    return int(kinds.get(buffer.dtype.kind, REAL).value)
+REAL, COMPLEX, CONJUGATED, BOOLEAN, FLOAT8_E4M3 = (tl.constexpr(kind.value) for kind in Kind)
 
 
 @triton.jit
@@ -109,10 +104,25 @@ def gather(
 
 
 @triton.jit
+def decode_e4m3(byte: tl.tensor) -> tl.tensor:
+    """Its bits in their places in a float16 give a number that is 2**8 times too small."""
+    magnitude = (byte & 0x7F).to(tl.uint16)
+    bits = tl.where(magnitude == 0x7F, 0x7E00, magnitude << 7) | (byte & 0x80).to(tl.uint16) << 8
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256
+
+
+@triton.jit
 def load(at: tl.tensor, mask: tl.tensor, KIND: tl.constexpr, WORK: tl.constexpr) -> tl.tuple:
     real = tl.load(at, mask, 0.0)
     if KIND == BOOLEAN:
         real = real != 0
+    if KIND == FLOAT8_E4M3 and real.dtype == tl.uint8:
+        real = decode_e4m3(real)
+    elif real.dtype == tl.float8e5:
+        # Triton converts float8 to few other types. This one is the upper half of a float16.
+        real = (real.to(tl.uint8, bitcast=True).to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+    elif KIND == FLOAT8_E4M3:
+        real = real.to(tl.float16)
     real = real.to(WORK)
     if KIND == COMPLEX:
         imaginary = tl.load(at + 1, mask, 0.0).to(WORK)
@@ -159,3 +169,22 @@ def scaled(
     elif scale[0] == 0:
         real, imaginary = multiply(real, imaginary, scale[1], scale[2], IS_COMPLEX)
     return real, imaginary
+
+
+@triton.jit
+def rectify(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, tl.zeros_like(x), tl.PropagateNan.ALL)
+
+
+@triton.jit
+def logistic(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def activated(x: tl.tensor, ACTIVATION: tl.tuple) -> tl.tensor:
+    """``ACTIVATION`` holds one formula, or none."""
+    if len(ACTIVATION) > 0:
+        FORMULA: tl.constexpr = ACTIVATION[0]
+        x = FORMULA(x, rectify, logistic)
+    return x

@@ -5,54 +5,74 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from layoutbridge.core import dtypes
+from layoutbridge.core.imports import load
 from layoutbridge.cuda.driver import check, cu, device_attribute
 from layoutbridge.cuda.graph import Graph
+from layoutbridge.engines import kernel_cache
 from layoutbridge.engines.gpu.device import INT32_MAX
-from layoutbridge.engines.gpu.triton.call import (
-    Integer,
-    Scalar,
-    Variant,
-    call_of,
-    compile_variant,
-    leaves,
-    variant_of,
-)
-from layoutbridge.engines.registry import Launch
+from layoutbridge.engines.gpu.triton.call import Integer, Scalar, Variant, leaves, variant_of
+from layoutbridge.engines.registry import Launch, Unavailable
 from layoutbridge.errors import BackendError
-from layoutbridge.planning.step import Buffer
+from layoutbridge.planning.loops import Buffer
+from layoutbridge.problem import epilogue
 
 _WORD = 8
 # Triton appends two pointers, to scratch memory that our kernels do not use.
 _HIDDEN = 2
 
 
-@cache
-def _load(variant: Variant, index: int) -> tuple[Any, int]:
-    """The kernel on a device, and its shared memory. It stays loaded, as graphs may hold it."""
+def _build(variant: Variant, capability: tuple[int, int]) -> bytes:
+    compiled = load(f"{__package__}.compiler").compile_variant(variant, capability)
+    header = f"{compiled.metadata.name} {compiled.metadata.shared}\n"
+    return header.encode() + bytes(compiled.asm["cubin"])
+
+
+def machine_code(variant: Variant, index: int) -> bytes:
+    """A line with the kernel's name and its shared memory, then its cubin."""
     major, minor = (device_attribute(index, f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
-    compiled = compile_variant(variant, (major, minor))
-    module = check(cu.cuModuleLoadData(compiled.asm["cubin"]))
-    function = check(cu.cuModuleGetFunction(module, compiled.metadata.name.encode()))
-    shared = compiled.metadata.shared
-    attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    check(cu.cuFuncSetAttribute(function, attribute, shared))
-    return function, shared
+    sources = kernel_cache.fingerprint("triton", Path(__file__).parent, Path(epilogue.__file__))
+    key = f"{sources} {major}.{minor} {variant}"
+    return kernel_cache.cached(key, partial(_build, variant, (major, minor)))
+
+
+@cache
+def _load(variant: Variant, index: int) -> tuple[Any, int] | str:
+    """The kernel and its shared memory, or why there is none. Graphs may hold it, so it stays.
+
+    A library's kernel, unlike a module's, can be launched in every context of the device.
+    """
+    try:
+        header, _, cubin = machine_code(variant, index).partition(b"\n")
+        name, shared = header.split()
+        library = check(cu.cuLibraryLoadData(cubin, None, None, 0, None, None, 0))
+        kernel = check(cu.cuLibraryGetKernel(library, name))
+        attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        check(cu.cuKernelSetAttribute(attribute, int(shared), kernel, index))
+        # Loading it now keeps that out of the first launch, which may be in a capture.
+        check(cu.cuKernelGetFunction(kernel))
+    except Exception as error:
+        return f"A GPU kernel could not be built ({type(error).__name__}: {str(error)[-300:]})."
+    return kernel, int(shared)
 
 
 class _Parameters:
     """One kernel's launch configuration and parameters. One thread uses them at a time."""
 
     def __init__(self, step: Any, index: int) -> None:
-        call = call_of(step)
+        call = step.call()
         if call.programs > INT32_MAX:
             raise BackendError(
                 f"The step '{step}' needs {call.programs:,} tiles; a GPU takes 2**31."
             )
-        self.function, shared = _load(variant_of(call), index)
+        if isinstance(loaded := _load(variant_of(call), index), str):
+            raise Unavailable("kernel", loaded)
+        self.kernel, shared = loaded
+        self.function = cu.CUfunction(int(self.kernel))
         self.config = config = cu.CUlaunchConfig()
         config.gridDimX, config.blockDimX = call.programs, 32 * call.warps
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
@@ -103,4 +123,6 @@ def as_graph(step: Any, index: int, pointers: Sequence[int], scalars: tuple[comp
     """The step with its arguments fixed."""
     parameters = _Parameters(step, index)
     parameters.write(pointers, scalars)
-    return Graph(index, parameters.function, parameters.config, parameters.table)
+    return Graph(
+        index, check(cu.cuKernelGetFunction(parameters.kernel)), parameters.config, parameters.table
+    )

@@ -1,17 +1,71 @@
-"""What the product kernels share: their leading arguments, and the write of a finished sum."""
+"""What the plans of the product kernels share: their route, and their leading arguments."""
 
-from typing import Any
+from __future__ import annotations
 
-import triton
-import triton.language as tl
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from layoutbridge.engines.gpu.triton.call import Indexing, Integer, scale_arguments
-from layoutbridge.engines.gpu.triton.direct.plan import Shares
-from layoutbridge.engines.gpu.triton.elements import kind_of, load, scaled, store, vectors
-from layoutbridge.engines.gpu.triton.tiled.plan import along_k, out_along_m
-from layoutbridge.planning.step import Axes, ProductStep, volume
+from layoutbridge.core.dtypes import INT32, DType
+from layoutbridge.core.integers import ceil_div
+from layoutbridge.engines.gpu.device import CudaDevice
+from layoutbridge.engines.gpu.triton.call import (
+    Indexing,
+    Integer,
+    formulas,
+    kind_of,
+    scale_arguments,
+)
+from layoutbridge.planning.builder import PlanBuilder
+from layoutbridge.planning.loops import Axes, volume
+from layoutbridge.planning.modes import Contraction
+from layoutbridge.planning.product import EPILOGUE, OUT, A, B, Product
+from layoutbridge.planning.routes import NotApplicable
+from layoutbridge.planning.split_k import Shares, share_out
+from layoutbridge.planning.staging import rounding_obstacle, staged_out
 
 _BAND = 8
+AddProduct = Callable[[PlanBuilder, Product, CudaDevice], None]
+
+
+class Kernel(NamedTuple):
+    """``add`` appends the steps of a contraction, or raises ``NotApplicable``.
+
+    With ``likes_tidy``, an operand that it reads many times may be worth repacking for it.
+    ``precision`` is the one value of that option under which it is offered, if not all.
+    """
+
+    name: str
+    add: Callable[[PlanBuilder, Contraction, CudaDevice], None]
+    likes_tidy: bool = False
+    precision: str | None = None
+
+
+def kernel_type(work: DType) -> DType:
+    """Narrow integers wrap alike whether they are summed in 32 bits or in their own."""
+    return INT32 if work.is_exact and work.itemsize < 4 else work.accumulator
+
+
+def in_place(add: AddProduct) -> Callable[[PlanBuilder, Contraction, CudaDevice], None]:
+    """The route of a kernel that reads and writes any strides, and applies any epilogue."""
+
+    def route(builder: PlanBuilder, work: Contraction, device: CudaDevice) -> None:
+        exact, wide = work.out.buffer.dtype.is_exact, kernel_type(work.work)
+        if exact and work.epilogue.activation:
+            raise NotApplicable("integers must wrap round before their activation")
+        with staged_out(builder, work, None if exact else rounding_obstacle(work), wide) as staged:
+            add(builder, builder.product(staged._replace(work=wide)), device)
+
+    return route
+
+
+def require_real(product: Product) -> None:
+    if product.work.kind == "c":
+        raise NotApplicable("it has no complex arithmetic")
+
+
+def share_for(product: Product, wanted: int, depth: int) -> Shares:
+    """Cut k for a kernel that takes ``depth`` terms at a time."""
+    return share_out(product, wanted, 4 * depth, max(depth, 16))
 
 
 def banded(down: int, across: int) -> tuple[int, int, int]:
@@ -19,74 +73,46 @@ def banded(down: int, across: int) -> tuple[int, int, int]:
 
     Gives a band's height, its width and the number of bands. The last may pass the edge.
     """
-    bands = -(-down // _BAND)
-    return -(-down // bands), across, bands
+    bands = ceil_div(down, _BAND)
+    return ceil_div(down, bands), across, bands
 
 
-def leading_arguments(step: ProductStep, shares: Shares) -> tuple[Indexing, tuple[Any, ...]]:
-    """The tensors (a, b, out and perhaps c), alpha and beta, the kinds, and the shares of k."""
-    p = step.product
-    counts = p.elements(2) * shares.number * 2, volume(p.k) + shares.length
-    indexing = Indexing(p[:3], p.axes, counts)
-    scales = scale_arguments(p.alpha, p.work), scale_arguments(p.beta, p.work)
-    length = Integer(shares.length, indexing.wide)
-    stride = indexing.integer(shares.stride * (2 if p.out.dtype.kind == "c" else 1))
-    return indexing, (step.buffers, scales, tuple(map(kind_of, step.buffers)), (length, stride))
+def indexing_of(p: Product, shares: Shares) -> Indexing:
+    counts = p.elements(OUT) * shares.number * 2, volume(p.k) + shares.length
+    return Indexing(p.strided, p.axes, counts)
 
 
-@triton.jit
-def finish(
-    tensors: tl.tuple,
-    scales: tl.tuple,
-    KINDS: tl.tuple,
-    down: tl.tensor,
-    in_down: tl.tensor,
-    across: tl.tensor,
-    in_across: tl.tensor,
-    real: tl.tensor,
-    imaginary: tl.tensor,
-    IS_COMPLEX: tl.constexpr,
-    WAY: tl.tuple,
-) -> None:
-    """Write ``alpha * sum + beta * c``, rounding once. Positions are as ``vectors`` takes them."""
-    real, imaginary = scaled(real, imaginary, scales[0], IS_COMPLEX)
-    if len(tensors) == 4:
-        at, mask = vectors(tensors[3], down, in_down, across, in_across, WAY)
-        c, ci = load(at, mask, KINDS[3], real.dtype)
-        c, ci = scaled(c, ci, scales[1], IS_COMPLEX)
-        real, imaginary = real + c, imaginary + ci
-    at, mask = vectors(tensors[2], down, in_down, across, in_across, WAY)
-    store(at, mask, real, imaginary, KINDS[2])
+def result_arguments(p: Product, down: Axes, across: Axes) -> tuple[Any, ...]:
+    """What ``finish`` takes first. A tile's rows run along ``down``, and its columns ``across``."""
+    scales, bias, activation = p.epilogue
+    tensors = (*p.matrices, p.c, *p.epilogue.tensors)
+    moves = tuple(
+        tuple(any(axis.strides[i] for axis in side) for side in (down, across))
+        for i in range(EPILOGUE, len(p.strided))
+    )
+    return (
+        tensors,
+        (scale_arguments(p.alpha, p.work), scale_arguments(p.beta, p.work)),
+        tuple(None if x is None else kind_of(x) for x in tensors),
+        (p.c is not None, len(scales), bias is not None, formulas(activation), moves),
+    )
 
 
-@triton.jit
-def finish_tile(
-    tensors: tl.tuple,
-    scales: tl.tuple,
-    KINDS: tl.tuple,
-    rows: tl.tensor,
-    in_rows: tl.tensor,
-    columns: tl.tensor,
-    in_columns: tl.tensor,
-    total: tl.tensor,
-    WAY: tl.tuple,
-) -> None:
-    """Finish a real tile the way that ``out`` lies."""
-    finish(
-        tensors, scales, KINDS, rows[:, None], in_rows[:, None], columns[None, :],
-        in_columns[None, :], total, total, False, WAY,
-    )  # fmt: skip
+def share_arguments(p: Product, shares: Shares, indexing: Indexing) -> tuple[Any, ...]:
+    """The length of a share of k, and the distance between partial sums."""
+    parts = 2 if p.out.dtype.kind == "c" else 1
+    return Integer(shares.length, indexing.wide), indexing.integer(shares.stride * parts)
 
 
 def ways_of(
-    step: ProductStep, indexing: Indexing, m: Axes, run: Axes, sides: tuple[int, int, int, int]
+    p: Product, indexing: Indexing, m: Axes, run: Axes, sides: tuple[int, int, int, int]
 ) -> tuple[tuple[bool, int], ...]:
     """How tiles of a, b and out lie. ``sides`` are a tile's along m, ``run``, n and k."""
-    p, (rows, side, columns, depth) = step.product, sides
-    a_by_k, b_by_k, out_by_m = along_k(p, 0), along_k(p, 1), out_along_m(p)
+    rows, side, columns, depth = sides
+    a_by_k, b_by_k, out_by_m = p.along_k(A), p.along_k(B), p.out_along_m
     out_rows = (run, side) if run else (m, rows)
     return (
-        (a_by_k, indexing.vector(0, *((p.k, depth) if a_by_k else (m, rows, True)))),
-        (not b_by_k, indexing.vector(1, *((p.k, depth) if b_by_k else (p.n, columns, True)))),
-        (not out_by_m, indexing.result_vector(step, *(out_rows if out_by_m else (p.n, columns)))),
+        (a_by_k, indexing.vector(A, *((p.k, depth) if a_by_k else (m, rows, True)))),
+        (not b_by_k, indexing.vector(B, *((p.k, depth) if b_by_k else (p.n, columns, True)))),
+        (not out_by_m, indexing.result_vector(p, *(out_rows if out_by_m else (p.n, columns)))),
     )

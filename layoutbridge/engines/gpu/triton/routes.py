@@ -2,63 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
-from layoutbridge.core import dtypes
-from layoutbridge.core.dtypes import FLOAT32
 from layoutbridge.core.layout import PLAN_ALIGNMENT, alignment_of
 from layoutbridge.engines.gpu.device import CudaDevice
-from layoutbridge.engines.gpu.triton.direct.plan import add_direct, kernel_type
-from layoutbridge.engines.gpu.triton.short_k.plan import add_short_k
-from layoutbridge.engines.gpu.triton.split.plan import add_split
-from layoutbridge.engines.gpu.triton.tiled.plan import add_tiled
-from layoutbridge.engines.gpu.triton.tiny_batch.plan import add_tiny_batch
-from layoutbridge.planning.builder import Contraction, PlanBuilder, Route
-from layoutbridge.planning.modes import Groups, group
-from layoutbridge.planning.step import Product
+from layoutbridge.engines.gpu.triton.direct.plan import DIRECT, add_direct
+from layoutbridge.engines.gpu.triton.products import Kernel, in_place
+from layoutbridge.engines.gpu.triton.short_k.plan import SHORT_K
+from layoutbridge.engines.gpu.triton.split.plan import SPLIT
+from layoutbridge.engines.gpu.triton.tiled.plan import TILED
+from layoutbridge.engines.gpu.triton.tiny_batch.plan import TINY_BATCH
+from layoutbridge.planning.builder import PlanBuilder
+from layoutbridge.planning.modes import Contraction, Groups
+from layoutbridge.planning.product import A, B
+from layoutbridge.planning.routes import Route
 
-Kernel = Callable[[PlanBuilder, Product, CudaDevice], None]
+# The registry of product kernels. The tests check the values of each that stands here.
+KERNELS = [DIRECT, TILED, TINY_BATCH, SHORT_K, SPLIT]
 _REUSE = 128
 
 
-def kernel_routes(
-    builder: PlanBuilder, contraction: Contraction, device: CudaDevice
-) -> Iterator[Route]:
-    yield partial(through_kernel, contraction=contraction, device=device, kernel=add_direct)
-    if contraction.work.kind != "c":
-        for kernel in (add_tiled, add_tiny_batch, add_short_k):
-            yield partial(through_kernel, contraction=contraction, device=device, kernel=kernel)
-        if builder.settings.copy:
-            yield from _packing_routes(builder, contraction, device)
-    if builder.settings.precision == "split" and contraction.work.component == FLOAT32:
-        yield partial(add_split, contraction=contraction, device=device)
+def _route(kernel: Kernel, device: CudaDevice) -> Route:
+    return Route(
+        f"the {kernel.name} kernel", lambda builder, work: kernel.add(builder, work, device)
+    )
 
 
-def _packing_routes(
-    builder: PlanBuilder, contraction: Contraction, device: CudaDevice
-) -> Iterator[Route]:
+def kernel_routes(builder: PlanBuilder, work: Contraction, device: CudaDevice) -> Iterator[Route]:
+    for kernel in KERNELS:
+        if kernel.precision in (None, builder.settings.precision):
+            yield _route(kernel, device)
+    if builder.settings.copy and work.work.kind != "c":
+        yield from _packing_routes(builder, work)
+
+
+def _packing_routes(builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
     """An operand that is read many times may be worth laying out as the kernels like it."""
-    groups = group(contraction.a, contraction.b, contraction.out.strides)
+    groups = work.groups
     # Each element of one operand is used once for every line of the other.
     a, b = (
-        builder.volume(lines) >= _REUSE and not _is_tidy(builder, contraction, groups, i)
+        builder.volume(lines) >= _REUSE and not _is_tidy(builder, work, groups, i)
         for i, lines in enumerate((groups.n, groups.m))
     )
-    for positions in [(0,)] * a + [(1,)] * b + [(0, 1)] * (a and b):
-        yield partial(
-            after_packing,
-            contraction=contraction,
-            groups=groups,
-            device=device,
-            positions=positions,
-        )
+    for positions in [(A,)] * a + [(B,)] * b + [(A, B)] * (a and b):
+        yield Route("a kernel after repacking", partial(after_packing, positions=positions))
 
 
 def _is_tidy(builder: PlanBuilder, contraction: Contraction, groups: Groups, position: int) -> bool:
     """Whether an operand lies in whole vectors along the axis that a copy of it would."""
-    term, other = contraction[:2][position], contraction[:2][1 - position]
-    free = contraction.out.ordered(groups.n if position else groups.m)
+    term, other = contraction.factors[position], contraction.factors[1 - position]
+    free = contraction.out.ordered(groups.free(position))
     k = [other.fastest] if other.fastest in groups.k else groups.k
     if term.fastest is None or term.fastest not in (*free[-1:], *k):
         return False
@@ -68,50 +62,28 @@ def _is_tidy(builder: PlanBuilder, contraction: Contraction, groups: Groups, pos
 
 
 def after_packing(
-    builder: PlanBuilder,
-    contraction: Contraction,
-    groups: Groups,
-    device: CudaDevice,
-    positions: tuple[int, ...],
+    builder: PlanBuilder, contraction: Contraction, positions: tuple[int, ...]
 ) -> None:
-    terms, out = [contraction.a, contraction.b], contraction.out
+    terms, out, groups = [*contraction.factors], contraction.out, contraction.groups
     k = terms[1 - positions[0]].ordered(groups.k)
     for i in positions:
-        dtype, free = terms[i].buffer.dtype, out.ordered(groups.n if i else groups.m)
+        dtype, free = terms[i].buffer.dtype, out.ordered(groups.free(i))
         batch = out.ordered(mode for mode in groups.batch if terms[i].strides.get(mode))
         # Lines can be padded to whole vectors, but the spare terms of a sum would count.
         width = PLAN_ALIGNMENT // dtype.itemsize
         order = (k, free) if builder.volume(k) % width else (free, k)
         reason = "the kernel reads it faster aligned and in the result's order"
         terms[i] = builder.pack(terms[i], dtype, reason, batch, *order, padded=[width])
-    packed = contraction._replace(a=terms[0], b=terms[1])
-    builder.choose_engine(
-        partial(through_kernel, contraction=packed, device=device, kernel=kernel)
-        for kernel in (add_tiled, add_short_k)
-    )
+    builder.choose_engine(_tidy_routes, contraction._replace(a=terms[A], b=terms[B]))
 
 
-def sum_route(contraction: Contraction, device: CudaDevice) -> Route:
-    unread = contraction.a._replace(strides={}, negated=False)
-    kernel = partial(add_direct, summing=True)
-    return partial(
-        through_kernel, contraction=contraction._replace(b=unread), device=device, kernel=kernel
-    )
+def _tidy_routes(builder: PlanBuilder, work: Contraction) -> list[Route]:
+    return [_route(x, builder.model.device) for x in KERNELS if x.likes_tidy]  # type: ignore[attr-defined]
 
 
-def through_kernel(
-    builder: PlanBuilder, contraction: Contraction, device: CudaDevice, kernel: Kernel
-) -> None:
-    out, dtype, work = contraction.out, contraction.out.buffer.dtype, kernel_type(contraction.work)
-    if (
-        contraction.c is not None
-        and dtypes.promote(contraction.c.buffer.dtype, dtype) != dtype
-        and not dtype.is_exact
-    ):
-        out = builder.temporary("out'", work, out.ordered(out.strides))
-    groups = group(contraction.a, contraction.b, out.strides)
-    kernel(builder, builder.product(contraction._replace(out=out, work=work), groups), device)
-    if out is not contraction.out:
-        builder.unstage(
-            out, contraction.out, f"c is wider than {dtype}, and the sum is rounded only once"
-        )
+def sum_route(device: CudaDevice) -> Route:
+    def add(builder: PlanBuilder, work: Contraction) -> None:
+        unread = work.a._replace(strides={}, negated=False)
+        in_place(partial(add_direct, summing=True))(builder, work._replace(b=unread), device)
+
+    return Route("the direct kernel", add)

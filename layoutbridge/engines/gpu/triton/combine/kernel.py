@@ -3,12 +3,10 @@
 import triton
 import triton.language as tl
 
-from layoutbridge.engines.gpu.triton.call import Indexing, KernelCall, scale_arguments, triton_type
-from layoutbridge.engines.gpu.triton.combine.plan import TiledCombine
 from layoutbridge.engines.gpu.triton.elements import (
+    activated,
     divide,
     gather,
-    kind_of,
     multiply,
     offsets,
     program,
@@ -16,9 +14,6 @@ from layoutbridge.engines.gpu.triton.elements import (
     store,
     vectors,
 )
-from layoutbridge.planning.step import GELU_CUBIC, GELU_SLOPE, volume
-
-_GELU_SLOPE, _GELU_CUBIC = tl.constexpr(GELU_SLOPE), tl.constexpr(GELU_CUBIC)
 
 
 @triton.jit
@@ -38,7 +33,7 @@ def combine(
     WORK: tl.constexpr,
     IS_COMPLEX: tl.constexpr,
     OP: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    ACTIVATION: tl.tuple,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     WIDE: tl.constexpr,
@@ -62,45 +57,9 @@ def combine(
             real = tl.maximum(real, v, tl.PropagateNan.ALL)
         else:
             real = tl.minimum(real, v, tl.PropagateNan.ALL)
-    if ACTIVATION == "relu":
-        real = tl.maximum(real, tl.zeros_like(real), tl.PropagateNan.ALL)
-    elif ACTIVATION == "gelu":
-        # (1 + tanh(z)) / 2 is the logistic function of 2z.
-        slope, cubic = tl.full((), _GELU_SLOPE, WORK), tl.full((), _GELU_CUBIC, WORK)
-        real = real / (1 + tl.exp(-2 * slope * (real + cubic * real * real * real)))
+    real = activated(real, ACTIVATION)
     OUT: tl.constexpr = len(scales)
     y, x = offsets(rows, down, OUT)[:, None], offsets(columns, across, OUT)[None, :]
     in_rows, in_columns = rows < down[0], columns < round_up(across[0], WAYS[OUT][1])
     at, mask = vectors(tensors[OUT], y, in_rows[:, None], x, in_columns[None, :], WAYS[OUT])
     store(at, mask, real, imaginary, KINDS[OUT])
-
-
-def call_of(step: TiledCombine) -> KernelCall:
-    split = len(step.axes) - step.across
-    down, across = step.axes[:split], step.axes[split:]
-    rows, columns = step.tile
-    indexing = Indexing(step.buffers, step.axes, [volume(down), volume(across)])
-    ways = tuple(
-        (False, indexing.vector(i, down, rows, overrun=True))
-        if turned
-        else (True, indexing.vector(i, across, columns, overrun=True))
-        for i, turned in enumerate((*step.turned, False))
-    )
-    tiles_across = -(-volume(across) // columns)
-    arguments = (
-        step.buffers,
-        tuple(scale_arguments(scale, step.work) for scale in step.scales),
-        indexing.group(down),
-        indexing.group(across),
-        indexing.divisor(tiles_across),
-        tuple(map(kind_of, step.buffers)),
-        ways,
-        triton_type(step.work),
-        step.work.kind == "c",
-        step.op,
-        step.activation or "",
-        rows,
-        columns,
-        indexing.wide,
-    )
-    return KernelCall(combine, arguments, -(-volume(down) // rows) * tiles_across)

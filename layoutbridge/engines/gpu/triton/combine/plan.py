@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass
-from typing import ClassVar
 
-from layoutbridge.core.layout import PLAN_ALIGNMENT
-from layoutbridge.engines.gpu.cublas.transform import forwards
-from layoutbridge.engines.gpu.device import LAUNCH_SECONDS, CudaDevice
+from layoutbridge.core.integers import ceil_div, power_of_two
+from layoutbridge.engines.gpu import costs
+from layoutbridge.engines.gpu.device import CudaDevice
+from layoutbridge.engines.gpu.triton import TRITON
+from layoutbridge.engines.gpu.triton.access import vector_width
+from layoutbridge.engines.gpu.triton.call import (
+    Indexing,
+    KernelCall,
+    formulas,
+    kind_of,
+    scale_arguments,
+)
 from layoutbridge.planning.builder import PlanBuilder
-from layoutbridge.planning.step import Axes, Buffer, Combine, volume
+from layoutbridge.planning.loops import Axes, forwards, volume
+from layoutbridge.planning.step import Combine
 
 _TILE_BYTES = 8192
 _RUN = 64
@@ -26,11 +34,38 @@ class TiledCombine(Combine):
     across: int = 0
     tile: tuple[int, int] = (1, 1)
     turned: tuple[bool, ...] = ()
-    kernel: ClassVar[str] = "combine.kernel"
 
-
-def power_of_two(at_least: int) -> int:
-    return 1 << max(at_least - 1, 0).bit_length()
+    def call(self) -> KernelCall:
+        split = len(self.axes) - self.across
+        down, across = self.axes[:split], self.axes[split:]
+        rows, columns = self.tile
+        indexing = Indexing(self.buffers, self.axes, [volume(down), volume(across)])
+        ways = tuple(
+            (False, indexing.vector(i, down, rows, overrun=True))
+            if turned
+            else (True, indexing.vector(i, across, columns, overrun=True))
+            for i, turned in enumerate((*self.turned, False))
+        )
+        tiles_across = ceil_div(volume(across), columns)
+        arguments = (
+            self.buffers,
+            tuple(scale_arguments(scale, self.work) for scale in self.scales),
+            indexing.group(down),
+            indexing.group(across),
+            indexing.divisor(tiles_across),
+            tuple(map(kind_of, self.buffers)),
+            ways,
+            self.work,
+            self.work.kind == "c",
+            self.op,
+            formulas(self.activation),
+            rows,
+            columns,
+            indexing.wide,
+        )
+        return KernelCall(
+            "combine.kernel:combine", arguments, ceil_div(volume(down), rows) * tiles_across
+        )
 
 
 def tile_side(extent: int, largest: int, smallest: int = 1) -> int:
@@ -39,40 +74,6 @@ def tile_side(extent: int, largest: int, smallest: int = 1) -> int:
     while side > max(smallest, 32) and -extent % side > 0.2 * extent:
         side //= 2
     return side
-
-
-def vector_width(
-    buffer: Buffer, position: int, axes: Axes, along: Axes, side: int = 16, overrun: bool = False
-) -> int:
-    """How many elements of a buffer one instruction may move, in a tile's run of ``side``.
-
-    With ``overrun``, it is harmless to touch the spare end of a padded buffer's rows.
-    """
-    width = PLAN_ALIGNMENT // buffer.dtype.itemsize
-    if buffer.dtype.kind == "c" or buffer.alignment < PLAN_ALIGNMENT:
-        return 1
-    run, start = 1, len(along)
-    while start and along[start - 1].strides[position] == run:
-        start -= 1
-        run *= along[start].extent
-    whole = run % width == 0 or (overrun and buffer.padded and start == 0 and run > 1)
-    others = (axis.strides[position] for axis in Counter(axes) - Counter(along[start:]))
-    return min(width, side) if whole and not any(stride % width for stride in others) else 1
-
-
-def warp_cost(along: Axes, position: int, buffer: Buffer) -> float:
-    """What a warp's access along these axes costs, in units of one that touches few lines."""
-    lanes, run, pieces = 1, float(buffer.dtype.itemsize), 1.0
-    for extent, strides in reversed(along):
-        taken, step = min(extent, 32 / lanes), abs(strides[position]) * buffer.unit
-        if step > max(run, 128):
-            pieces *= taken
-        else:
-            run += step * (taken - 1)
-        lanes *= extent
-        if lanes >= 32:
-            break
-    return max(pieces * max(run / 128, 1) / 4, 1)
 
 
 def _fastest(axes: Axes, position: int) -> int | None:
@@ -98,7 +99,10 @@ def add_tiled_combine(builder: PlanBuilder, step: Combine, device: CudaDevice) -
     nbytes = height * width * sum(buffer.dtype.itemsize for buffer in buffers)
     # A turned tile writes short rows, which costs more if they straddle sectors.
     ragged = any(turned) and vector_width(buffers[-1], -1, axes, axes[split:], overrun=True) == 1
-    efficiency = 0.6 if ragged and buffers[-1].dtype.itemsize < 4 else 0.85 if ragged else 1
+    efficiency = 1.0
+    if ragged:
+        narrow = buffers[-1].dtype.itemsize < 4
+        efficiency = costs.RAGGED_NARROW_EFFICIENCY if narrow else costs.RAGGED_EFFICIENCY
     builder.steps.append(
         TiledCombine(
             *(buffers[:-1], buffers[-1], (*down, *axes[split:]), step.scales),
@@ -108,8 +112,8 @@ def add_tiled_combine(builder: PlanBuilder, step: Combine, device: CudaDevice) -
             across=len(axes) - split,
             tile=(rows, columns),
             turned=turned,
-            engine="triton",
-            seconds=LAUNCH_SECONDS + nbytes / (efficiency * device.bandwidth),
+            engine=TRITON,
+            seconds=costs.LAUNCH_SECONDS + nbytes / (efficiency * device.bandwidth),
             copied_bytes=step.copied_bytes,
             reason=step.reason,
         )

@@ -7,27 +7,27 @@ and sums.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
-from layoutbridge.core.dtypes import INT32, DType
-from layoutbridge.engines.gpu.device import LAUNCH_SECONDS, CudaDevice, overlapped
-from layoutbridge.engines.gpu.triton.combine.plan import vector_width, warp_cost
+from layoutbridge.core.integers import ceil_div, round_up
+from layoutbridge.engines.gpu import costs
+from layoutbridge.engines.gpu.device import CudaDevice, overlapped
+from layoutbridge.engines.gpu.triton import TRITON
+from layoutbridge.engines.gpu.triton.access import vector_width, warp_cost
+from layoutbridge.engines.gpu.triton.call import KernelCall
+from layoutbridge.engines.gpu.triton.products import (
+    Kernel,
+    in_place,
+    indexing_of,
+    result_arguments,
+    share_arguments,
+    share_for,
+)
 from layoutbridge.planning.builder import PlanBuilder
-from layoutbridge.planning.modes import fold
-from layoutbridge.planning.step import ONE, Axes, Axis, Product, ProductStep, volume
-
-# Partial sums count as workspace, and stay well within its limit.
-_PARTIALS_BYTES = 16 << 20
-# One trip of a loop that waits for memory.
-ROUND_SECONDS = 3e-7
-
-
-class Shares(NamedTuple):
-    """k is cut into ``number`` runs of ``length``, whose sums land ``stride`` elements apart."""
-
-    number: int
-    length: int
-    stride: int = 0
+from layoutbridge.planning.loops import Axes, fastest_stride, ordered_for, volume
+from layoutbridge.planning.product import OUT, A, B, Product
+from layoutbridge.planning.split_k import Shares, into_partials
+from layoutbridge.planning.step import ProductStep
 
 
 class Lanes(NamedTuple):
@@ -47,7 +47,34 @@ class Direct(ProductStep):
     lanes: Lanes
     shares: Shares
     summing: bool = False
-    kernel: ClassVar[str] = "direct.kernel"
+
+    def call(self) -> KernelCall:
+        p, lanes = self.product, self.lanes
+        indexing = indexing_of(p, self.shares)
+        # With one thread for each result, vectors would differ between a and b and cost shuffles.
+        run = (
+            (p.k, lanes.depth)
+            if lanes.along_k
+            else (self.kept, lanes.results if lanes.depth > 1 else 1)
+        )
+        tiles = ceil_div(volume(self.kept), lanes.results)
+        arguments = (
+            *result_arguments(p, (), self.kept),
+            share_arguments(p, self.shares, indexing),
+            indexing.group(self.kept),
+            indexing.group(p.k),
+            indexing.divisor(tiles),
+            p.work,
+            p.work.kind == "c",
+            self.summing,
+            lanes.results,
+            lanes.depth,
+            tuple((lanes.along_k, indexing.vector(i, *run)) for i in (A, B)),
+            indexing.wide,
+        )
+        return KernelCall(
+            "direct.kernel:direct", arguments, tiles * self.shares.number, lanes.warps
+        )
 
     def __str__(self) -> str:
         p = self.product
@@ -56,78 +83,33 @@ class Direct(ProductStep):
         return f"{ProductStep.__str__(self)}, {self.lanes.depth} thread(s) a result"
 
 
-def kernel_type(work: DType) -> DType:
-    """Narrow integers wrap alike whether they are summed in 32 bits or in their own."""
-    return INT32 if work.is_exact and work.itemsize < 4 else work.accumulator
-
-
-def fastest_stride(axes: Axes, position: int) -> float:
-    return min((abs(a.strides[position]) or 2**63 for a in axes), default=float("inf"))
-
-
-def ordered_for(axes: Axes, position: int) -> Axes:
-    """Slowest first in one buffer, with the axes that it lacks first of all."""
-    return tuple(sorted(axes, key=lambda axis: -(abs(axis.strides[position]) or 2**63)))
-
-
-def share_out(product: Product, wanted: int, depth: int) -> Shares:
-    """Cut k into at most ``wanted`` runs, each a multiple of ``depth`` terms."""
-    k, results = volume(product.k), product.elements(2)
-    room = _PARTIALS_BYTES // (results * product.work.itemsize)
-    count = max(min(wanted, room, k // (4 * depth)), 1)
-    length = -(-k // count)
-    length += -length % max(depth, 16)
-    return Shares(-(-k // length), length, results) if length < k else Shares(1, length)
-
-
-def into_partials(
-    builder: PlanBuilder, product: Product, shares: Shares
-) -> tuple[Product, Product]:
-    """A product that writes one compact partial sum for each share, and their summation."""
-    partials = builder.reserve("partial sums", product.work, shares.number * shares.stride)
-    compact, stride = {}, 1
-    for axis in reversed(ordered_for((*product.batch, *product.m, *product.n), 2)):
-        compact[axis] = stride
-        stride *= axis.extent
-    batch, m, n = (
-        tuple(Axis(axis.extent, (*axis.strides[:2], compact[axis])) for axis in axes)
-        for axes in (product.batch, product.m, product.n)
-    )
-    first = product._replace(out=partials, c=None, batch=batch, m=m, n=n, alpha=ONE, beta=ONE)
-    kept = fold(Axis(axis.extent, (compact[axis], 0, axis.strides[2])) for axis in compact)
-    summed = (Axis(shares.number, (shares.stride, 0, 0)),)
-    return first, product._replace(a=partials, b=partials, batch=(), m=kept, n=(), k=summed)
-
-
 def add_direct(
     builder: PlanBuilder, product: Product, device: CudaDevice, *, summing: bool = False
 ) -> None:
     # Threads run along whichever tensor is largest.
-    leader = max((2, 0, 1), key=lambda i: product.elements(i) * (1.01 if i == 2 else 1))
-    source = 0 if product.elements(0) >= product.elements(1) else 1
+    leader = max((OUT, A, B), key=lambda i: product.elements(i) * (1.01 if i == OUT else 1))
+    source = max((A, B), key=product.elements)
     product = product._replace(k=ordered_for(product.k, source))
-    results, k = product.elements(2), volume(product.k)
-    order = leader if k > 16 else 2
-    lanes = _lanes(product, source, device)
-    programs = -(-results // lanes.results)
-    shares = share_out(product, 8 * device.multiprocessors // programs, lanes.depth)
-    summation = None
-    if shares.number > 1:
-        product, summation = into_partials(builder, product, shares)
-    kept = ordered_for((*product.batch, *product.m, *product.n), order)
-    if k > 16 and order != 2:
+    results, k = product.elements(OUT), volume(product.k)
+    order = leader if k > 16 else OUT
+    lanes = _lanes(product, source)
+    programs = ceil_div(results, lanes.results)
+    shares = share_for(product, 8 * device.multiprocessors // programs, lanes.depth)
+    product, summation = into_partials(builder, product, shares)
+    kept = ordered_for(product.kept, order)
+    if k > 16 and order != OUT:
         # Results that share the large operand's elements are neighbours, so it is read once.
         kept = tuple(sorted(kept, key=lambda axis: not axis.strides[order]))
-    step = Direct(product, kept, lanes, shares, summing, engine="triton")
+    step = Direct(product, kept, lanes, shares, summing, engine=TRITON)
     builder.steps.append(replace(step, seconds=_seconds(step, device)))
     if summation is not None:
         add_direct(builder, summation, device, summing=True)
 
 
-def _lanes(product: Product, source: int, device: CudaDevice) -> Lanes:
-    k, results = volume(product.k), product.elements(2)
-    kept = (*product.batch, *product.m, *product.n)
-    cells = 16384 // max(product[source].dtype.itemsize, 4)  # type: ignore[union-attr]
+def _lanes(product: Product, source: int) -> Lanes:
+    k, results = volume(product.k), product.elements(OUT)
+    kept = product.kept
+    cells = 16384 // max(product.factors[source].dtype.itemsize, 4)
     if k <= 16:
         return Lanes(512, 1, False)
     if fastest_stride(product.k, source) < fastest_stride(kept, source):
@@ -150,8 +132,16 @@ def _seconds(step: Direct, device: CudaDevice) -> float:
         / (vector_width(buffer, i, p.axes, along) if lanes.depth > 1 else 1)
         for i, buffer in enumerate([p.a] if step.summing else [p.a, p.b])
     )
-    results, rounds = volume(step.kept), -(-min(step.shares.length, volume(p.k)) // lanes.depth)
-    terms = (results + -results % lanes.results) * step.shares.number * rounds * lanes.depth
+    results, rounds = volume(step.kept), ceil_div(min(step.shares.length, volume(p.k)), lanes.depth)
+    terms = round_up(results, lanes.results) * step.shares.number * rounds * lanes.depth
     issuing = terms / 32 * accesses * (2 if p.work.kind == "c" else 1) / device.access_rate
-    working = max(issuing * (0.6 if lanes.depth == 1 else 1), rounds * ROUND_SECONDS)
-    return LAUNCH_SECONDS + overlapped(working, 1.05 * p.nbytes / device.bandwidth)
+    working = max(
+        issuing * (costs.DIRECT_ONE_THREAD_ISSUING if lanes.depth == 1 else 1),
+        rounds * costs.ROUND_SECONDS,
+    )
+    return costs.LAUNCH_SECONDS + overlapped(
+        working, costs.DIRECT_MOVING * p.nbytes / device.bandwidth
+    )
+
+
+DIRECT = Kernel("direct", in_place(add_direct))

@@ -1,30 +1,28 @@
 """A float32 GEMM from float16 pieces: three tensor-core products for each step along k."""
 
-from math import prod
-
 import triton
 import triton.language as tl
 
-from layoutbridge.engines.gpu.triton.call import Indexing, Integer, KernelCall, scale_arguments
-from layoutbridge.engines.gpu.triton.elements import digits, gather, kind_of, offsets, program
-from layoutbridge.engines.gpu.triton.products import banded, finish_tile, ways_of
+from layoutbridge.engines.gpu.triton.elements import digits, gather, offsets, program
+from layoutbridge.engines.gpu.triton.results import OUT, A, B, finish_tile, place
 from layoutbridge.engines.gpu.triton.split.pieces import (
     LEAST_EXPONENT,
     TOP_EXPONENT,
     TRAILING_SCALE,
     power_of_two,
 )
-from layoutbridge.engines.gpu.triton.split.plan import K_MULTIPLE, SplitProduct
+from layoutbridge.engines.gpu.triton.split.plan import PLAIN_DEPTH
 
-_PLAIN_DEPTH, _PLAIN_RUN = tl.constexpr(16), tl.constexpr(64)
+_PLAIN_DEPTH, _PLAIN_RUN = tl.constexpr(PLAIN_DEPTH), tl.constexpr(64)
 
 
 @triton.jit
 def split_product(
     tensors: tl.tuple,
     prepared: tl.tuple,
-    scales: tl.tuple,
+    factors: tl.tuple,
     KINDS: tl.tuple,
+    STEPS: tl.tuple,
     depth: tl.tensor,
     batch: tl.tuple,
     m: tl.tuple,
@@ -65,46 +63,21 @@ def split_product(
         # One factor alone could leave float32's range where the result does not.
         total = total * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1))
     else:
-        a, b = tensors[0] + offsets(matrix, batch, 0), tensors[1] + offsets(matrix, batch, 1)
-        a_rows, b_columns = offsets(rows, m, 0), offsets(columns, n, 1)
+        a, b = tensors[A] + offsets(matrix, batch, A), tensors[B] + offsets(matrix, batch, B)
+        a_rows, b_columns = offsets(rows, m, A), offsets(columns, n, B)
         # Sums of short runs are more accurate than one long sum, as SGEMM's often are.
         for run in range(0, k[0], _PLAIN_RUN):
             plain = tl.zeros((ROWS, COLUMNS), tl.float32)
             for start in range(run, tl.minimum(run + _PLAIN_RUN, k[0]), _PLAIN_DEPTH):
                 terms = start + tl.arange(0, _PLAIN_DEPTH)
-                a_steps, b_steps, present = offsets(terms, k, 0), offsets(terms, k, 1), terms < k[0]
-                u, _ = gather(a, a_rows, in_rows, a_steps, present, KINDS[0], tl.float32, WAYS[0])
+                a_steps, b_steps, present = offsets(terms, k, A), offsets(terms, k, B), terms < k[0]
+                u, _ = gather(a, a_rows, in_rows, a_steps, present, KINDS[A], tl.float32, WAYS[A])
                 v, _ = gather(
-                    b, b_steps, present, b_columns, in_columns, KINDS[1], tl.float32, WAYS[1]
+                    b, b_steps, present, b_columns, in_columns, KINDS[B], tl.float32, WAYS[B]
                 )
                 plain = tl.dot(u, v, plain, input_precision="ieee")
             total += plain
-    at = offsets(matrix, batch, 2) + offsets(rows, m, 2)
     finish_tile(
-        tensors, scales, KINDS, at, in_rows, offsets(columns, n, 2), in_columns, total, WAYS[2]
-    )
-
-
-def call_of(step: SplitProduct) -> KernelCall:
-    p, tile = step.product, step.tile
-    count, m, n, k = p.sizes
-    depth = k + -k % K_MULTIPLE
-    indexing = Indexing(p[:3], p.axes, [2 * count * max(m, n) * depth])
-    tensors = step.buffers[: -len(step.prepared)]
-    grid = banded(-(-m // tile.rows), -(-n // tile.columns))
-    arguments = (
-        tensors,
-        step.prepared,
-        (scale_arguments(p.alpha, p.work), scale_arguments(p.beta, p.work)),
-        tuple(map(kind_of, tensors)),
-        Integer(depth, indexing.wide, K_MULTIPLE),
-        *map(indexing.group, (p.batch, p.m, p.n, p.k)),
-        tuple(map(indexing.divisor, grid)),
-        ways_of(step, indexing, p.m, (), (tile.rows, 1, tile.columns, _PLAIN_DEPTH.value)),
-        tile.rows,
-        tile.columns,
-        tile.depth,
-        indexing.wide,
-    )
-    programs = count * prod(grid)
-    return KernelCall(split_product, arguments, programs, tile.warps, tile.stages, aligned=1)
+        tensors, factors, KINDS, STEPS, 0, place(matrix, batch), place(rows, m), in_rows,
+        place(columns, n), in_columns, total, WAYS[OUT],
+    )  # fmt: skip

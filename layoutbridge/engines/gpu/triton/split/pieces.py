@@ -3,10 +3,7 @@
 import triton
 import triton.language as tl
 
-from layoutbridge.engines.gpu.triton.call import Indexing, KernelCall
-from layoutbridge.engines.gpu.triton.elements import gather, kind_of, offsets, program, vectors
-from layoutbridge.engines.gpu.triton.split.plan import K_MULTIPLE, Split, runs_along_k
-from layoutbridge.planning.step import volume
+from layoutbridge.engines.gpu.triton.elements import gather, offsets, program, vectors
 
 # A line is scaled so that the biased exponent of its largest element becomes this, or 2**14.
 TOP_EXPONENT = tl.constexpr(127 + 14)
@@ -16,7 +13,6 @@ TRAILING_SCALE = tl.constexpr(2048.0)
 _SMALLEST = tl.constexpr(2.0**-14)
 # A line is marked once the errors of a tile's small elements add up to this many normal ones.
 _TOLERATED = tl.constexpr(32.0)
-_LINES = 64
 
 
 @triton.jit
@@ -27,6 +23,7 @@ def power_of_two(exponent: tl.tensor) -> tl.tensor:
 @triton.jit
 def split(
     tensors: tl.tuple,
+    SURVEYING: tl.constexpr,
     lines: tl.tuple,
     k: tl.tuple,
     KIND: tl.constexpr,
@@ -43,14 +40,14 @@ def split(
     starts, steps = offsets(rows, lines, 0), offsets(terms, k, 0)
     x, _ = gather(tensors[0], starts, wanted, steps, terms < k[0], KIND, tl.float32, WAY)
     peaks = tensors[1] + rows
-    if len(tensors) == 2:
+    if SURVEYING:
         # As integers, magnitudes keep their order, and infinity and NaN come last.
         largest = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
         tl.atomic_max(peaks, largest, wanted, sem="relaxed")
     else:
         peak = tl.load(peaks, wanted, 0)
         exponent, nonzero = peak >> 23, x != 0
-        x *= power_of_two(TOP_EXPONENT - tl.maximum(exponent, LEAST_EXPONENT))[:, None]
+        x *= power_of_two(-tl.maximum(exponent, LEAST_EXPONENT) + TOP_EXPONENT)[:, None]
         leading = x.to(tl.float16)
         trailing = ((x - leading.to(tl.float32)) * TRAILING_SCALE).to(tl.float16)
         down = (rows * (2 * across * DEPTH))[:, None]
@@ -61,23 +58,6 @@ def split(
             )
             tl.store(at, trailing if piece else leading, mask)
         small = (tl.abs(x) < _SMALLEST) & nonzero
-        loss = tl.sum(tl.where(small, _SMALLEST / tl.abs(x), 0.0), 1)
+        loss = tl.sum(tl.where(small, 1 / tl.abs(x * (1 / _SMALLEST)), 0.0), 1)
         marked = (loss > _TOLERATED) | (exponent == 255)
         tl.store(peaks + lines[0], 1, wanted & marked)
-
-
-def call_of(step: Split) -> KernelCall:
-    lines, depth = volume(step.lines), -(-volume(step.k) // K_MULTIPLE)
-    indexing = Indexing([step.source], (*step.lines, *step.k), [2 * lines * depth * K_MULTIPLE])
-    by_k = runs_along_k(step)
-    arguments = (
-        step.buffers,
-        indexing.group(step.lines),
-        indexing.group(step.k),
-        kind_of(step.source),
-        (by_k, indexing.vector(0, step.k if by_k else step.lines, _LINES)),
-        _LINES,
-        K_MULTIPLE,
-        indexing.wide,
-    )
-    return KernelCall(split, arguments, -(-lines // _LINES) * depth)

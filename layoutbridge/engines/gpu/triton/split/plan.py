@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from math import prod
 
 from layoutbridge.core.dtypes import FLOAT16, FLOAT32, INT32
-from layoutbridge.engines.gpu.device import LAUNCH_SECONDS, CudaDevice
-from layoutbridge.engines.gpu.triton.direct.plan import fastest_stride, ordered_for
+from layoutbridge.core.integers import ceil_div, round_up
+from layoutbridge.engines.gpu import costs
+from layoutbridge.engines.gpu.device import CudaDevice
+from layoutbridge.engines.gpu.triton import TRITON
+from layoutbridge.engines.gpu.triton.call import Indexing, Integer, KernelCall, kind_of
+from layoutbridge.engines.gpu.triton.products import Kernel, banded, result_arguments, ways_of
 from layoutbridge.engines.gpu.triton.tiled.plan import Tile
-from layoutbridge.errors import BackendError
-from layoutbridge.planning.builder import Contraction, PlanBuilder
-from layoutbridge.planning.modes import Term, group
-from layoutbridge.planning.step import ONE, Axes, Axis, Buffer, Fill, ProductStep, Step, volume
+from layoutbridge.planning.builder import PlanBuilder
+from layoutbridge.planning.loops import ONE, Axes, Axis, Buffer, fastest_stride, ordered_for, volume
+from layoutbridge.planning.modes import Contraction, Term
+from layoutbridge.planning.routes import NotApplicable
+from layoutbridge.planning.staging import staged_out
+from layoutbridge.planning.step import Fill, ProductStep, Step
 
 # In shorter sums the pieces' own rounding would exceed that of plain float32 arithmetic.
 LEAST_K = 256
 K_MULTIPLE = 64
+# The depth of the plain float32 loop that serves lines which the pieces cannot represent.
+PLAIN_DEPTH = 16
+_LINES = 64
 _REASON = "precision='split' multiplies float16 pieces"
 
 
@@ -34,7 +43,23 @@ class Split(Step):
     pieces: Buffer | None
     lines: Axes
     k: Axes
-    kernel: ClassVar[str] = "split.pieces"
+
+    def call(self) -> KernelCall:
+        lines, depth = volume(self.lines), ceil_div(volume(self.k), K_MULTIPLE)
+        indexing = Indexing([self.source], (*self.lines, *self.k), [2 * lines * depth * K_MULTIPLE])
+        by_k = runs_along_k(self)
+        arguments = (
+            (self.source, self.survey, self.pieces),
+            self.pieces is None,
+            indexing.group(self.lines),
+            indexing.group(self.k),
+            kind_of(self.source),
+            (by_k, indexing.vector(0, self.k if by_k else self.lines, _LINES)),
+            _LINES,
+            K_MULTIPLE,
+            indexing.wide,
+        )
+        return KernelCall("split.pieces:split", arguments, ceil_div(lines, _LINES) * depth)
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -54,23 +79,46 @@ class SplitProduct(ProductStep):
 
     prepared: tuple[Buffer, ...]
     tile: Tile
-    kernel: ClassVar[str] = "split.kernel"
+
+    def call(self) -> KernelCall:
+        p, tile = self.product, self.tile
+        count, m, n, k = p.sizes
+        depth = round_up(k, K_MULTIPLE)
+        indexing = Indexing(p.strided, p.axes, [2 * count * max(m, n) * depth])
+        tensors, *result = result_arguments(p, p.m, p.n)
+        grid = banded(ceil_div(m, tile.rows), ceil_div(n, tile.columns))
+        arguments = (
+            tensors,
+            self.prepared,
+            *result,
+            Integer(depth, indexing.wide, K_MULTIPLE),
+            *map(indexing.group, (p.batch, p.m, p.n, p.k)),
+            tuple(map(indexing.divisor, grid)),
+            ways_of(p, indexing, p.m, (), (tile.rows, 1, tile.columns, PLAIN_DEPTH)),
+            tile.rows,
+            tile.columns,
+            tile.depth,
+            indexing.wide,
+        )
+        programs = count * prod(grid)
+        return KernelCall(
+            "split.kernel:split_product", arguments, programs, tile.warps, tile.stages, aligned=1
+        )
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
-        p = self.product
-        return (p.a, p.b, p.out, *(() if p.c is None else (p.c,)), *self.prepared)
+        return *self.product.buffers, *self.prepared
 
     def __str__(self) -> str:
         return f"{ProductStep.__str__(self)}, from float16 pieces"
 
 
 def add_split(builder: PlanBuilder, contraction: Contraction, device: CudaDevice) -> None:
-    groups = group(contraction.a, contraction.b, contraction.out.strides)
-    if builder.volume(groups.k) < LEAST_K:
-        raise BackendError(f"precision='split' applies from k = {LEAST_K}.")
+    groups = contraction.groups
+    if contraction.work.component != FLOAT32 or builder.volume(groups.k) < LEAST_K:
+        raise NotApplicable(f"it applies to float32 and complex64, from k = {LEAST_K}")
     if contraction.c is not None and contraction.c.buffer.dtype != contraction.out.buffer.dtype:
-        raise BackendError("precision='split' needs c and out of one type.")
+        raise NotApplicable("it needs c and out of one type")
     if contraction.work.kind == "c":
         _as_real(builder, contraction, device)
         return
@@ -85,20 +133,21 @@ def add_split(builder: PlanBuilder, contraction: Contraction, device: CudaDevice
     p = builder.product(contraction._replace(a=terms[0], b=terms[1], work=FLOAT32), groups)
     p = p._replace(k=ordered_for(p.k, int(contraction.a.fastest not in groups.k)))
     count, m, n, depth = p.sizes
-    depth += -depth % K_MULTIPLE
+    depth = round_up(depth, K_MULTIPLE)
     prepared = [
         buffer
         for i, free in enumerate((p.m, p.n))
         for buffer in _prepare(
-            builder, p[:2][i], _of((*p.batch, *free), i), _of(p.k, i), depth, device
+            builder, p.factors[i], _of((*p.batch, *free), i), _of(p.k, i), depth, device
         )
     ]
-    tile = Tile(128, 128, 64 if device.shared_bytes >= 200_000 else 32, FLOAT16, warps=8)
-    tiles = count * -(-m // tile.rows) * -(-n // tile.columns)
-    tiles += -tiles % device.multiprocessors
+    # Only Hopper has the shared memory for the deeper tile: later cards keep more of it there.
+    tile = Tile(128, 128, 64 if device.capability == (9, 0) else 32, FLOAT16, warps=8)
+    tiles = count * ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
+    tiles = round_up(tiles, device.multiprocessors)
     flops = 3 * 2 * tiles * tile.rows * tile.columns * depth
-    seconds = LAUNCH_SECONDS + flops / (0.8 * device.flop_rate(FLOAT16))
-    builder.steps.append(SplitProduct(p, tuple(prepared), tile, engine="triton", seconds=seconds))
+    seconds = costs.LAUNCH_SECONDS + flops / (costs.SPLIT_EFFICIENCY * device.flop_rate(FLOAT16))
+    builder.steps.append(SplitProduct(p, tuple(prepared), tile, engine=TRITON, seconds=seconds))
 
 
 def _of(axes: Axes, position: int) -> Axes:
@@ -119,11 +168,13 @@ def _prepare(
     nbytes = 4 * count * depth
     reading = nbytes / device.bandwidth
     builder.steps += [
-        Split(source, survey, None, lines, k, engine="triton", seconds=LAUNCH_SECONDS + reading),
+        Split(
+            source, survey, None, lines, k, engine=TRITON, seconds=costs.LAUNCH_SECONDS + reading
+        ),
         Split(
             *(source, survey, pieces, lines, k),
-            engine="triton",
-            seconds=LAUNCH_SECONDS + 2 * reading,
+            engine=TRITON,
+            seconds=costs.LAUNCH_SECONDS + 2 * reading,
             copied_bytes=nbytes,
             reason=_REASON,
         ),
@@ -135,24 +186,23 @@ def _as_real(builder: PlanBuilder, contraction: Contraction, device: CudaDevice)
     """A complex product is a real one twice as deep and twice as wide."""
     if builder.volume(contraction.b.strides) > builder.volume(contraction.a.strides):
         contraction = contraction._replace(a=contraction.b, b=contraction.a)
-    out, groups = contraction.out, group(contraction.a, contraction.b, contraction.out.strides)
-    if (
-        contraction.c is not None
-        or contraction.alpha != ONE
-        or out.buffer.conjugated
-        or out.buffer.dtype != contraction.work
-    ):
-        out = builder.temporary("out'", contraction.work, out.ordered(out.strides))
+    out, work = contraction.out.buffer, contraction.work
+    plain = contraction.c is None and contraction.alpha == ONE and not contraction.epilogue
+    whole = plain and not out.conjugated and out.dtype == work
+    reason = None if whole else "a split complex product is scaled afterwards"
+    with staged_out(builder, contraction, reason, work, unfinished=True) as bare:
+        _add_parts(builder, bare, device)
+
+
+def _add_parts(builder: PlanBuilder, contraction: Contraction, device: CudaDevice) -> None:
+    out, groups = contraction.out, contraction.groups
     a, b = (
         term
         if term.buffer.dtype == contraction.work
-        else builder.pack(
-            term, contraction.work, f"it is not {contraction.work}", term.ordered(term.strides)
-        )
-        for term in contraction[:2]
+        else builder.pack(term, contraction.work, f"it is not {contraction.work}", term.modes)
+        for term in contraction.factors
     )
-    k_part, n_part = max(builder.extents) + 1, max(builder.extents) + 2
-    builder.extents = builder.extents | {k_part: 2, n_part: 2}
+    k_part, n_part = builder.new_mode(2), builder.new_mode(2)
     modes = [mode for mode in (*groups.batch, *out.ordered(groups.n)) if mode in b.strides]
     grid = builder.temporary(
         f"{b.buffer.name}'", FLOAT32, [*modes, n_part], a.ordered(groups.k), [k_part]
@@ -167,15 +217,12 @@ def _as_real(builder: PlanBuilder, contraction: Contraction, device: CudaDevice)
         source = _parts(b)._replace(buffer=b.buffer.part(of_b))
         builder.combine([(source, ONE.negated(bool(negate)))], cell, reason=_REASON)
     add_split(builder, Contraction(_parts(a, k_part), grid, _parts(out, n_part), FLOAT32), device)
-    if out is not contraction.out:
-        addend = [] if contraction.c is None else [(contraction.c, contraction.beta)]
-        reason = "a split complex product is scaled afterwards"
-        builder.combine(
-            [(out, contraction.alpha), *addend], contraction.out, contraction.work, reason=reason
-        )
 
 
 def _parts(term: Term, *part_modes: int) -> Term:
     """A complex tensor as a real one, with a mode that tells the parts apart."""
     strides = {mode: stride * term.buffer.unit // 4 for mode, stride in term.strides.items()}
     return term._replace(buffer=term.buffer.part(0), strides=strides | dict.fromkeys(part_modes, 1))
+
+
+SPLIT = Kernel("split", add_split, precision="split")

@@ -1,22 +1,18 @@
 """A tiled GEMM that gathers its operands from, and scatters its result to, any strides."""
 
-from math import prod
-
 import triton
 import triton.language as tl
 
-from layoutbridge.engines.gpu.triton.call import KernelCall, triton_type
 from layoutbridge.engines.gpu.triton.elements import digits, divide, gather, offsets, program
-from layoutbridge.engines.gpu.triton.products import banded, finish_tile, leading_arguments, ways_of
-from layoutbridge.engines.gpu.triton.tiled.plan import Tiled
-from layoutbridge.planning.step import volume
+from layoutbridge.engines.gpu.triton.results import OUT, A, B, finish_tile, place, plus
 
 
 @triton.jit
 def tiled(
     tensors: tl.tuple,
-    scales: tl.tuple,
+    factors: tl.tuple,
     KINDS: tl.tuple,
+    STEPS: tl.tuple,
     shares: tl.tuple,
     batch: tl.tuple,
     m: tl.tuple,
@@ -47,16 +43,16 @@ def tiled(
     rows, sides = top + lanes % ROWS, side + lanes // ROWS
     columns = column * COLUMNS + tl.arange(0, COLUMNS)
     in_rows, in_columns = (rows < m[0]) & (sides < run[0]), columns < n[0]
-    a, b = tensors[0] + offsets(matrix, batch, 0), tensors[1] + offsets(matrix, batch, 1)
-    a_rows, b_columns = offsets(rows, m, 0) + offsets(sides, run, 0), offsets(columns, n, 1)
+    a, b = tensors[A] + offsets(matrix, batch, A), tensors[B] + offsets(matrix, batch, B)
+    a_rows, b_columns = offsets(rows, m, A) + offsets(sides, run, A), offsets(columns, n, B)
     total = tl.zeros((RUN * ROWS, COLUMNS), SUM)
     start = share * shares[0]
     for first in range(start, tl.minimum(start + shares[0], k[0]), DEPTH):
         terms = first + tl.arange(0, DEPTH)
         present = terms < k[0]
-        x, _ = gather(a, a_rows, in_rows, offsets(terms, k, 0), present, KINDS[0], DTYPE, WAYS[0])
+        x, _ = gather(a, a_rows, in_rows, offsets(terms, k, A), present, KINDS[A], DTYPE, WAYS[A])
         y, _ = gather(
-            b, offsets(terms, k, 1), present, b_columns, in_columns, KINDS[1], DTYPE, WAYS[1]
+            b, offsets(terms, k, B), present, b_columns, in_columns, KINDS[B], DTYPE, WAYS[B]
         )
         if DEPTH == 1:
             total += x * y
@@ -69,35 +65,8 @@ def tiled(
         )
         rows, sides = top + lanes // RUN, side + lanes % RUN
         in_rows = (rows < m[0]) & (sides < run[0])
-    at = (
-        share * shares[1] + offsets(matrix, batch, 2) + offsets(rows, m, 2) + offsets(sides, run, 2)
-    )
-    across = offsets(columns, n, 2)
-    finish_tile(tensors, scales, KINDS, at, in_rows, across, in_columns, total, WAYS[2])
-
-
-def call_of(step: Tiled) -> KernelCall:
-    p, tile = step.product, step.tile
-    indexing, leading = leading_arguments(step, step.shares)
-    cut = len(p.m) - step.following_out
-    m, run = p.m[:cut], p.m[cut:]
-    side = min(tile.run, tile.rows // 4) if run else 1
-    rows = tile.rows // side
-    runs = -(-volume(run) // side)
-    grid = (*banded(-(-volume(m) // rows) * runs, -(-volume(p.n) // tile.columns)), volume(p.batch))
-    arguments = (
-        *leading,
-        *map(indexing.group, (p.batch, m, run, p.n, p.k)),
-        tuple(map(indexing.divisor, (*grid, runs))),
-        triton_type(tile.dtype),
-        triton_type(max(tile.dtype, p.work, key=lambda dtype: dtype.itemsize)),
-        triton_type(p.work),
-        "tf32" if p.precision == "tf32" and tile.dtype == "float32" else "ieee",
-        ways_of(step, indexing, m, run, (rows, side, tile.columns, tile.depth)),
-        rows,
-        side,
-        tile.columns,
-        tile.depth,
-        indexing.wide,
-    )
-    return KernelCall(tiled, arguments, step.shares.number * prod(grid), tile.warps, tile.stages)
+    down = plus(place(rows, m), place(sides, run))
+    finish_tile(
+        tensors, factors, KINDS, STEPS, share * shares[1], place(matrix, batch), down, in_rows,
+        place(columns, n), in_columns, total, WAYS[OUT],
+    )  # fmt: skip

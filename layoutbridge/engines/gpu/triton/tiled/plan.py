@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from math import prod
+from typing import NamedTuple
 
 from layoutbridge.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT8, INT32, DType, promote
-from layoutbridge.engines.gpu.device import LAUNCH_SECONDS, CudaDevice, overlapped
-from layoutbridge.engines.gpu.triton.combine.plan import vector_width
-from layoutbridge.engines.gpu.triton.direct.plan import (
-    ROUND_SECONDS,
-    Shares,
-    add_direct,
-    fastest_stride,
-    into_partials,
-    ordered_for,
-    share_out,
+from layoutbridge.core.integers import ceil_div, round_up
+from layoutbridge.engines.gpu import costs
+from layoutbridge.engines.gpu.device import CudaDevice, overlapped
+from layoutbridge.engines.gpu.triton import TRITON
+from layoutbridge.engines.gpu.triton.access import spread, vector_width
+from layoutbridge.engines.gpu.triton.call import KernelCall
+from layoutbridge.engines.gpu.triton.direct.plan import add_direct
+from layoutbridge.engines.gpu.triton.products import (
+    Kernel,
+    banded,
+    in_place,
+    indexing_of,
+    require_real,
+    result_arguments,
+    share_arguments,
+    share_for,
+    ways_of,
 )
 from layoutbridge.planning.builder import PlanBuilder
-from layoutbridge.planning.step import Axes, Product, ProductStep, volume
+from layoutbridge.planning.loops import ordered_for, volume
+from layoutbridge.planning.product import OUT, A, B, Product
+from layoutbridge.planning.split_k import Shares, into_partials
+from layoutbridge.planning.step import ProductStep
 
 
 class Tile(NamedTuple):
@@ -48,38 +59,63 @@ class Tiled(ProductStep):
     tile: Tile
     shares: Shares
     following_out: int = 0
-    kernel: ClassVar[str] = "tiled.kernel"
+
+    def call(self) -> KernelCall:
+        p, tile = self.product, self.tile
+        indexing = indexing_of(p, self.shares)
+        cut = len(p.m) - self.following_out
+        m, run = p.m[:cut], p.m[cut:]
+        side = min(tile.run, tile.rows // 4) if run else 1
+        rows = tile.rows // side
+        runs = ceil_div(volume(run), side)
+        grid = (
+            *banded(ceil_div(volume(m), rows) * runs, ceil_div(volume(p.n), tile.columns)),
+            volume(p.batch),
+        )
+        arguments = (
+            *result_arguments(p, p.m, p.n),
+            share_arguments(p, self.shares, indexing),
+            *map(indexing.group, (p.batch, m, run, p.n, p.k)),
+            tuple(map(indexing.divisor, (*grid, runs))),
+            tile.dtype,
+            max(tile.dtype, p.work, key=lambda dtype: dtype.itemsize),
+            p.work,
+            "tf32" if p.precision == "tf32" and tile.dtype == "float32" else "ieee",
+            ways_of(p, indexing, m, run, (rows, side, tile.columns, tile.depth)),
+            rows,
+            side,
+            tile.columns,
+            tile.depth,
+            indexing.wide,
+        )
+        return KernelCall(
+            "tiled.kernel:tiled",
+            arguments,
+            self.shares.number * prod(grid),
+            tile.warps,
+            tile.stages,
+        )
 
     def __str__(self) -> str:
         return f"{ProductStep.__str__(self)}, in tiles of {self.tile.rows}x{self.tile.columns}"
 
 
-def along_k(product: Product, position: int) -> bool:
-    """Whether an operand's elements are neighbours along k rather than along m or n."""
-    free = product.n if position else product.m
-    return fastest_stride(product.k, position) <= fastest_stride(free, position)
-
-
-def out_along_m(product: Product) -> bool:
-    return fastest_stride(product.m, 2) < fastest_stride(product.n, 2)
-
-
 def arranged(product: Product) -> tuple[Product, int]:
     """Order each group for the tensor that gains most, and count the axes that follow ``out``."""
     p = product.swapped() if volume(product.n) > volume(product.m) else product
-    a, b, out = (p.elements(i) for i in range(3))
-    k = ordered_for(p.k, 0 if along_k(p, 0) or not along_k(p, 1) else 1)
+    a, b, out = (p.elements(i) for i in (A, B, OUT))
+    k = ordered_for(p.k, A if p.along_k(A) or not p.along_k(B) else B)
     n = ordered_for(
-        p.n, 1 if not along_k(p, 1) and (out_along_m(p) or b > 4 * out) and 4 * b > out else 2
+        p.n, B if not p.along_k(B) and (p.out_along_m or b > 4 * out) and 4 * b > out else OUT
     )
-    m, following = ordered_for(p.m, 2), 0
-    if len(m) > 1 and not along_k(p, 0) and 16 * a > out:
-        by_a = ordered_for(p.m, 0)
-        if not out_along_m(p):
+    m, following = ordered_for(p.m, OUT), 0
+    if len(m) > 1 and not p.along_k(A) and 16 * a > out:
+        by_a = ordered_for(p.m, A)
+        if not p.out_along_m:
             m = by_a
         elif by_a[-1] != m[-1]:
             following = 1 + (m[-1].extent < 8 and m[-2] != by_a[-1])
-            m = (*ordered_for(m[:-following], 0), *m[-following:])
+            m = (*ordered_for(m[:-following], A), *m[-following:])
     return p._replace(m=m, n=n, k=k), following
 
 
@@ -91,20 +127,22 @@ def multiplied_as(product: Product) -> DType:
     return INT8 if a == b == INT8 and work == INT32 else work
 
 
+def _has_wide_operands(product: Product) -> bool:
+    """Triton cannot feed float64 tensor cores from types narrower than float32."""
+    return min(product.a.dtype.itemsize, product.b.dtype.itemsize) >= 4
+
+
 def sums_in_float64(product: Product, device: CudaDevice) -> bool:
     """Whether to use float64 tensor cores. They are faster for float32 too, and more accurate."""
-    # Triton cannot feed them from types narrower than float32.
-    wide = min(product.a.dtype.itemsize, product.b.dtype.itemsize) >= 4
     wanted = product.work == FLOAT64 or (product.work == FLOAT32 and product.precision != "tf32")
-    return wide and wanted and device.has_float64_cores
+    return _has_wide_operands(product) and wanted and device.has_float64_cores
 
 
 def choose_tile(product: Product, device: CudaDevice) -> Tile:
     """One of a few tiles, each the best that was measured for its class of shapes. m >= n."""
     _, m, n, k = product.sizes
     dtype = multiplied_as(product)
-    wide_operands = min(product.a.dtype.itemsize, product.b.dtype.itemsize) >= 4
-    if (dtype.is_exact and dtype != INT8) or (dtype == FLOAT64 and not wide_operands):
+    if (dtype.is_exact and dtype != INT8) or (dtype == FLOAT64 and not _has_wide_operands(product)):
         return Tile(64, 16 if n <= 16 else 64, 1, dtype, stages=1)
     if k <= 4 and n <= 4:
         return Tile(512, 4, 1, product.work, stages=1)
@@ -118,45 +156,41 @@ def choose_tile(product: Product, device: CudaDevice) -> Tile:
     if m <= 16:
         return Tile(8 if m <= 8 else 16, narrow, 64, widened, warps=1)
     if n <= 16:
-        return Tile(64 if along_k(product, 0) else 128, narrow, 32, widened)
-    if m > 64 and (n + -n % 32) <= 0.8 * (n + -n % 64):
+        return Tile(64 if product.along_k(A) else 128, narrow, 32, widened)
+    if m > 64 and round_up(n, 32) <= 0.8 * round_up(n, 64):
         return Tile(128, 32, 16, widened, stages=4)
     return Tile(64, 64, 16, widened, stages=2 if k <= 32 else 3)
 
 
 def add_tiled(builder: PlanBuilder, product: Product, device: CudaDevice) -> None:
+    require_real(product)
     product, following = arranged(product)
     tile = choose_tile(product, device)
     count, m, n, _ = product.sizes
-    programs = count * -(-m // tile.rows) * -(-n // tile.columns)
+    programs = count * ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
     # Widened tiles fit three or four to a multiprocessor, and more programs even that out.
     widened = tile.dtype.itemsize > product.work.itemsize and tile.columns > 16
     wanted = (8 if widened else 4) * device.multiprocessors
-    shares = share_out(product, wanted // programs, tile.depth)
-    step, summation = Tiled(product, tile, shares, following, engine="triton"), None
+    shares = share_for(product, wanted // programs, tile.depth)
+    step = Tiled(product, tile, shares, following, engine=TRITON)
     step = replace(step, seconds=_seconds(step, device))
-    if shares.number > 1:
-        product, summation = into_partials(builder, product, shares)
+    product, summation = into_partials(builder, product, shares)
     builder.steps.append(replace(step, product=product))
     if summation is not None:
         add_direct(builder, summation, device, summing=True)
 
 
-def spread(product: Product, position: int, along: Axes) -> float:
-    """How many elements are fetched for each one wanted, by loads that run along these axes."""
-    buffer = product[:2][position]
-    step = abs(along[-1].strides[position]) * buffer.unit if along else 0
-    return max(min(step, 64) / buffer.dtype.itemsize, 1)
-
-
 def _rate(step: Tiled, device: CudaDevice) -> float:
     p, tile = step.product, step.tile
     if tile.depth == 1 or (tile.dtype == FLOAT32 and p.precision != "tf32"):
-        return device.scalar_rate(tile.dtype) * (0.25 if tile.depth == 1 else 0.7)
-    share = 0.87 if tile.dtype != FLOAT64 else 0.85 if p.work == FLOAT64 else 1
+        return device.scalar_rate(tile.dtype) * (
+            costs.TILED_OUTER_EFFICIENCY if tile.depth == 1 else costs.TILED_SINGLE_EFFICIENCY
+        )
+    share = costs.TILED_DOUBLE_EFFICIENCY if p.work == FLOAT64 else 1
+    share = share if tile.dtype == FLOAT64 else costs.TILED_TENSOR_EFFICIENCY
     if tile.dtype == FLOAT64 and p.work == FLOAT32 and 2048 < step.shares.length < volume(p.k):
         # Such long runs of k stream from memory, which the card's power limit slows.
-        share = 0.88
+        share = costs.TILED_STREAMING_EFFICIENCY
     return share * device.flop_rate(tile.dtype, p.precision)
 
 
@@ -166,26 +200,39 @@ def _seconds(step: Tiled, device: CudaDevice) -> float:
     cut = len(p.m) - step.following_out
     if step.following_out:
         run = volume(p.m[cut:])
-        m = m // run * (run + -run % tile.run)
+        m = m // run * round_up(run, tile.run)
     nbytes, starting = float(p.nbytes), 0.0
-    for i, buffer in enumerate(p[:2]):
-        along = p.k if along_k(p, i) else p.n if i else p.m[:cut]
+    for i, buffer in enumerate(p.factors):
+        along = p.k if p.along_k(i) else p.n if i else p.m[:cut]
         if vector_width(buffer, i, p.axes, along, overrun=True) == 1:
             part = (tile.columns if i else tile.rows) / (tile.rows + tile.columns)
-            rate /= 2.2 if buffer.dtype.itemsize <= 2 else 1 + part / 3
+            wide = 1 + part * costs.TILED_UNVECTORISED_WIDE
+            rate /= costs.TILED_UNVECTORISED_NARROW if buffer.dtype.itemsize <= 2 else wide
             # Narrow elements then pass through registers, and a large tile has none to spare.
-            starting += 0.25 * (buffer.dtype.itemsize <= 2 and tile.columns > 64)
+            starting += costs.TILED_SPILLING_SECONDS * (
+                buffer.dtype.itemsize <= 2 and tile.columns > 64
+            )
         if (fetched := spread(p, i, along)) > 1:
             # Such loads also make each tile slower to start.
-            starting += 0.06
+            starting += costs.TILED_GATHERING_SECONDS
             nbytes += (fetched - 1) * p.elements(i) * buffer.dtype.itemsize
-            rate /= 1 + fetched / 5 * (min(m, n) > 64)
+            rate /= 1 + fetched * costs.TILED_SPREAD * (min(m, n) > 64)
     # Each result also passes through shared memory, and each program has a cost of its own.
-    each = 0.15 if p.out.dtype.itemsize == 8 and tile.depth > 1 else 0.065
-    each = 0.6 * each if tile.columns <= 16 else each + starting
-    rounds = -(-min(step.shares.length, k) // tile.depth)
-    each = each * 1e-9 + 2 * rounds * tile.depth / rate * device.multiprocessors
-    programs = count * step.shares.number * -(-m // tile.rows) * -(-n // tile.columns)
-    working = -(-programs // device.multiprocessors) * (tile.rows * tile.columns * each + 6e-8)
-    moving = nbytes / device.bandwidth * (1.1 if step.following_out else 0.9)
-    return LAUNCH_SECONDS + overlapped(max(working, rounds * ROUND_SECONDS), moving)
+    wide = p.out.dtype.itemsize == 8 and tile.depth > 1
+    each = costs.TILED_WIDE_RESULT_SECONDS if wide else costs.TILED_RESULT_SECONDS
+    each = costs.TILED_NARROW_TILE_SHARE * each if tile.columns <= 16 else each + starting
+    rounds = ceil_div(min(step.shares.length, k), tile.depth)
+    each += 2 * rounds * tile.depth / rate * device.multiprocessors
+    programs = count * step.shares.number * ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
+    working = ceil_div(programs, device.multiprocessors) * (
+        tile.rows * tile.columns * each + costs.TILED_PROGRAM_SECONDS
+    )
+    moving = (
+        nbytes
+        / device.bandwidth
+        * (costs.TILED_TURNED_MOVING if step.following_out else costs.TILED_MOVING)
+    )
+    return costs.LAUNCH_SECONDS + overlapped(max(working, rounds * costs.ROUND_SECONDS), moving)
+
+
+TILED = Kernel("tiled", in_place(add_tiled), likes_tidy=True)

@@ -3,12 +3,14 @@
 import triton
 import triton.language as tl
 
-from layoutbridge.engines.gpu.triton.call import KernelCall, triton_type
-from layoutbridge.engines.gpu.triton.direct.plan import Shares
 from layoutbridge.engines.gpu.triton.elements import load, offsets, program, vectors
-from layoutbridge.engines.gpu.triton.products import finish, leading_arguments
-from layoutbridge.engines.gpu.triton.tiny_batch.plan import THREADS, TinyBatch, certain_depth
-from layoutbridge.planning.step import volume
+from layoutbridge.engines.gpu.triton.results import (
+    A,
+    B,
+    expanded,
+    finish,
+    place,
+)
 
 
 @triton.jit
@@ -31,9 +33,9 @@ def columns_of(block: tl.tensor) -> tl.tuple:
 @triton.jit
 def tiny_batch(
     tensors: tl.tuple,
-    scales: tl.tuple,
+    factors: tl.tuple,
     KINDS: tl.tuple,
-    shares: tl.tuple,
+    STEPS: tl.tuple,
     lanes: tl.tuple,
     n: tl.tuple,
     k: tl.tuple,
@@ -49,38 +51,26 @@ def tiny_batch(
     wanted = (index < lanes[0])[None, :]
     # Lanes past the edge repeat the last one, so that loads need no mask along them.
     index = tl.minimum(index, lanes[0] - 1)
-    rows, line = offsets(index, lanes, 0), ()
+    rows, line = offsets(index, lanes, A), ()
     for i in tl.static_range(DEPTH):
-        at = tensors[0] + i * k[2][0] + rows
+        at = tensors[A] + i * k[2][0] + rows
         exists = tl.full((THREADS,), i, tl.int32) < (DEPTH if i < CERTAIN else k[0])
-        line += (load(at, exists, KINDS[0], WORK)[0],)  # type: ignore[assignment]
-    matrices, results = offsets(index, lanes, 1)[:, None], offsets(index, lanes, 2)[None, :]
+        line += (load(at, exists, KINDS[A], WORK)[0],)  # type: ignore[assignment]
+    matrices, results = offsets(index, lanes, B)[:, None], expanded(place(index, lanes), 0)
+    top = place(tl.zeros((1, 1), index.dtype), n)
     steps = (tl.arange(0, VECTOR) * k[3][0])[None, :]
     for step in range(n[0]):
         column = tl.zeros((), index.dtype) + step
-        b = tensors[1] + offsets(column, n, 1)
+        b = tensors[B] + offsets(column, n, B)
         total = tl.zeros((THREADS,), WORK)
         for i in tl.static_range(0, DEPTH, VECTOR):
             present = tl.full((1, VECTOR), i, tl.int32) < (DEPTH if i < CERTAIN else k[0])
             where, mask = vectors(b + i * k[3][0], matrices, True, steps, present, (True, VECTOR))
-            terms = columns_of(load(where, mask, KINDS[1], WORK)[0])
+            terms = columns_of(load(where, mask, KINDS[B], WORK)[0])
             for j in tl.static_range(VECTOR):
                 total += line[i + j] * terms[j]
-        sums, down = total[None, :], offsets(column, n, 2)
-        finish(tensors, scales, KINDS, down, True, results, wanted, sums, sums, False, (True, 1))
-
-
-def call_of(step: TinyBatch) -> KernelCall:
-    p = step.product
-    indexing, leading = leading_arguments(step, Shares(1, volume(p.k)))
-    arguments = (
-        *leading,
-        *map(indexing.group, (step.lanes, p.n, p.k)),
-        triton_type(p.work),
-        indexing.vector(1, p.k, 4),
-        THREADS,
-        certain_depth(step),
-        step.depth,
-        indexing.wide,
-    )
-    return KernelCall(tiny_batch, arguments, -(-volume(step.lanes) // THREADS), THREADS // 32)
+        sums = total[None, :]
+        finish(
+            tensors, factors, KINDS, STEPS, 0, place(column, n), top, True, results, wanted, sums,
+            sums, False, (True, 1),
+        )  # fmt: skip

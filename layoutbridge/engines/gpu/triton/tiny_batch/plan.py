@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
 
-from layoutbridge.engines.gpu.device import LAUNCH_SECONDS, CudaDevice, overlapped
-from layoutbridge.engines.gpu.triton.combine.plan import vector_width, warp_cost
-from layoutbridge.engines.gpu.triton.direct.plan import ROUND_SECONDS, fastest_stride, ordered_for
-from layoutbridge.errors import BackendError
+from layoutbridge.core.integers import ceil_div
+from layoutbridge.engines.gpu import costs
+from layoutbridge.engines.gpu.device import CudaDevice, overlapped
+from layoutbridge.engines.gpu.triton import TRITON
+from layoutbridge.engines.gpu.triton.access import vector_width, warp_cost
+from layoutbridge.engines.gpu.triton.call import KernelCall
+from layoutbridge.engines.gpu.triton.products import (
+    Kernel,
+    in_place,
+    indexing_of,
+    require_real,
+    result_arguments,
+)
 from layoutbridge.planning.builder import PlanBuilder
-from layoutbridge.planning.step import Axes, Product, ProductStep, volume
+from layoutbridge.planning.loops import Axes, fastest_stride, ordered_for, volume
+from layoutbridge.planning.product import OUT, A, B, Product
+from layoutbridge.planning.routes import NotApplicable
+from layoutbridge.planning.split_k import Shares
+from layoutbridge.planning.step import ProductStep
 
 # k is rounded up to one of these, and each has a kernel of its own.
 DEPTHS = (4, 8, 16)
@@ -23,7 +35,26 @@ class TinyBatch(ProductStep):
 
     lanes: Axes
     depth: int
-    kernel: ClassVar[str] = "tiny_batch.kernel"
+
+    def call(self) -> KernelCall:
+        p = self.product
+        indexing = indexing_of(p, Shares(1, volume(p.k)))
+        arguments = (
+            *result_arguments(p, (), self.lanes),
+            *map(indexing.group, (self.lanes, p.n, p.k)),
+            p.work,
+            indexing.vector(B, p.k, 4),
+            THREADS,
+            certain_depth(self),
+            self.depth,
+            indexing.wide,
+        )
+        return KernelCall(
+            "tiny_batch.kernel:tiny_batch",
+            arguments,
+            ceil_div(volume(self.lanes), THREADS),
+            THREADS // 32,
+        )
 
     def __str__(self) -> str:
         return f"{ProductStep.__str__(self)}, holding {self.product.a.name} in registers"
@@ -37,19 +68,23 @@ def certain_depth(step: TinyBatch) -> int:
 
 
 def add_tiny_batch(builder: PlanBuilder, product: Product, device: CudaDevice) -> None:
+    require_real(product)
     k = volume(product.k)
     if not product.batch or len(product.k) > 1 or k > DEPTHS[-1]:
-        raise BackendError("This is no batch of matrices that fit in registers.")
+        raise NotApplicable("this is no batch of matrices that fit in registers")
     # Threads run along the result.
     p = (
         product.swapped()
-        if fastest_stride(product.n, 2) < fastest_stride(product.m, 2)
+        if fastest_stride(product.n, OUT) < fastest_stride(product.m, OUT)
         else product
     )
-    lanes, depth = ordered_for((*p.batch, *p.m), 2), next(d for d in DEPTHS if d >= k)
-    n, width = volume(p.n), vector_width(p.b, 1, p.axes, p.k, 4)
-    sweeping = depth / width * warp_cost(lanes, 1, p.b) + warp_cost(lanes, 2, p.out)
-    accesses = volume(lanes) / 32 * (depth * warp_cost(lanes, 0, p.a) + n * sweeping)
-    working = max(0.8 * accesses / device.access_rate, n * ROUND_SECONDS)
-    seconds = LAUNCH_SECONDS + overlapped(working, p.nbytes / device.bandwidth)
-    builder.steps.append(TinyBatch(p, lanes, depth, engine="triton", seconds=seconds))
+    lanes, depth = ordered_for((*p.batch, *p.m), OUT), next(d for d in DEPTHS if d >= k)
+    n, width = volume(p.n), vector_width(p.b, B, p.axes, p.k, 4)
+    sweeping = depth / width * warp_cost(lanes, B, p.b) + warp_cost(lanes, OUT, p.out)
+    accesses = volume(lanes) / 32 * (depth * warp_cost(lanes, A, p.a) + n * sweeping)
+    working = max(costs.TINY_BATCH_ISSUING * accesses / device.access_rate, n * costs.ROUND_SECONDS)
+    seconds = costs.LAUNCH_SECONDS + overlapped(working, p.nbytes / device.bandwidth)
+    builder.steps.append(TinyBatch(p, lanes, depth, engine=TRITON, seconds=seconds))
+
+
+TINY_BATCH = Kernel("tiny_batch", in_place(add_tiny_batch))

@@ -1,0 +1,217 @@
+"""Hand-inlined forms of the commonest small calls, where one more Python frame would show.
+
+Each does exactly what the general path does, and ``test_fast.py`` compares them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from layoutbridge.calls.cache import PREPARED
+from layoutbridge.calls.failures import reraise
+from layoutbridge.calls.integration import INTEGRATIONS
+from layoutbridge.calls.options import DEFAULTS, Request
+from layoutbridge.calls.reading import Reading
+from layoutbridge.calls.runners import Runner, quiet
+from layoutbridge.calls.scalar_operands import SCALAR_TYPES
+from layoutbridge.core.imports import load
+from layoutbridge.core.layout import PLAN_ALIGNMENT, cuda_index
+from layoutbridge.core.memory import OCTETS
+from layoutbridge.engines.registry import Launch
+from layoutbridge.errors import ExchangeError
+from layoutbridge.exchange.numpy.adapter import NumPyAdapter
+from layoutbridge.exchange.registry import READERS
+from layoutbridge.planning.schedule import Schedule
+from layoutbridge.problem.problem import Form
+
+MISALIGNMENT = PLAN_ALIGNMENT - 1
+_SCALARS = DEFAULTS.scalars
+_FEW_BYTES = 2048
+
+
+def pair(form: Form, a: Any, b: Any) -> Any:
+    """A call on two operands with no ``out`` and no option, or ``None`` if it is not prepared."""
+    tensors, cls = (a, b), type(a)
+    integration = INTEGRATIONS[cls]
+    if integration is not None and integration.intercepts(tensors):
+        return integration.call(form, tensors, None, {})
+    a_adapter, a_probe = b_adapter, b_probe = READERS[cls]
+    if type(b) is not cls:
+        integration = INTEGRATIONS[type(b)]
+        if integration is not None and integration.intercepts(tensors):
+            return integration.call(form, tensors, None, {})
+        if isinstance(a, SCALAR_TYPES) or isinstance(b, SCALAR_TYPES):
+            return None
+        b_adapter, b_probe = READERS[type(b)]
+    try:
+        a_layout, a_address, a_held = a_probe(a)
+        b_layout, b_address, b_held = b_probe(b)
+    except ExchangeError:
+        return None
+    prepared = PREPARED.get((
+        form, None, 2, a_adapter, a_layout, a_address & MISALIGNMENT,
+        b_adapter, b_layout, b_address & MISALIGNMENT, a_address == b_address,
+    ))  # fmt: skip
+    if prepared is None:
+        return None
+    return prepared.run(tensors, [a_address, b_address], (a_held, b_held), _SCALARS, None)
+
+
+def shortened(
+    run: Runner, reading: Reading, schedule: Schedule, launches: Sequence[Launch]
+) -> Runner:
+    """A runner that skips the general one's loops, if the work is one launch into a new result."""
+    if not schedule.problem.out_is_new or len(launches) != 1 or schedule.scratch_bytes:
+        return run
+    index = cuda_index(schedule.problem.out.device)
+    if index is None:
+        return _one_numpy_call(run, reading, schedule)
+    return _one_launch(run, reading, launches[0], index)
+
+
+def _lone_product(schedule: Schedule) -> Any:
+    """The one NumPy call that does all of a schedule's work, if there is one."""
+    if [step.engine.name for step in schedule.launched] != ["numpy"]:
+        return None
+    plain_product = load("layoutbridge.engines.cpu.blas.gemm").plain_product
+    return plain_product(schedule.launched[0], schedule.problem.out.shape)
+
+
+def _one_numpy_call(run: Runner, reading: Reading, schedule: Schedule) -> Runner:
+    if (lone := _lone_product(schedule)) is None:
+        return run
+    multiply, (a, b, z), (a_slot, b_slot, _) = lone.multiply, lone.views, lone.slots
+    nbytes, result = schedule.problem.out.nbytes, reading.result
+    allocate, publish = result.allocator(schedule.problem.out), result.publish
+    # Making a view of another framework's new tensor takes longer than moving a few bytes there.
+    moves = lone.shapes_result and nbytes <= _FEW_BYTES
+    allocates = moves and isinstance(result, NumPyAdapter)
+
+    def run_alone(
+        tensors: Sequence[Any],
+        addresses: list[int],
+        held: Any,
+        scalars: tuple[complex, ...],
+        stream: int | None,
+    ) -> Any:
+        if stream is not None:
+            return run(tensors, addresses, held, scalars, stream)
+        try:
+            if allocates:
+                return quiet().run(multiply, a(addresses[a_slot]), b(addresses[b_slot]))
+            out, address = allocate(0)
+            if moves:
+                product = quiet().run(multiply, a(addresses[a_slot]), b(addresses[b_slot]))
+                OCTETS[address : address + nbytes] = product.tobytes()
+            else:
+                quiet().run(multiply, a(addresses[a_slot]), b(addresses[b_slot]), z(address))
+            return publish(out, None)
+        except Exception as error:
+            reraise(error)
+
+    return run_alone
+
+
+def _one_launch(run: Runner, reading: Reading, launch: Launch, index: int) -> Runner:
+    driver, result = load("layoutbridge.cuda.driver"), reading.result
+    if launch.workspace or not load("layoutbridge.calls.cuda_runner").has_one_stream(
+        reading.adapters, result, index
+    ):
+        return run
+    context, current_context = driver.context(index), driver.cu.cuCtxGetCurrent
+    allocate, publish = result.allocator(reading.problem.out), result.publish
+    alone, current_stream = launch.run, result.current_stream
+    is_captured = load("layoutbridge.exchange.ordering").foreign_capture_test(result, index)
+
+    def run_alone(
+        tensors: Sequence[Any],
+        addresses: list[int],
+        held: Any,
+        scalars: tuple[complex, ...],
+        asked: int | None,
+    ) -> Any:
+        if asked is not None or current_context()[1] != context or (is_captured and is_captured()):
+            return run(tensors, addresses, held, scalars, asked)
+        try:
+            stream = current_stream(index) or 0
+            out, address = allocate(stream)
+            addresses.append(address)
+            alone(addresses, scalars, stream)
+            return publish(out, stream)
+        except Exception as error:
+            reraise(error)
+
+    return run_alone
+
+
+def fixed(
+    reading: Reading, schedule: Schedule, request: Request, otherwise: Callable[[], Any]
+) -> Callable[[], Any] | None:
+    """Run a lone step on tensors that never move, with its arguments made once."""
+    if request.stream is not None or schedule.problem.out_is_new or schedule.scratch_bytes:
+        return None
+    index = cuda_index(schedule.problem.out.device)
+    if index is None:
+        return _fixed_product(reading, schedule)
+    return _fixed_kernel(reading, schedule, request.scalars, index, otherwise)
+
+
+def _fixed_product(reading: Reading, schedule: Schedule) -> Callable[[], Any] | None:
+    if (lone := _lone_product(schedule)) is None:
+        return None
+    addresses = reading.addresses
+    x, y, z = (view(addresses[slot]) for view, slot in zip(lone.views, lone.slots, strict=True))
+    if np.may_share_memory(z, x) or np.may_share_memory(z, y):
+        return None
+    multiply, mark_written, out = lone.multiply, reading.result.mark_written, reading.tensors[-1]
+
+    def run() -> Any:
+        quiet().run(multiply, x, y, z)
+        mark_written(out, None)
+        return out
+
+    return run
+
+
+def _fixed_kernel(
+    reading: Reading,
+    schedule: Schedule,
+    scalars: tuple[complex, ...],
+    index: int,
+    otherwise: Callable[[], Any],
+) -> Callable[[], Any] | None:
+    result, out = reading.result, reading.tensors[-1]
+    if [step.engine.name for step in schedule.launched] != ["triton"] or not load(
+        "layoutbridge.calls.cuda_runner"
+    ).has_one_stream(reading.adapters, result, index):
+        return None
+    driver, streams = load("layoutbridge.cuda.driver"), load("layoutbridge.cuda.streams")
+    context, cu = driver.context(index), driver.cu
+    with driver.entered(index), driver.outside_capture():
+        if cu.cuCtxGetCurrent()[1] != context:
+            return None
+        as_graph = load("layoutbridge.engines.gpu.triton.launch").as_graph
+        graph = as_graph(schedule.launched[0], index, reading.addresses, scalars)
+    current_stream, mark_written = result.current_stream, result.mark_written
+    is_captured = load("layoutbridge.exchange.ordering").foreign_capture_test(result, index)
+
+    def run() -> Any:
+        stream = current_stream(index)
+        # One graph cannot be launched into the capture of another.
+        if (
+            cu.cuCtxGetCurrent()[1] != context
+            or (stream and streams.is_capturing(stream))
+            or (is_captured and is_captured())
+        ):
+            return otherwise()
+        with graph.lock:
+            status = cu.cuGraphLaunch(graph.handle, stream)
+        if status[0]:
+            driver.check(status)
+        mark_written(out, stream)
+        return out
+
+    return run

@@ -1,0 +1,50 @@
+"""How threads reach a buffer: in whole vectors or not, and at what cost."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from layoutbridge.core.layout import PLAN_ALIGNMENT
+from layoutbridge.planning.loops import Axes, Buffer
+from layoutbridge.planning.product import Product
+
+
+def vector_width(
+    buffer: Buffer, position: int, axes: Axes, along: Axes, side: int = 16, overrun: bool = False
+) -> int:
+    """How many elements of a buffer one instruction may move, in a tile's run of ``side``.
+
+    With ``overrun``, it is harmless to touch the spare end of a padded buffer's rows.
+    """
+    width = PLAN_ALIGNMENT // buffer.dtype.itemsize
+    if buffer.dtype.kind == "c" or buffer.alignment < PLAN_ALIGNMENT:
+        return 1
+    run, start = 1, len(along)
+    while start and along[start - 1].strides[position] == run:
+        start -= 1
+        run *= along[start].extent
+    whole = run % width == 0 or (overrun and buffer.padded and start == 0 and run > 1)
+    others = (axis.strides[position] for axis in Counter(axes) - Counter(along[start:]))
+    return min(width, side) if whole and not any(stride % width for stride in others) else 1
+
+
+def warp_cost(along: Axes, position: int, buffer: Buffer) -> float:
+    """What a warp's access along these axes costs, in units of one that touches few lines."""
+    lanes, run, pieces = 1, float(buffer.dtype.itemsize), 1.0
+    for extent, strides in reversed(along):
+        taken, step = min(extent, 32 / lanes), abs(strides[position]) * buffer.unit
+        if step > max(run, 128):
+            pieces *= taken
+        else:
+            run += step * (taken - 1)
+        lanes *= extent
+        if lanes >= 32:
+            break
+    return max(pieces * max(run / 128, 1) / 4, 1)
+
+
+def spread(product: Product, position: int, along: Axes) -> float:
+    """How many elements are fetched for each one wanted, by loads that run along these axes."""
+    buffer = product.factors[position]
+    step = abs(along[-1].strides[position]) * buffer.unit if along else 0
+    return max(min(step, 64) / buffer.dtype.itemsize, 1)
