@@ -43,9 +43,7 @@ class Worker:
         prepare = backends.prepare
 
         def rationed(step: Any, index: int | None) -> backends.Launch:
-            if step.engine.backend == "kernel" and not getattr(
-                self._current, "compiles", True
-            ):
+            if step.engine.backend == "kernel" and not getattr(self._current, "compiles", True):
                 raise _WouldCompile
             return prepare(step, index)
 

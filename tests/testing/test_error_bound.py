@@ -9,7 +9,7 @@ import layoutbridge as lb
 from layoutbridge.testing import assert_product_close, error_bound
 from tests.cases import einsum_case, random_values, sample
 from tests.places import EXACT, FLOATS, GPU, HOST, each
-from tests.test_ulps import REPORTED
+from tests.testing.test_ulps import REPORTED
 
 
 def operands(dtype="float32", m=5, k=64, n=7):

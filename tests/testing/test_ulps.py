@@ -13,7 +13,7 @@ from layoutbridge.testing import NAN_DISTANCE, assert_max_ulp, ulp_distance
 from tests.cases import sample
 from tests.places import FLOATS, GPU, HOST, each
 
-REPORTED = json.loads((Path(__file__).parent / "data" / "rounding.json").read_text())
+REPORTED = json.loads((Path(__file__).parents[1] / "data" / "rounding.json").read_text())
 
 
 def test_reported_distances():

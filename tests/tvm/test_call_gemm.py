@@ -13,7 +13,7 @@ import layoutbridge as lb
 from layoutbridge.exchange import dlpack
 from tests.places import TORCH_GPU, WRITABLE, each, fetch
 from tests.test_package import python
-from tests.test_tvm import each_flag_pair, stored, values
+from tests.tvm.test_tvm import each_flag_pair, stored, values
 
 GEMM = ctypes.CFUNCTYPE(c_int, *[c_void_p] * 3, c_int, c_int, c_double, c_double, c_void_p)
 

@@ -37,7 +37,7 @@ LAYOUTS = {
 @cache
 def table(title):
     """``{row: {target: cell}}`` of the documented table whose first heading is ``title``."""
-    page = (Path(__file__).parents[1] / "docs" / "exchange.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "exchange.md").read_text()
     lines = page[page.index(f"| {title} | numpy") :].partition("\n\n")[0].splitlines()
     head, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
     return {

@@ -13,8 +13,8 @@ import torch
 
 import layoutbridge as lb
 from layoutbridge.exchange import dlpack
+from tests.conversion.test_exchange_table import read
 from tests.places import Foreign, fetch
-from tests.test_exchange_table import read
 from tests.test_package import python
 
 TARGETS = ["numpy", "torch", "jax", "tvm"]

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import layoutbridge as lb
+from tests.conversion.test_exchange_table import Interface, read
+from tests.cuda.test_streams import ones, stall
 from tests.places import CUPY, GPU, HOST, TORCH_GPU, Foreign, each, fetch
-from tests.test_exchange_table import Interface, read
-from tests.test_streams import ones, stall
 
 pytestmark = pytest.mark.gpu
 
