@@ -38,4 +38,9 @@ def run(device, arguments):
         lambda: lb.matmul(u, v, scale_a=scale, scale_b=scale, dtype="bfloat16"),
         lambda: torch._scaled_mm(u, v, scale, scale, out_dtype=torch.bfloat16),
     )
+    rows, columns = x[:, :1].abs(), x[:1].abs()
+    pairs["float8 with row and column scales, torch._scaled_mm"] = (
+        lambda: lb.matmul(u, v, scale_a=rows, scale_b=columns, dtype="bfloat16"),
+        lambda: torch._scaled_mm(u, v, rows, columns, out_dtype=torch.bfloat16),
+    )
     return race_calls(pairs, device)
