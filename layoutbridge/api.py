@@ -5,32 +5,49 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Unpack
 
+import numpy as np
+
 from layoutbridge.calls import dispatch
 from layoutbridge.calls.entry import one_graph_node, route
 from layoutbridge.calls.fast import pair
 from layoutbridge.calls.options import (
+    MatmulOptions,
     Options,
     PlacementOptions,
     read_elementwise_options,
     read_options,
 )
 from layoutbridge.calls.plans import Plan, make_plan
-from layoutbridge.calls.reading import rank_of, read
+from layoutbridge.calls.reading import read
 from layoutbridge.calls.scopes import LIVE, observer, with_defaults
+from layoutbridge.calls.spellings import (
+    RESPELLED,
+    einsum_form,
+    is_matmul,
+    matmul_form,
+    respelled,
+    tensordot_form,
+    with_path,
+)
 from layoutbridge.core.gemm_args import GemmArgs
 from layoutbridge.errors import ShapeError
 from layoutbridge.planning.single_gemm import single_gemm
-from layoutbridge.problem.subscripts import Subscripts, from_interleaved, tensordot_subscripts
+from layoutbridge.problem.problem import Form
 
 _pair = one_graph_node(pair)
+_ours = RESPELLED.isdisjoint
 
 
 @one_graph_node
-def matmul(a: Any, b: Any, out: Any = None, **options: Unpack[Options]) -> Any:
+def matmul(a: Any, b: Any, out: Any = None, **options: Unpack[MatmulOptions]) -> Any:
     """``alpha * (a @ b) + beta * c`` as ``numpy.matmul`` defines ``@``, for any tensors."""
     if out is None and not (options or LIVE) and (result := _pair(None, a, b)) is not None:
         return result
-    return route(None, (a, b), out, options)
+    # A NumPy ufunc takes its outputs in a tuple.
+    if type(out) is tuple and len(out) == 1:
+        out = out[0]
+    form = matmul_form(a, b, options.pop("axes")) if "axes" in options else None
+    return route(form, (a, b), out, options if _ours(options) else respelled(options))
 
 
 @one_graph_node
@@ -39,31 +56,31 @@ def einsum(
 ) -> Any:
     """``alpha * numpy.einsum(subscripts, *operands) + beta * c``, for any tensors.
 
-    ``optimize`` is taken so that a NumPy call runs unchanged; the order is always optimised.
+    ``optimize`` may be a path or a cotengra tree to follow. Otherwise the order is ours.
     """
-    # This is _split, spelled out because a small call would feel the extra frame.
-    if arguments and isinstance(arguments[0], str):
-        plain = len(arguments) == 3 and out is None and not (options or LIVE)
-        if plain and (result := _pair(*arguments)) is not None:
+    if optimize is not True:
+        options = with_path(options, optimize)
+    if len(arguments) == 3 and isinstance(form := arguments[0], str):
+        if out is None and not (options or LIVE) and (result := _pair(*arguments)) is not None:
             return result
-        return route(arguments[0], arguments[1:], out, options)
-    return route(*from_interleaved(arguments), out, options)
-
-
-def _split(arguments: tuple[Any, ...]) -> tuple[str | Subscripts, tuple[Any, ...]]:
-    if arguments and isinstance(arguments[0], str):
-        return arguments[0], arguments[1:]
-    return from_interleaved(arguments)
+        operands = arguments[1:]
+    else:
+        form, operands = einsum_form(arguments)
+    return route(form, operands, out, options if _ours(options) else respelled(options))
 
 
 @one_graph_node
-def tensordot(a: Any, b: Any, axes: Any = 2, *, out: Any = None, **options: Unpack[Options]) -> Any:
+def tensordot(
+    a: Any, b: Any, axes: Any = 2, *, dims: Any = None, out: Any = None, **options: Unpack[Options]
+) -> Any:
     """``numpy.tensordot``: sum over the last ``axes`` axes of ``a`` and the first of ``b``.
 
-    ``axes`` may instead be a pair that lists the axes of each operand.
+    ``axes`` may instead be a pair that lists the axes of each operand. torch calls it ``dims``.
     """
-    form = tensordot_subscripts(rank_of("a", a), rank_of("b", b), axes)
-    return route(form, (a, b), out, options)
+    form = tensordot_form(a, b, axes, dims)
+    result = route(form, (a, b), out, options if _ours(options) else respelled(options))
+    # Unlike NumPy's other products, its tensordot gives a 0-d array and not a scalar.
+    return np.asarray(result) if isinstance(result, np.generic) else result
 
 
 def elementwise(
@@ -85,17 +102,25 @@ def elementwise(
     return dispatch.call(subscripts, operands, out, request, observer())
 
 
-def plan(*arguments: Any, out: Any = None, tune: bool = False, **options: Unpack[Options]) -> Plan:
+def plan(
+    *arguments: Any,
+    out: Any = None,
+    tune: bool = False,
+    optimize: Any = True,
+    **options: Unpack[MatmulOptions],
+) -> Plan:
     """Decide how ``matmul(a, b)`` or ``einsum(subscripts, ...)`` will run, without running it.
 
     With ``tune``, the candidate routes are timed on these operands and the fastest is kept.
     """
-    is_matmul = len(arguments) == 2 and not any(
-        isinstance(x, str | list | tuple) for x in arguments
-    )
-    form, operands = (None, arguments) if is_matmul else _split(arguments)
-    request = read_options(with_defaults(options), out is not None)
-    return make_plan(form, operands, out, request, tune=tune)
+    form: Form
+    if is_matmul(arguments):
+        a, b = operands = arguments
+        form = matmul_form(a, b, options.pop("axes", None))
+    else:
+        form, operands = einsum_form(arguments)
+    chosen = with_defaults(respelled(with_path(options, optimize)))
+    return make_plan(form, operands, out, read_options(chosen, out is not None), tune=tune)
 
 
 def gemm_args(a: Any, b: Any, out: Any = None, *, allow_transposed_out: bool = False) -> GemmArgs:

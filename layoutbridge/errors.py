@@ -9,6 +9,10 @@ class ExchangeError(LayoutBridgeError, BufferError):
     """A producer cannot give a faithful view of its tensor, or a derivative would be lost."""
 
 
+class NotATensorError(ExchangeError, TypeError):
+    """An object is no tensor of any kind. NumPy raises ``TypeError`` for that."""
+
+
 class DeviceError(LayoutBridgeError, ValueError):
     """Tensors are on different devices, or on an unsupported one."""
 
@@ -19,6 +23,10 @@ class DTypeError(LayoutBridgeError, TypeError):
 
 class ShapeError(LayoutBridgeError, ValueError):
     """Shapes or subscripts do not match."""
+
+
+class LabelListError(ShapeError, TypeError):
+    """An argument of einsum is no list of labels. NumPy raises ``TypeError`` for that."""
 
 
 class ReadOnlyError(LayoutBridgeError, ValueError):

@@ -10,16 +10,19 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
+from layoutbridge.calls.spellings import read_path, read_precision
 from layoutbridge.core.dtypes import as_dtype
 from layoutbridge.errors import DTypeError, ExchangeError, OptionError
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.registry import adapter_named, adapter_of
 from layoutbridge.problem.epilogue import ACTIVATIONS
+from layoutbridge.problem.operands import KEYWORD_ROLES
 from layoutbridge.problem.settings import Factor, Settings
 
-PRECISIONS = ("full", "split", "tf32")
 BACKEND_NAMES = ("blas", "cublas", "cutensor", "kernel")
 OPERATIONS = ("add", "multiply", "max", "min")
+ORDERS = ("c", "f", "a", "k")
+CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 
 
 class PlacementOptions(TypedDict, total=False):
@@ -39,15 +42,28 @@ class Options(PlacementOptions, total=False):
     alpha: complex
     beta: complex
     c: Any
-    precision: str
+    precision: Any
     bias: Any
     activation: str | None
     scale_a: Any
     scale_b: Any
+    order: str | None
+    casting: str | None
+    preferred_element_type: Any
+
+
+class MatmulOptions(Options, total=False):
+    axes: Any
 
 
 _PLACEMENT = frozenset(PlacementOptions.__annotations__)
-_PRODUCT = frozenset(Options.__annotations__)
+# The public functions have respelled the one, and put the other among the options.
+_PRODUCT = frozenset(Options.__annotations__) - {"preferred_element_type"} | {"optimize"}
+_TENSORS = tuple(name for name in KEYWORD_ROLES if name != "out")
+# The options whose values may change from call to call, or cannot be hashed as they are given.
+_NOT_AS_GIVEN = frozenset({*_TENSORS, "alpha", "beta", "stream", "like", "optimize"})
+_ZERO, _ONE, _INTEGER, _REAL, _COMPLEX = Factor
+_new_tuple = tuple.__new__
 
 
 class Choices(NamedTuple):
@@ -72,24 +88,50 @@ DEFAULTS = Request()
 
 
 def read_options(options: Mapping[str, Any], has_out: bool) -> Request:
-    """Read the options of ``matmul``, ``einsum`` or ``plan``."""
-    _require_known(options, _PRODUCT)
-    get = options.get
-    alpha, alpha_factor = read_scalar("alpha", get("alpha", 1))
-    beta, beta_factor = read_scalar("beta", get("beta", 0))
-    c = get("c")
-    if c is not None and "beta" not in options:
-        raise OptionError("c is given, but beta is 0 by default and would ignore it. Pass beta=1.")
-    if beta and c is None and not has_out:
-        raise OptionError(f"beta={beta} has nothing to scale. Pass c=, or out= to add to it.")
-    extras = {name: tensor for name in ("c", "bias") if (tensor := get(name)) is not None}
-    for name in ("scale_a", "scale_b"):
-        if isinstance(scale := get(name), Number):
-            alpha, alpha_factor = read_scalar("alpha", alpha * read_scalar(name, scale)[0])
-        elif scale is not None:
-            extras[name] = scale
-    factors = alpha_factor, beta_factor
-    return _request(options, factors, (1, alpha, beta), extras, None)
+    """Read the options of ``matmul``, ``einsum`` or ``plan``.
+
+    Every call with an option comes here, so all that can be is left to the cached ``_choices``.
+    """
+    alpha: complex = 1
+    beta: complex = 0
+    alpha_factor, beta_factor, extreme, stream = _ONE, _ZERO, False, None
+    names: tuple[str, ...] = ()
+    tensors: tuple[Any, ...] = ()
+    named: tuple[Any, ...] = ()
+    for name in options:
+        value = options[name]
+        if name not in _NOT_AS_GIVEN:
+            named += (name, value)
+        elif name == "bias" or name == "c":
+            if value is not None:
+                names += (name,)
+                tensors += (value,)
+        elif name == "beta":
+            beta, beta_factor = read_scalar(name, value)
+            named += (name, has_out)
+        elif name == "alpha" or (name in _TENSORS and isinstance(value, Number)):
+            value, factor = read_scalar(name, value)
+            if alpha != 1:
+                value, factor = read_scalar("alpha", alpha * value)
+            alpha, alpha_factor = value, factor
+        elif value is None:
+            continue
+        elif name == "stream":
+            stream = read_stream(value)
+        elif name in _TENSORS:
+            names += (name,)
+            tensors += (value,)
+        else:
+            named += (name, _like(value) if name == "like" else read_path(value))
+    if alpha_factor > _ONE or beta_factor > _ONE:
+        extreme = is_extreme(alpha) or is_extreme(beta)
+    try:
+        choices = _choices(alpha_factor, beta_factor, extreme, names, named)
+    except TypeError as error:
+        raise _unusable(options, error) from None
+    if len(names) > 1 and names != choices.extras:
+        tensors = tuple([options[name] for name in choices.extras])
+    return _new_tuple(Request, (choices, (1, alpha, beta), tensors, stream))
 
 
 def read_elementwise_options(
@@ -103,7 +145,17 @@ def read_elementwise_options(
     if not hasattr(scales, "__len__") or len(scales) != count:
         raise OptionError(f"scales={scales!r} must hold one number for each of {count} operands.")
     values, factors = zip(*(read_scalar("a scale", scale) for scale in scales), strict=True)
-    return _request(options, factors, (1, *values), {}, one_of("op", op, OPERATIONS))
+    request, op = read_options(options, False), one_of("op", op, OPERATIONS)
+    choices = _elementwise_choices(request.choices, factors, any(map(is_extreme, values)), op)
+    return Request(choices, (1, *values), (), request.stream)
+
+
+@lru_cache(maxsize=256)
+def _elementwise_choices(
+    choices: Choices, factors: tuple[Factor, ...], extreme: bool, op: str
+) -> Choices:
+    settings = choices.settings._replace(factors=factors, extreme_factor=extreme, op=op)
+    return choices._replace(settings=settings)
 
 
 def _require_known(options: Mapping[str, Any], known: frozenset[str]) -> None:
@@ -114,69 +166,47 @@ def _require_known(options: Mapping[str, Any], known: frozenset[str]) -> None:
         )
 
 
-def _request(
-    options: Mapping[str, Any],
-    factors: tuple[Factor, ...],
-    scalars: tuple[complex, ...],
-    extras: dict[str, Any],
-    op: str | None,
-) -> Request:
-    get = options.get
-    like, stream = get("like"), get("stream")
-    named = (
-        get("dtype"),
-        get("copy"),
-        get("precision"),
-        get("backend"),
-        get("allow_transposed_out"),
-        get("activation"),
-    )
-    try:
-        choices = _choices(
-            factors,
-            any(map(is_extreme, scalars)),
-            op,
-            None if like is None else _like(like),
-            tuple(extras),
-            *named,
-        )
-    except TypeError as error:
-        if isinstance(error, DTypeError | OptionError):
-            raise
-        raise OptionError(f"An option has a value of the wrong type: {error}.") from error
-    return Request(choices, scalars, tuple(extras.values()), read_stream(stream))
+def _unusable(options: Mapping[str, Any], error: TypeError) -> Exception:
+    if isinstance(error, DTypeError | OptionError):
+        return error
+    _require_known(options, _PRODUCT)
+    return OptionError(f"An option has a value of the wrong type: {error}.")
 
 
 @lru_cache(maxsize=256)
 def _choices(
-    factors: tuple[Factor, ...],
-    extreme: bool,
-    op: str | None,
-    like: Adapter | None,
-    extras: tuple[str, ...],
-    dtype: Any,
-    copy: Any,
-    precision: Any,
-    backend: Any,
-    allow_transposed_out: Any,
-    activation: Any,
+    alpha: Factor, beta: Factor, extreme: bool, tensors: tuple[str, ...], named: tuple[Any, ...]
 ) -> Choices:
-    if copy not in (None, False):
+    """``named`` holds names and values in turn. That of beta is whether ``out`` was given."""
+    options = dict(zip(named[::2], named[1::2], strict=True))
+    _require_known(options, _PRODUCT)
+    get = options.get
+    if "c" in tensors and "beta" not in options:
+        raise OptionError("c is given, but beta is 0 by default and would ignore it. Pass beta=1.")
+    if beta != _ZERO and "c" not in tensors and not get("beta"):
+        raise OptionError("beta has nothing to scale. Pass c=, or out= to add to it.")
+    if (copy := get("copy")) not in (None, False):
         raise OptionError(
             f"copy={copy!r} is not valid. Pass None to allow copies or False to forbid them."
         )
+
+    def chosen(name: str, valid: Sequence[str]) -> str | None:
+        return None if get(name) is None else one_of(name, get(name), valid)
+
     settings = Settings(
-        factors=factors,
-        dtype=None if dtype is None else as_dtype(dtype),
-        copy=copy is None,
-        precision="full" if precision is None else one_of("precision", precision, PRECISIONS),
-        backend=None if backend is None else one_of("backend", backend, BACKEND_NAMES),
-        allow_transposed_out=bool(allow_transposed_out),
-        op=op,
+        factors=(alpha, beta),
         extreme_factor=extreme,
-        activation=None if activation is None else one_of("activation", activation, [*ACTIVATIONS]),
+        activation=chosen("activation", [*ACTIVATIONS]),
+        dtype=None if get("dtype") is None else as_dtype(get("dtype")),
+        casting=chosen("casting", CASTINGS),
+        order=(chosen("order", ORDERS) or "C").upper(),
+        path=get("optimize"),
+        copy=copy is None,
+        precision=read_precision(get("precision")),
+        backend=chosen("backend", BACKEND_NAMES),
+        allow_transposed_out=bool(get("allow_transposed_out")),
     )
-    return Choices(settings, like, extras)
+    return Choices(settings, get("like"), tuple(name for name in _TENSORS if name in tensors))
 
 
 def one_of(option: str, value: Any, valid: Sequence[str]) -> str:
@@ -211,13 +241,13 @@ def read_scalar(name: str, value: Any) -> tuple[complex, Factor]:
             )
         value = int(value) if isinstance(value, Integral) else complex(value)  # type: ignore[call-overload]
         if value.imag:
-            return value, Factor.COMPLEX
+            return value, _COMPLEX
         value = value.real
     if value == 0:
-        return 0, Factor.ZERO
+        return 0, _ZERO
     if value == 1:
-        return 1, Factor.ONE
-    return value, Factor.INTEGER if value % 1 == 0 else Factor.REAL
+        return 1, _ONE
+    return value, _INTEGER if value % 1 == 0 else _REAL
 
 
 def is_extreme(number: complex) -> bool:

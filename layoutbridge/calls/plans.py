@@ -90,7 +90,9 @@ class Plan:
         if out is None and "c" not in names and problem.settings.factors[1] != Factor.ZERO:
             raise OptionError("This plan adds to out, so pass out=.")
         like = None if self._like is None else adapter_named(self._like)
-        settings = self._settings._replace(dtype=problem.out.dtype)
+        settings = self._settings
+        if settings.dtype is None and settings.casting is None:
+            settings = settings._replace(dtype=problem.out.dtype)
         request = Request(
             Choices(settings, like, names, self),
             self._scalars,

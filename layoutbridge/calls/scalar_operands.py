@@ -11,7 +11,7 @@ from layoutbridge.calls.options import DEFAULTS, Request, is_extreme, read_optio
 from layoutbridge.core.dtypes import DType, named
 from layoutbridge.errors import DTypeError
 from layoutbridge.problem.problem import Form
-from layoutbridge.problem.settings import Factor
+from layoutbridge.problem.settings import Factor, Path
 from layoutbridge.problem.subscripts import (
     ELLIPSIS,
     Subscripts,
@@ -74,6 +74,7 @@ def fold_scalars(
         factors=(factor, settings.factors[1]),
         scalar_types=tuple(types),
         zero_operand=zero,
+        path=settings.path and _path_without(settings.path, scalar),
         extreme_factor=settings.extreme_factor or is_extreme(alpha),
     )
     kept = [i for i in range(len(operands)) if not scalar[i]]
@@ -84,3 +85,15 @@ def fold_scalars(
             choices=request.choices._replace(settings=settings), scalars=(one, alpha, beta)
         ),
     )
+
+
+def _path_without(path: Path, scalar: list[bool]) -> Path:
+    """The same order among the tensors alone. The planner refuses a step that is not valid."""
+    steps: list[tuple[int, ...]] = []
+    for step in path:
+        if not set(step) <= set(range(len(scalar))):
+            return (*steps, step)
+        tensors = tuple(i - sum(scalar[:i]) for i in step if not scalar[i])
+        scalar = [*(x for i, x in enumerate(scalar) if i not in step), not tensors]
+        steps += [tensors] * bool(tensors)
+    return tuple(steps)

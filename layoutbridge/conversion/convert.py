@@ -23,6 +23,8 @@ from layoutbridge.errors import (
 from layoutbridge.exchange.adapter import EXPORTS_A_COPY, Adapter, Probe
 from layoutbridge.exchange.consumer import Consumer, consumer_of
 from layoutbridge.exchange.devices import ANY_CUDA, read_device
+from layoutbridge.exchange.numpy.adapter import ADAPTER as NUMPY
+from layoutbridge.exchange.numpy.adapter import FOR_COPIES
 from layoutbridge.exchange.registry import BY_NAME, READERS, adapter_named, adapter_of
 from layoutbridge.exchange.tensor import HOST_ALIGNMENT
 
@@ -168,4 +170,4 @@ def _copy(source: copying.Source, target: Adapter, device: str) -> Any:
             return torch_source.differentiable_copy(source.x, device)
         if source.spec.conjugated or source.spec.negated:
             return convert(torch_source.resolved(source.x), target.name, copy=None, device=device)
-    return copying.copy(source, target, device)
+    return copying.copy(source, FOR_COPIES if target is NUMPY else target, device)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
+from math import prod
 from operator import index
 from typing import Any, NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from layoutbridge.core.layout import MAX_RANK
-from layoutbridge.errors import ShapeError
+from layoutbridge.errors import LabelListError, ShapeError
 from layoutbridge.problem.equation import Equation, Shape, matmul_equation
 
 MAX_OPERANDS = 256
@@ -101,7 +102,7 @@ def _read_list(arguments: Sequence[Any], position: int) -> Labels:
     except (TypeError, ValueError, RuntimeError):
         labels = (ELLIPSIS, ELLIPSIS)
     if labels.count(ELLIPSIS) > 1:
-        raise ShapeError(
+        raise LabelListError(
             f"Argument {position} must list up to {MAX_RANK} integer labels and at most one "
             "Ellipsis. For letters, pass a subscripts string first."
         )
@@ -126,23 +127,35 @@ def rank_mismatch(number: int, labels: Labels, shape: Shape) -> ShapeError:
 
 
 def tensordot_subscripts(a_rank: int, b_rank: int, axes: Any, exact: bool = True) -> Subscripts:
-    """What ``numpy.tensordot`` means by ``axes``: a count, or the axes of each operand."""
+    """What ``tensordot`` means by ``axes``: a count, or the axes of each operand."""
     try:
-        if not hasattr(axes, "__len__"):
-            count = index(axes)
-            if not 0 <= count <= min(a_rank, b_rank):
-                raise ValueError
-            axes = range(a_rank - count, a_rank), range(count)
-        of_a, of_b = (
-            normalize_axis_tuple(side, rank)
-            for side, rank in zip(axes, (a_rank, b_rank), strict=True)
-        )
-        pairs = dict(zip(of_b, of_a, strict=True))
+        return _tensordot(a_rank, b_rank, axes if type(axes) is int else _plain_axes(axes), exact)
     except (TypeError, ValueError) as error:
         raise ShapeError(
             f"axes={axes!r} does not fit operands with {a_rank} and {b_rank} axes. Pass a count, "
             "or two lists of distinct axes that are equally long."
         ) from error
+
+
+def _plain_axes(axes: Any) -> int | tuple[Shape, ...]:
+    if hasattr(axes, "tolist"):
+        # To torch, any tensor of one element is a count.
+        axes = axes.item() if prod(axes.shape) == 1 else axes.tolist()
+    if not hasattr(axes, "__len__"):
+        return index(axes)
+    return tuple([tuple(map(index, x if hasattr(x, "__len__") else [x])) for x in axes])
+
+
+@lru_cache(maxsize=256)
+def _tensordot(a_rank: int, b_rank: int, axes: int | tuple[Shape, ...], exact: bool) -> Subscripts:
+    if isinstance(axes, int):
+        if not 0 <= axes <= min(a_rank, b_rank):
+            raise ValueError
+        axes = tuple(range(a_rank - axes, a_rank)), tuple(range(axes))
+    of_a, of_b = (
+        normalize_axis_tuple(side, rank) for side, rank in zip(axes, (a_rank, b_rank), strict=True)
+    )
+    pairs = dict(zip(of_b, of_a, strict=True))
     a, b = tuple(range(a_rank)), tuple(pairs.get(i, a_rank + i) for i in range(b_rank))
     output = tuple(label for label in a + b if label not in of_a)
     return Subscripts((a, b), output, exact, is_einsum=False)

@@ -56,9 +56,10 @@ def result_and_work(
     factors: Mapping[str, DType], keyed: Mapping[str, DType], settings: Settings
 ) -> tuple[DType, DType]:
     """The type of the result, and the type in which the work is done."""
-    asked = settings.dtype or keyed.get("out")
-    if keyed.get("out", asked) != asked:
-        raise DTypeError(f"out is {keyed['out']} but dtype={asked} was asked for. Omit one.")
+    asked = keyed.get("out", settings.dtype)
+    computed = settings.dtype or asked
+    if asked != computed and settings.casting is None and settings.rules != "numpy":
+        raise DTypeError(f"out is {asked} but dtype={computed} was asked for. Omit one.")
     common = dtypes.promote(*factors.values())
     if all(dtype.is_float8 for dtype in factors.values()):
         # No result is float8, and every wider type holds float8 exactly.
@@ -67,6 +68,10 @@ def result_and_work(
     # A scalar operand is a factor like alpha, which need only fit a type that is asked for.
     result = asked or settings.promoted or dtypes.promote(common, *settings.scalar_types)
     require_supported({}, {"dtype": result})
+    if computed is not None and computed != result:
+        # As in NumPy, dtype= is then the type of the product, which is cast to that of out.
+        require_supported({}, {"dtype": computed})
+        _require_castable(factors, computed, result, settings.casting or "same_kind")
     if settings.casting is not None:
         product = _require_castable(factors, settings.dtype or product, result, settings.casting)
     for name, dtype in {"the product": product, **keyed}.items():
@@ -78,7 +83,7 @@ def result_and_work(
     _require_defined(result, settings)
     if settings.casting == "unsafe" and settings.dtype is not None:
         common = dtypes.promote(*(operand_type(x, settings) for x in factors.values()))
-    work = dtypes.promote(common, result)
+    work = dtypes.promote(common, result, computed or result)
     if result.is_exact and all(dtype.is_exact for dtype in factors.values()):
         # uint64 with int64 promotes to float64, which would round what integers only wrap.
         return result, work if work.is_exact else result

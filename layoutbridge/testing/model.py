@@ -132,7 +132,8 @@ class Product:
         size = np.where(size <= summed.largest, size, np.inf)
         scales = [_magnitude(x.astype(operands[0].dtype)) for x in self.scales]
         if self.factors or scales:
-            size = size * (prod([*map(abs, self.factors), *(x for x, _ in scales)]) + summed.normal)
+            sizes: list[Any] = [*map(abs, self.factors), *(x for x, _ in scales)]
+            size = size * (prod(sizes) + summed.normal)
         peaks += tuple(peak for _, peak in scales)
         # A product of two factors underflows, and the others then magnify what it lost.
         gains = sorted(max(peak, 1.0) for peak in (*peaks, *map(abs, self.factors)))

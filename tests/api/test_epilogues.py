@@ -98,7 +98,7 @@ def test_float8_with_scales(device, types, dtype, n, k, transposed):
     ("error", "match", "options"),
     [
         (lb.ShapeError, "bias has shape", {"bias": np.ones(3)}),
-        (lb.ShapeError, "must be one number", {"scale_a": np.ones(2)}),
+        (lb.ShapeError, "Pass one number, or one for each row", {"scale_a": np.ones(2)}),
         (lb.OptionError, "Choose from relu, gelu", {"activation": "tanh"}),
         (lb.DTypeError, "not defined for complex", {"activation": "relu", "dtype": "c16"}),
         (lb.DTypeError, "not supported", {"dtype": E4M3}),

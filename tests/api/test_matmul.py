@@ -74,9 +74,9 @@ def test_like_names_the_framework_in_any_case_or_by_example(place):
         np.testing.assert_array_equal(fetch(result), np.eye(3))
 
 
-def test_two_vectors_give_a_zero_dimensional_tensor():
+def test_two_vectors_give_a_scalar():
     result = lb.matmul(np.arange(3.0), np.arange(3.0))
-    assert (type(result), result.shape, result) == (np.ndarray, (), 5)
+    assert (type(result), result) == (np.float64, 5)
 
 
 IN_PLACE = {

@@ -68,7 +68,7 @@ def test_a_bound_plan_bumps_the_version_and_notices_moved_memory(place):
     run()
     assert out._version > version
     b.resize_(1000, 1000)
-    with pytest.raises(lb.ExchangeError, match="memory of b has moved"):
+    with pytest.raises(lb.ExchangeError, match="b has moved"):
         run()
 
 

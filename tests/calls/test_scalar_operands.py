@@ -26,5 +26,5 @@ def test_alpha_of_zero_hides_a_nan_operand():
 
 
 def test_zero_operands_keep_exact_types():
-    for zero, x in ((0, np.int8([1, 2])), (False, np.ones(2, bool))):
+    for zero, x in ((np.int8(0), np.int8([1, 2])), (False, np.ones(2, bool))):
         np.testing.assert_array_equal(lb.einsum(",i->i", zero, x), zero * x, strict=True)

@@ -11,11 +11,13 @@ from layoutbridge.core.layout import CPU, Layout, TensorSpec
 from layoutbridge.core.memory import WORDS
 from layoutbridge.errors import DeviceError, ExchangeError
 from layoutbridge.exchange.adapter import Adapter, Allocator, Probe, transposes
+from layoutbridge.exchange.tensor import HOST_ALIGNMENT
 
 # The data pointer follows the object header, which NumPy's C ABI fixes. Reading it there is
 # ten times cheaper than any attribute that gives it.
 _DATA_FIELD = object.__basicsize__
 _ndarray = np.ndarray
+_BYTE = np.dtype(np.uint8)
 
 
 def address_of(array: np.ndarray[Any, Any]) -> int:
@@ -38,6 +40,8 @@ def spec_from_bytes(
 
 class NumPyAdapter(Adapter):
     name = "numpy"
+    # Results of this many bytes are aligned, which costs a smaller one more than it could save.
+    aligned_from = 4096
 
     def probe(self, x: Any) -> Probe:
         if type(x) is not _ndarray:
@@ -75,10 +79,27 @@ class NumPyAdapter(Adapter):
             result = _ndarray(shape, dtype, None, 0, strides)
             return result, WORDS[(id(result) + _DATA_FIELD) >> 3]
 
-        return allocate
+        def allocate_aligned(stream: int) -> tuple[Any, int]:
+            block = _ndarray(padded, _BYTE)
+            start = WORDS[(id(block) + _DATA_FIELD) >> 3]
+            offset = -start % HOST_ALIGNMENT
+            return _ndarray(shape, dtype, block, offset, strides), start + offset
+
+        padded = spec.nbytes + HOST_ALIGNMENT
+        return allocate if spec.nbytes < self.aligned_from else allocate_aligned
+
+    def publish(self, result: Any, stream: int | None) -> Any:
+        return result if result.ndim else result[()]
+
+
+class _ForCopies(NumPyAdapter):
+    """What ``convert`` copies is always an array, and one that any framework can share."""
+
+    aligned_from = 0
 
     def publish(self, result: Any, stream: int | None) -> Any:
         return result
 
 
+FOR_COPIES = _ForCopies()
 ADAPTER = NumPyAdapter()
