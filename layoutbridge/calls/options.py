@@ -14,7 +14,7 @@ from layoutbridge.calls.spellings import read_path, read_precision
 from layoutbridge.core.dtypes import as_dtype
 from layoutbridge.errors import DTypeError, ExchangeError, OptionError
 from layoutbridge.exchange.adapter import Adapter
-from layoutbridge.exchange.registry import adapter_named, adapter_of
+from layoutbridge.exchange.registry import adapter_named, adapter_of, is_framework_tensor
 from layoutbridge.problem.epilogue import ACTIVATIONS
 from layoutbridge.problem.operands import KEYWORD_ROLES
 from layoutbridge.problem.settings import Factor, Settings
@@ -219,14 +219,11 @@ def one_of(option: str, value: Any, valid: Sequence[str]) -> str:
 def _like(like: Any) -> Adapter:
     if isinstance(like, str):
         return adapter_named(like)
-    adapter = adapter_of(like)
-    if type(adapter) is Adapter and not any(
-        hasattr(like, name) for name in ("__dlpack__", "__cuda_array_interface__")
-    ):
+    if not is_framework_tensor(like):
         raise ExchangeError(
             f"like must be a framework's name or a tensor, not {type(like).__name__}."
         )
-    return adapter
+    return adapter_of(like)
 
 
 def read_scalar(name: str, value: Any) -> tuple[complex, Factor]:

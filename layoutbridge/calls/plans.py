@@ -129,6 +129,7 @@ class Plan:
             and problem.settings.factors == own.problem.settings.factors
             and problem.settings.zero_operand == own.problem.settings.zero_operand
             and problem.settings.rules == own.problem.settings.rules
+            and problem.settings.copied == own.problem.settings.copied
             and problem.work == own.problem.work
             and problem.out_is_new == own.problem.out_is_new
             and model == own.model

@@ -166,8 +166,4 @@ def _shape_of(name: str, tensor: Any) -> Shape:
     try:
         return tuple(tensor.shape)
     except Exception:
-        return (
-            ()
-            if isinstance(tensor, int | float | complex)
-            else look_at(name, tensor, "use")[0].shape
-        )
+        return look_at(name, tensor, "use")[0].shape

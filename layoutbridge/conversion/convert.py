@@ -20,12 +20,18 @@ from layoutbridge.errors import (
     ExchangeError,
     OptionError,
 )
-from layoutbridge.exchange.adapter import EXPORTS_A_COPY, Adapter, Probe
+from layoutbridge.exchange.adapter import EXPORTS_A_COPY, MAY_BE_IMMUTABLE, Adapter, Probe
 from layoutbridge.exchange.consumer import Consumer, consumer_of
 from layoutbridge.exchange.devices import ANY_CUDA, read_device
 from layoutbridge.exchange.numpy.adapter import ADAPTER as NUMPY
 from layoutbridge.exchange.numpy.adapter import FOR_COPIES
-from layoutbridge.exchange.registry import BY_NAME, READERS, adapter_named, adapter_of
+from layoutbridge.exchange.registry import (
+    BY_NAME,
+    READERS,
+    adapter_named,
+    adapter_of,
+    is_framework_tensor,
+)
 from layoutbridge.exchange.tensor import HOST_ALIGNMENT
 
 _MISALIGNMENT = HOST_ALIGNMENT - 1
@@ -78,8 +84,12 @@ def convert(
     try:
         if share is not None and not copy:
             unwritable = source.why_unwritable(x, held)
+            if unwritable is MAY_BE_IMMUTABLE:
+                # Sharing it writes nothing.
+                unwritable = None
             if unwritable is EXPORTS_A_COPY:
-                obstacle = f"its producer exports only a copy. {_ALLOW_COPY}"
+                why = source.why_copied(key) or "its producer exports only a copy"
+                obstacle = f"{why}. {_ALLOW_COPY}"
             elif unwritable and not (
                 consumer.keeps_read_only or allow_writable or source is target
             ):
@@ -107,7 +117,7 @@ def _target(to: Any) -> Adapter:
         return adapter_named(to.__name__.partition(".")[0].removesuffix("_ffi"))
     if isinstance(to, str):
         return adapter_named(to)
-    if isinstance(to, type) or not (hasattr(to, "__dlpack__") or adapter_of(to).name != "dlpack"):
+    if not is_framework_tensor(to):
         raise OptionError(f"to={to!r} must be a framework, its name, or one of its tensors.")
     return adapter_of(to)
 

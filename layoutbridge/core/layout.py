@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import StrEnum
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from layoutbridge.core.dtypes import DType
+import numpy as np
+
+from layoutbridge.core.dtypes import DType, named
 from layoutbridge.errors import DeviceError
 
 CPU = "cpu"
@@ -131,6 +133,20 @@ class TensorSpec(NamedTuple):
         ]
         head = f"{self.dtype} {self.shape} on {self.device}, strides {self.strides}"
         return ", ".join([head, classify(self)[0], *notes])
+
+
+def spec_from_bytes(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], device: str
+) -> TensorSpec:
+    """Describe an array whose strides count bytes, as NumPy's and CuPy's do."""
+    element = named(dtype.name)
+    size = element.itemsize
+    split = 0 not in shape and any(s % size for n, s in zip(shape, strides, strict=True) if n > 1)
+    if not split:
+        strides = tuple(stride // size for stride in strides)
+    return TensorSpec(
+        shape, strides, element, device, byte_swapped=not dtype.isnative, byte_strides=split
+    )
 
 
 def compact_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from layoutbridge.core.dtypes import to_numpy
+from layoutbridge.core.layout import TensorSpec
 
 ADDRESS_LIMIT = 1 << 62
 # The process that imported the package. Any other got its memory by forking.
@@ -26,3 +30,34 @@ def view(
 ) -> np.ndarray[Any, Any]:
     """A writable array over non-empty memory that the caller keeps alive."""
     return np.ndarray(shape, dtype, _FROM_ONE, address - 1, byte_strides)
+
+
+class SharedMemory:
+    """The ``base`` of an array over memory that ``owner`` keeps alive."""
+
+    __slots__ = ("__array_interface__", "owner")
+    __array_interface__: dict[str, Any]
+    owner: object
+
+
+def array_maker(spec: TensorSpec) -> Callable[[int, object, bool], np.ndarray[Any, Any]]:
+    """A function from an address, its owner and whether it is read-only, to an array.
+
+    NumPy's array interface, unlike its DLPack import, takes any type.
+    """
+    dtype, asarray = to_numpy(spec.dtype), np.asarray
+    # The interface has no names for the types of ml_dtypes.
+    named = dtype.isbuiltin == 1
+    shape, strides = spec.byte_layout
+    dtype = dtype.newbyteorder() if spec.byte_swapped else dtype
+    typestr = dtype.str if named else f"u{dtype.itemsize}"
+    fixed = {"version": 3, "shape": shape, "strides": strides, "typestr": typestr}
+
+    def take(address: int, owner: object, readonly: bool) -> np.ndarray[Any, Any]:
+        base = SharedMemory()
+        base.owner = owner
+        base.__array_interface__ = interface = fixed.copy()
+        interface["data"] = address, readonly
+        return asarray(base) if named else asarray(base).view(dtype)
+
+    return take

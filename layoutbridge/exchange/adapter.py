@@ -17,6 +17,10 @@ Allocator = Callable[[int], tuple[Any, int]]
 
 _CUDA_KINDS = (dlpack.DEVICE_CUDA, dlpack.DEVICE_MANAGED)
 EXPORTS_A_COPY = "its producer exports a copy, so a write would be lost"
+MAY_BE_IMMUTABLE = (
+    "its producer's capsule has no read-only flag, so it may be immutable, as TensorFlow's tensors "
+    "are (if it is not, register an lb.Adapter for its class)"
+)
 
 
 class Adapter(StreamRules):
@@ -76,6 +80,9 @@ class Adapter(StreamRules):
         flags = held[0]
         if flags & dlpack.COPIED:
             return EXPORTS_A_COPY
+        # Whoever registers an adapter, or takes a capsule out by hand, knows the producer.
+        if flags & dlpack.NO_FLAGS and self is UNKNOWN:
+            return MAY_BE_IMMUTABLE
         return "it is flagged read-only" if flags & dlpack.READ_ONLY else None
 
     def mark_written(self, x: Any, stream: int | None) -> None:
@@ -127,6 +134,10 @@ class Adapter(StreamRules):
     def wrap(self, result: tensor.Tensor) -> Any:
         """Give a DLPack tensor the framework's own type."""
         return result
+
+
+# Serves every producer that has no adapter of its own.
+UNKNOWN = Adapter()
 
 
 class TensorAdapter(Adapter):

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from layoutbridge.core.layout import MAX_RANK, compact_strides
-from layoutbridge.errors import ExchangeError
+from layoutbridge.core.layout import MAX_RANK, compact_strides, spec_from_bytes
+from layoutbridge.errors import ExchangeError, NotATensorError
 from layoutbridge.exchange import dlpack
-from layoutbridge.exchange.numpy.adapter import spec_from_bytes
 
 
 def export(x: Any) -> Any:
@@ -30,9 +29,12 @@ def export(x: Any) -> Any:
         raise ExchangeError(
             f"the __cuda_array_interface__ of this {name} cannot be read: {error!r}"
         ) from error
+    if interface is None and hasattr(x, "__array_interface__"):
+        # Only the instance has it, so the adapter of array-likes, chosen by class, did not see it.
+        return dlpack.request(np.asarray(x))
     if interface is None:
-        raise ExchangeError(
-            f"a {name} has no __dlpack__ method and no __cuda_array_interface__. "
+        raise NotATensorError(
+            f"a {name} has no __dlpack__, __cuda_array_interface__, __array__ or buffer. "
             "Pass an array or a tensor."
         )
     if interface.get("mask") is not None:

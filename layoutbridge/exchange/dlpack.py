@@ -31,6 +31,8 @@ _HEADER = struct.Struct("IIQQQ")
 _INTEGERS = {rank: struct.Struct(f"{rank}q").unpack_from for rank in range(MAX_RANK + 1)}
 # Flags. COPIED means that the memory is not the producer's own.
 READ_ONLY, COPIED = 1, 2
+# Ours, for a capsule from before DLPack had flags. It lies beyond their 64 bits.
+NO_FLAGS = 1 << 64
 # No operating system maps the first page, so an address in it is NULL plus an offset.
 _FIRST_PAGE = 4096
 _LAST_ADDRESS = memory.ADDRESS_LIMIT // 2
@@ -106,7 +108,7 @@ def read_capsule(capsule: Any) -> tuple[TensorSpec, int, int]:
             raise ExchangeError(f"the capsule holds DLPack {major}.{minor}; only 1.x can be read.")
         spec, address = read_tensor(pointer + _HEADER_SIZE)
     elif name == b"dltensor":
-        flags = 0
+        flags = NO_FLAGS
         spec, address = read_tensor(pointer)
     else:
         raise ExchangeError(

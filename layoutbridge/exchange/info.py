@@ -14,6 +14,7 @@ from layoutbridge.core.layout import (
     require_supported_device,
 )
 from layoutbridge.errors import ExchangeError
+from layoutbridge.exchange.adapter import EXPORTS_A_COPY
 from layoutbridge.exchange.registry import adapter_of
 
 
@@ -60,7 +61,7 @@ def look_at(name: str, x: object, verb: str) -> tuple[TensorSpec, int, Any]:
     try:
         key, address, held = adapter.probe(adapter.for_inspection(x))
     except ExchangeError as error:
-        raise ExchangeError(f"Cannot {verb} {name}: {error}") from error
+        raise type(error)(f"Cannot {verb} {name}: {error}") from error
     spec = adapter.describe(key)
     require_supported_device(name, spec.device)
     return spec, address, held
@@ -75,6 +76,9 @@ def inspect(x: object) -> TensorInfo:
             f"x ({spec.dtype}, byte strides {spec.byte_layout.strides}) has no DLPack layout: "
             "it needs a numeric type and strides of whole elements. Inspect a copy of it."
         )
+    unwritable = adapter.why_unwritable(x, held)
+    if unwritable is EXPORTS_A_COPY and not adapter.is_framework:
+        raise ExchangeError(f"x is a {type(x).__name__} that has no strided memory to inspect.")
     order, leading_dimension = classify(spec)
     return TensorInfo(
         shape=spec.shape,
@@ -87,7 +91,7 @@ def inspect(x: object) -> TensorInfo:
         transposed=adapter.is_transposed(x, spec.layout),
         contiguous=spec.layout.is_contiguous,
         alignment=alignment_of(address, limit=256),
-        readonly=adapter.why_unwritable(x, held) is not None,
+        readonly=unwritable is not None,
         conjugated=spec.conjugated,
         negated=spec.negated,
         framework=adapter.name,

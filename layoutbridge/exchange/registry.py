@@ -7,8 +7,9 @@ from importlib import import_module
 from typing import Any
 
 from layoutbridge.errors import BackendError, OptionError
-from layoutbridge.exchange.adapter import Adapter, CapsuleAdapter, Probe, TensorAdapter
+from layoutbridge.exchange.adapter import UNKNOWN, Adapter, CapsuleAdapter, Probe, TensorAdapter
 from layoutbridge.exchange.dlpack import CapsuleType
+from layoutbridge.exchange.numpy import array_like
 from layoutbridge.exchange.tensor import Tensor
 
 FRAMEWORKS = ("numpy", "torch", "cupy", "jax", "tvm")
@@ -26,8 +27,7 @@ _CLASSES = {
 }
 _MAX_TYPES = 1024
 
-_GENERIC = Adapter()
-BY_NAME: dict[str, Adapter] = {_GENERIC.name: _GENERIC}
+BY_NAME: dict[str, Adapter] = {UNKNOWN.name: UNKNOWN}
 _registered: dict[type, Adapter] = {Tensor: TensorAdapter(), CapsuleType: CapsuleAdapter()}
 
 
@@ -52,11 +52,19 @@ def _find(cls: type) -> Adapter:
         name = _CLASSES.get((str(base.__module__).partition(".")[0], base.__name__))
         if name is not None:
             return adapter_named(name)
-    return _GENERIC
+    return array_like.ADAPTER if array_like.serves(cls) else UNKNOWN
 
 
 def adapter_of(x: object) -> Adapter:
     return READERS[type(x)][0]
+
+
+def is_framework_tensor(x: object) -> bool:
+    """Whether ``x`` can stand for its framework, as it does in ``like=``."""
+    if (adapter := adapter_of(x)) is not UNKNOWN:
+        return adapter.is_framework
+    protocols = "__dlpack__", "__cuda_array_interface__"
+    return not isinstance(x, type) and any(hasattr(x, name) for name in protocols)
 
 
 def adapter_named(name: str) -> Adapter:
@@ -82,6 +90,6 @@ def register_adapter(cls: type, adapter: Adapter) -> None:
     if not isinstance(cls, type) or not isinstance(adapter, Adapter):
         raise OptionError("register_adapter takes a class and an instance of lb.Adapter.")
     _registered[cls] = adapter
-    if adapter.name != _GENERIC.name:
+    if adapter.name != UNKNOWN.name:
         BY_NAME[adapter.name.lower()] = adapter
     READERS.clear()

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from layoutbridge.core.dtypes import DType, to_numpy
-from layoutbridge.core.layout import TensorSpec, cuda_index
-from layoutbridge.errors import ExchangeError
+from layoutbridge.core.layout import CPU, TensorSpec, compact_strides, cuda_index
+from layoutbridge.core.memory import array_maker
+from layoutbridge.errors import DeviceError, ExchangeError
 from layoutbridge.exchange import dlpack
 
 if TYPE_CHECKING:
@@ -49,6 +51,52 @@ class Tensor:
     def device(self) -> str:
         return self.spec.device
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.spec.nbytes
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("A 0-d tensor has no length.")
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if self.device != CPU:
+            raise DeviceError(
+                f"This tensor is on {self.device}. To read it on the host, copy it there with "
+                "lb.convert(x, 'numpy', device='cpu')."
+            )
+        if not self.nbytes:
+            return np.empty(self.shape, dtype or to_numpy(self.dtype))
+        shared = array_maker(self.spec)(self.address, self.owner, self.readonly)
+        return np.array(shared, dtype, copy=copy)
+
+    def tolist(self) -> Any:
+        return np.asarray(self).tolist()
+
+    def item(self) -> Any:
+        return np.asarray(self).item()
+
+    def __bool__(self) -> bool:
+        return bool(np.asarray(self))
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
     def mark_ready(self, stream: int) -> None:
         """Order every later consumer after the work now on ``stream``."""
         from layoutbridge.cuda import pool, streams
@@ -79,8 +127,13 @@ class Tensor:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
-            raise ExchangeError("A layoutbridge Tensor only shares memory. Copy it after import.")
+        moves = dl_device is not None and tuple(dl_device) != self.__dlpack_device__()
+        if moves or (copy and self.device != CPU):
+            raise ExchangeError("A layoutbridge Tensor cannot make this copy. Use lb.convert.")
+        if copy:
+            twin = empty(TensorSpec(self.shape, compact_strides(self.shape), self.dtype, CPU))
+            np.copyto(np.asarray(twin), self)
+            return twin.__dlpack__(max_version=max_version)
         versioned = max_version is not None and max_version[0] >= 1
         if self.readonly and not versioned:
             raise ExchangeError("This tensor is read-only, which a legacy capsule cannot say.")

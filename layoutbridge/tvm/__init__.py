@@ -6,12 +6,14 @@ Only ``register`` and ``offload_matmul`` need TVM.
 from __future__ import annotations
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from layoutbridge.errors import BackendError
-from layoutbridge.tvm.c_api import gemm_pointer, last_error, last_error_pointer
 from layoutbridge.tvm.functions import register
 from layoutbridge.tvm.gemm import call_gemm
+
+if TYPE_CHECKING:
+    from layoutbridge.tvm.c_api import gemm_pointer, last_error, last_error_pointer
 
 __all__ = [
     "call_gemm",
@@ -35,3 +37,10 @@ def offload_matmul() -> Any:
             f"Relax cannot be imported ({error}). Install it: pip install '.[tvm]'."
         ) from error
     return relax.OFFLOAD_MATMUL
+
+
+def __getattr__(name: str) -> Any:
+    # The functions for C load on first use, as cffi takes a while to read their types.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.c_api"), name)

@@ -107,7 +107,7 @@ EYE = np.eye(2)
         (lb.DTypeError, "alpha is complex", EYE, EYE, {"alpha": 1j}),
         (lb.DTypeError, "alpha must be", EYE, EYE, {"alpha": "2"}),
         (lb.DTypeError, "not a type", EYE, EYE, {"dtype": "floot"}),
-        (lb.ExchangeError, "b: a list has no __dlpack__", EYE, [[1, 2]], {}),
+        (lb.ExchangeError, "b: a dict has no __dlpack__", EYE, {}, {}),
         (lb.OptionError, "nothing to scale", EYE, EYE, {"beta": 1}),
         (lb.OptionError, "Pass beta", EYE, EYE, {"c": EYE}),
         (lb.OptionError, "Unknown option alfa", EYE, EYE, {"alfa": 1}),

@@ -8,6 +8,7 @@ import pytest
 
 import layoutbridge as lb
 from tests.places import TORCH_GPU, fetch
+from tests.test_package import python
 
 FLAGS = list(product([False, True], repeat=2))
 each_flag_pair = pytest.mark.parametrize(("transa", "transb"), FLAGS)
@@ -110,8 +111,13 @@ def test_errors_keep_their_class_through_a_compiled_module(tvm):
         module(to_tvm(values(1, 2, 3)), to_tvm(values(4, 3, 5)), to_tvm(values(1, 2, 5)))
 
 
-def test_borrowed_tensors_work_in_every_call(tvm, ffi):
+@pytest.mark.parametrize("route", ["_read_descriptor", "_read_publicly"])
+def test_borrowed_tensors_work_in_every_call(tvm, ffi, monkeypatch, route):
     from tvm import te, tirx
+
+    from layoutbridge.exchange.tvm import private
+
+    monkeypatch.setattr(private, "read", getattr(private, route))
 
     seen = []
 
@@ -273,3 +279,18 @@ def test_a_registered_function_runs_on_tvms_stream(ffi):
 @pytest.mark.gpu
 def test_a_compiled_module_runs_on_tvms_stream(tvm, ffi):
     race_on_tvms_stream(ffi, extern("cublas.matmul", (3, 2), (3, 5), True, False, device="cuda"))
+
+
+def test_it_works_when_tvm_ffi_renames_what_is_private(ffi):
+    code = """
+import numpy as np, tvm_ffi, layoutbridge as lb
+own = tvm_ffi.core._env_get_current_stream
+del tvm_ffi.core._env_get_current_stream
+tvm_ffi.get_raw_stream = lambda device: own(device.dlpack_device_type(), device.index)
+tvm_ffi.core.Tensor = type("Moved", (), {"__slots__": ()})
+x = tvm_ffi.from_dlpack(np.arange(4).reshape(2, 2).T * 1j)
+print(np.from_dlpack(lb.matmul(x, x)).real.tolist())
+from layoutbridge.exchange.tvm import private
+print(private.read.__name__, private.current_stream(0))
+"""
+    assert python("-c", code).splitlines() == ["[[-2.0, -6.0], [-3.0, -11.0]]", "_read_publicly 0"]

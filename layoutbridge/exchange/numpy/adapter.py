@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from layoutbridge.core.dtypes import named, to_numpy
+from layoutbridge.core.dtypes import to_numpy
 from layoutbridge.core.layout import CPU, Layout, TensorSpec
+from layoutbridge.core.layout import spec_from_bytes as spec_from_bytes
 from layoutbridge.core.memory import WORDS
 from layoutbridge.errors import DeviceError, ExchangeError
 from layoutbridge.exchange.adapter import Adapter, Allocator, Probe, transposes
@@ -22,20 +24,6 @@ _BYTE = np.dtype(np.uint8)
 
 def address_of(array: np.ndarray[Any, Any]) -> int:
     return WORDS[(id(array) + _DATA_FIELD) >> 3]
-
-
-def spec_from_bytes(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], device: str
-) -> TensorSpec:
-    """Describe an array whose strides count bytes, as NumPy's and CuPy's do."""
-    element = named(dtype.name)
-    size = element.itemsize
-    split = 0 not in shape and any(s % size for n, s in zip(shape, strides, strict=True) if n > 1)
-    if not split:
-        strides = tuple(stride // size for stride in strides)
-    return TensorSpec(
-        shape, strides, element, device, byte_swapped=not dtype.isnative, byte_strides=split
-    )
 
 
 class NumPyAdapter(Adapter):
@@ -58,6 +46,21 @@ class NumPyAdapter(Adapter):
 
     def why_unwritable(self, x: Any, held: Any) -> str | None:
         return None if x.flags.writeable and isinstance(x, np.ndarray) else "it is read-only"
+
+    def watch(self, x: Any, written: bool) -> Callable[[], bool]:
+        if isinstance(x, np.generic):
+            return lambda: True
+        if type(x) is not _ndarray:
+            return super().watch(x, written)
+        shape, strides, dtype, field = x.shape, x.strides, x.dtype, (id(x) + _DATA_FIELD) >> 3
+        address = WORDS[field]
+        return lambda: (
+            WORDS[field] == address
+            and x.shape == shape
+            and x.strides == strides
+            and (x.dtype is dtype or x.dtype == dtype)
+            and (not written or x.flags.writeable)
+        )
 
     def is_transposed(self, x: Any, layout: Layout) -> bool | None:
         base = x.base

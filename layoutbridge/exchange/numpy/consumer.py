@@ -1,24 +1,12 @@
-"""NumPy takes any host layout. Its array interface, unlike its DLPack import, takes any type."""
+"""NumPy takes any host layout."""
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
-
-from layoutbridge.core.dtypes import to_numpy
 from layoutbridge.core.layout import CPU, TensorSpec
+from layoutbridge.core.memory import array_maker
 from layoutbridge.errors import DeviceError
 from layoutbridge.exchange.consumer import Consumer, Importer
 from layoutbridge.exchange.numpy.adapter import address_of
-
-
-class SharedMemory:
-    """The ``base`` of a converted array."""
-
-    __slots__ = ("__array_interface__", "owner")
-    __array_interface__: dict[str, Any]
-    owner: object
 
 
 class NumPyConsumer(Consumer):
@@ -36,21 +24,7 @@ class NumPyConsumer(Consumer):
         return None
 
     def importer(self, spec: TensorSpec) -> Importer:
-        dtype, asarray = to_numpy(spec.dtype), np.asarray
-        # The interface has no names for the types of ml_dtypes.
-        named = dtype.isbuiltin == 1
-        shape, strides = spec.byte_layout
-        typestr = dtype.str if named else f"u{dtype.itemsize}"
-        fixed = {"version": 3, "shape": shape, "strides": strides, "typestr": typestr}
-
-        def take(address: int, owner: object, readonly: bool) -> Any:
-            base = SharedMemory()
-            base.owner = owner
-            base.__array_interface__ = interface = fixed.copy()
-            interface["data"] = address, readonly
-            return asarray(base) if named else asarray(base).view(dtype)
-
-        return take
+        return array_maker(spec)
 
 
 CONSUMER = NumPyConsumer

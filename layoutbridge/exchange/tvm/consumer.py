@@ -14,7 +14,7 @@ from layoutbridge.exchange.tensor import HOST_ALIGNMENT
 
 class TvmConsumer(Consumer):
     title = "TVM"
-    address_of = staticmethod(tvm_ffi.core.Tensor.data_ptr)
+    address_of = staticmethod(tvm_ffi.Tensor.data_ptr)
 
     def obstacle(self, spec: TensorSpec) -> str | None:
         # A compiled module checks the strides of its arguments, and trusts their addresses.
