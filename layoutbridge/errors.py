@@ -55,3 +55,7 @@ class OutOfMemoryError(BackendError, MemoryError):
 
 class OptionError(LayoutBridgeError, ValueError, TypeError):
     """An option has an unknown name or value, or contradicts another."""
+
+
+class PathError(OptionError, RuntimeError):
+    """A path does not contract the operands. NumPy raises ``RuntimeError`` for that."""

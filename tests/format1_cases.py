@@ -1,19 +1,13 @@
 """What users could store with format 1, which is commit f514e16.
 
-Running this module at that commit wrote ``tests/data/format1``. Those files never change: later
-releases must open them, and ``test_stored.py`` checks that they do.
+These calls and this model, at that commit, made the files in ``tests/data/format1``. The same
+calls made those in ``format2``. The files never change: later releases must open them.
 """
-
-import pickle
-from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import torch
 
 import layoutbridge as lb
-
-FOLDER = Path(__file__).parent / "data" / "format1"
 
 
 def values(*shape, dtype="float32"):
@@ -63,48 +57,9 @@ def layer_inputs():
     return tuple(torch.from_numpy(values(*shape)) for shape in ((2, 3, 5), (4, 5), (4,), (1,)))
 
 
-def _on_gpu(x):
+def on_gpu(x):
+    """A tensor of the same layout that claims to be on a GPU, which is enough to plan for."""
     if not isinstance(x, np.ndarray):
         return x
     strides = [stride // x.itemsize for stride in x.strides]
     return lb.from_pointer(x.ctypes.data, x.shape, x.dtype, strides, "cuda:0")
-
-
-def _write_plans():
-    from layoutbridge.planning.cuda import CudaModel
-    from layoutbridge.planning.cuda_device import CudaDevice
-
-    plans = {name: lb.plan(*arguments, **options) for name, (arguments, options) in calls().items()}
-    (FOLDER / "cpu_plans.pickle").write_bytes(pickle.dumps(plans))
-    (FOLDER / "cpu_plans_protocol_2.pickle").write_bytes(pickle.dumps(plans, 2))
-    with patch("layoutbridge.calls.dispatch.model_of", lambda _: CudaModel(CudaDevice())):
-        plans = {
-            name: lb.plan(*map(_on_gpu, arguments), **{k: _on_gpu(options[k]) for k in options})
-            for name, (arguments, options) in calls().items()
-            if name not in ("tuned", "spread")
-        }
-    (FOLDER / "gpu_plans.pickle").write_bytes(pickle.dumps(plans))
-
-
-def _write_tvm_modules():
-    import tvm
-    from tvm import relax, te
-    from tvm.contrib import cblas
-
-    x, w = te.placeholder((2, 3), "float32"), te.placeholder((4, 3), "float32")
-    extern = te.create_prim_func([x, w, cblas.matmul(x, w, transb=True)])
-    tvm.compile(extern, "llvm").export_library(FOLDER / "extern.so")
-    x, w = (relax.Var(n, relax.TensorType([m, 3], "float32")) for n, m in (("x", 2), ("w", 4)))
-    builder = relax.BlockBuilder()
-    with builder.function("main", [x, w]):
-        builder.emit_func_output(relax.op.nn.relu(relax.op.linear(x, w)))
-    tvm.compile(lb.tvm.offload_matmul()(builder.get()), "llvm").export_library(FOLDER / "relax.so")
-
-
-if __name__ == "__main__":
-    _write_plans()
-    _write_tvm_modules()
-    program = torch.export.export(Layer(), layer_inputs())
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)
-    torch.export.save(program, FOLDER / "layer.pt2")

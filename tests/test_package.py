@@ -15,7 +15,8 @@ def python(*arguments):
 def test_import_and_a_numpy_call_load_no_framework():
     code = "import sys, numpy, layoutbridge as lb; lb.matmul(numpy.eye(2), numpy.eye(2))\n"
     loaded = set(python("-c", code + "print(*sys.modules)").split())
-    assert not loaded & {"torch", "jax", "cupy", "tvm_ffi", "cuda", "nvmath", "numba", "triton"}
+    assert not loaded & {"torch", "jax", "cupy", "tvm_ffi", "cuda", "nvmath"}
+    assert not loaded & {"llvmlite", "triton", "cffi"}
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from layoutbridge.calls import dispatch
+from layoutbridge.calls import dispatch, stored
 from layoutbridge.calls.bound import bound
 from layoutbridge.calls.options import Choices, Request, read_stream
 from layoutbridge.calls.reading import read
@@ -58,11 +58,15 @@ class Plan:
 
     def _title(self) -> str:
         name = "matmul" if self._form is None else f"einsum '{self._form}'"
-        return f"{name} on {self.backend}{' (tuned)' * (self._rank is not None)}"
+        precision = self._settings.precision
+        traits = f" with precision={precision!r}" * (precision != "full")
+        return f"{name} on {self.backend}{traits}{' (tuned)' * (self._rank is not None)}"
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A stream's handle means nothing in another process.
-        return vars(replace(self, _stream=None))
+    def __getstate__(self) -> stored.Record:
+        return stored.record_of(vars(self))
+
+    def __setstate__(self, record: stored.Record) -> None:
+        vars(self).update(stored.fields_of(record))
 
     def __call__(self, *operands: Any, out: Any = None, stream: Any = None, **extras: Any) -> Any:
         """Run on operands with the planned layouts. Pass ``c`` if the plan was made with one."""
@@ -125,16 +129,21 @@ class Plan:
         """The plan's own steps, unless alignment, the machine or binding calls for new ones."""
         own = self._schedule
         same = (
-            problem.specs == own.problem.specs
+            problem.operands == own.problem.operands
             and problem.settings.factors == own.problem.settings.factors
             and problem.settings.zero_operand == own.problem.settings.zero_operand
             and problem.settings.rules == own.problem.settings.rules
             and problem.settings.copied == own.problem.settings.copied
             and problem.work == own.problem.work
-            and problem.out_is_new == own.problem.out_is_new
+            and problem.settings.extreme_factor == own.problem.settings.extreme_factor
             and model == own.model
         )
-        return own if same and (self._rank is not None or not problem.settings.reused) else None
+        kept = same and (self._rank is not None or not problem.settings.reused)
+        return own._replace(problem=problem) if kept else None
+
+
+# Pickles name the class so, which leaves this module free to move.
+Plan.__module__ = "layoutbridge"
 
 
 def plan_of(

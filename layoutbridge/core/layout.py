@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import StrEnum
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -139,14 +140,24 @@ def spec_from_bytes(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], device: str
 ) -> TensorSpec:
     """Describe an array whose strides count bytes, as NumPy's and CuPy's do."""
-    element = named(dtype.name)
-    size = element.itemsize
-    split = 0 not in shape and any(s % size for n, s in zip(shape, strides, strict=True) if n > 1)
-    if not split:
-        strides = tuple(stride // size for stride in strides)
-    return TensorSpec(
-        shape, strides, element, device, byte_swapped=not dtype.isnative, byte_strides=split
-    )
+    element, swapped = _element_of(dtype)
+    size, steps = element.itemsize, []
+    for stride in strides:
+        if stride % size and _splits_elements(shape, strides, size):
+            return TensorSpec(shape, strides, element, device, False, False, swapped, True)
+        steps.append(stride // size)
+    # This runs for each new shape, and the class's own constructor takes as long as the rest.
+    fields = shape, tuple(steps), element, device, False, False, swapped, False, PLAN_ALIGNMENT
+    return tuple.__new__(TensorSpec, fields)
+
+
+@lru_cache(maxsize=64)
+def _element_of(dtype: np.dtype[Any]) -> tuple[DType, bool]:
+    return named(dtype.name), not dtype.isnative
+
+
+def _splits_elements(shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> bool:
+    return 0 not in shape and any(s % size for n, s in zip(shape, strides, strict=True) if n > 1)
 
 
 def compact_strides(shape: Sequence[int]) -> tuple[int, ...]:

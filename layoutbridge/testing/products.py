@@ -10,6 +10,8 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from layoutbridge.calls.options import one_of, read_scalar
+from layoutbridge.calls.scalar_operands import SCALAR_TYPES
+from layoutbridge.calls.spellings import read_precision
 from layoutbridge.core import dtypes
 from layoutbridge.core.dtypes import DType
 from layoutbridge.core.layout import CPU, TensorSpec
@@ -19,7 +21,7 @@ from layoutbridge.problem.equation import Equation, broadcast, matmul_equation
 from layoutbridge.problem.operands import keyword_operand
 from layoutbridge.problem.problem import operand_names
 from layoutbridge.problem.subscripts import einsum_equation, from_interleaved, parse
-from layoutbridge.testing.model import OPERAND_ERRORS, Product
+from layoutbridge.testing.model import Product
 from layoutbridge.testing.values import Array, type_of, values_of
 from layoutbridge.testing.verdicts import judge
 
@@ -81,10 +83,17 @@ def _describe(arguments: Sequence[Any], options: ProductOptions, dtype: DType | 
     operands = [values_of(name, x) for name, x in zip(names, given, strict=True)]
     shapes = [x.shape for x in operands]
     equation = matmul_equation(*shapes) if form is None else einsum_equation(form, shapes)
-    common = _common_type(given, operands)
+    types = [type_of(x.dtype) for x in operands]
+    # A scalar operand widens a new result, but like alpha it need only fit a type that is given.
+    tensors = [t for t, x in zip(types, given, strict=True) if not isinstance(x, SCALAR_TYPES)]
+    common = dtypes.promote(*(tensors or types))
     if all(type_of(x.dtype).startswith("float8") for x in operands):
         common = dtypes.FLOAT32
-    dtype = (dtype or common) if options.get("dtype") is None else dtypes.as_dtype(options["dtype"])
+    if options.get("dtype") is not None:
+        dtype = dtypes.as_dtype(options["dtype"])
+    dtype = dtype or dtypes.promote(common, *(t for t in types if not t.is_float8))
+    if not all(dtypes.fits_kind(t, dtype) or t.is_exact for t in types):
+        common = dtypes.promote(*types)
     if dtype.kind == "?" or not dtypes.fits_kind(common, dtype):
         raise DTypeError(f"The product is {common}, which does not fit a result of type {dtype}.")
     summed = set(range(len(equation.extents))) - set(equation.output)
@@ -105,12 +114,8 @@ def _describe(arguments: Sequence[Any], options: ProductOptions, dtype: DType | 
         scales=_lines(options, equation),
         addends=_addends(options, equation.shape),
         activation=activation and one_of("activation", activation, [*ACTIVATIONS]),
-        precision=one_of("precision", options.get("precision") or "full", tuple(OPERAND_ERRORS)),
+        precision=read_precision(options.get("precision")),
     )
-
-
-def _common_type(given: Sequence[Any], operands: Sequence[Array]) -> DType:
-    return dtypes.promote(*(type_of(x.dtype) for x in operands))
 
 
 def _factors(options: ProductOptions) -> list[complex]:

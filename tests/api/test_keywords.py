@@ -1,6 +1,5 @@
 """A call that the result's framework accepts gives that framework's type, shape and values."""
 
-import cotengra
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -190,6 +189,8 @@ def test_a_strategy_leaves_the_order_to_us(optimize):
 
 
 def test_a_path_or_a_tree_is_followed():
+    import cotengra
+
     path = [(0, 1), (0, 1)]
     tree = cotengra.einsum_tree(CHAIN[0], *(x.shape for x in CHAIN[1:]), optimize=path)
     for optimize in (

@@ -5,7 +5,6 @@ import warnings
 import numpy as np
 import pytest
 import torch
-import xarray
 
 import layoutbridge as lb
 from tests.places import CUPY, NUMPY, TORCH, TORCH_GPU, Foreign, fetch
@@ -91,7 +90,13 @@ def test_a_new_mask_is_refused():
         run()
 
 
-@pytest.mark.parametrize(("wrap", "field"), [(Foreign, "inner"), (xarray.DataArray, "data")])
+def labelled(values):
+    import xarray
+
+    return xarray.DataArray(values)
+
+
+@pytest.mark.parametrize(("wrap", "field"), [(Foreign, "inner"), (labelled, "data")])
 def test_a_wrapper_that_is_given_other_memory_is_refused(wrap, field):
     values = np.eye(2)
     b = wrap(values)

@@ -65,7 +65,7 @@ def test_the_target_may_be_named_in_any_way():
         (lb.DeviceError, aligned(2), "numpy", {"device": "cuda:0"}),
         (lb.DeviceError, lb.from_pointer(1 << 20, 2, "f4", device="cuda:0"), "numpy", {}),
         (lb.DTypeError, np.array(["a"]), "torch", {"copy": True}),
-        (lb.ExchangeError, [1.0], "torch", {}),
+        (lb.ExchangeError, {1.0}, "torch", {}),
         (lb.ExchangeError, np.ma.masked_equal([0, 1], 0), "torch", {"copy": True}),
         (lb.ExchangeError, torch.eye(2).to_sparse(), "numpy", {}),
         (lb.ExchangeError, torch.eye(2, device="meta"), "numpy", {}),

@@ -4,10 +4,8 @@ import ctypes
 import gc
 import weakref
 
-import array_api_strict
 import jax.numpy as jnp
 import numpy as np
-import pyarrow
 import pytest
 import torch
 import tvm_ffi
@@ -87,6 +85,9 @@ class Legacy:
 
 
 def test_other_producers():
+    import array_api_strict
+    import pyarrow
+
     values = np.arange(6.0).reshape(2, 3)
     for x in (Legacy(values), array_api_strict.asarray(values), tvm_ffi.from_dlpack(values)):
         np.testing.assert_array_equal(np.from_dlpack(lb.matmul(x, values.T)), values @ values.T)

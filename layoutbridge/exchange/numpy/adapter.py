@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -76,20 +77,24 @@ class NumPyAdapter(Adapter):
                 f"NumPy cannot hold a result on {spec.device}. Name another framework in like=."
             )
         shape, dtype = spec.shape, to_numpy(spec.dtype)
-        strides = None if spec.layout.is_compact else spec.byte_layout.strides
+        itemsize = dtype.itemsize
+        size, strides = prod(shape) * itemsize, [step * itemsize for step in spec.strides]
+        if size < self.aligned_from:
+            # Strides add half to the time that NumPy takes to allocate.
+            given = None if len(shape) < 2 or not size or spec.strides == (shape[1], 1) else strides
 
-        def allocate(stream: int) -> tuple[Any, int]:
-            result = _ndarray(shape, dtype, None, 0, strides)
-            return result, WORDS[(id(result) + _DATA_FIELD) >> 3]
+            def allocate(stream: int) -> tuple[Any, int]:
+                result = _ndarray(shape, dtype, None, 0, given)
+                return result, WORDS[(id(result) + _DATA_FIELD) >> 3]
+        else:
 
-        def allocate_aligned(stream: int) -> tuple[Any, int]:
-            block = _ndarray(padded, _BYTE)
-            start = WORDS[(id(block) + _DATA_FIELD) >> 3]
-            offset = -start % HOST_ALIGNMENT
-            return _ndarray(shape, dtype, block, offset, strides), start + offset
+            def allocate(stream: int) -> tuple[Any, int]:
+                block = _ndarray(size + HOST_ALIGNMENT, _BYTE)
+                start = WORDS[(id(block) + _DATA_FIELD) >> 3]
+                offset = -start % HOST_ALIGNMENT
+                return _ndarray(shape, dtype, block, offset, strides), start + offset
 
-        padded = spec.nbytes + HOST_ALIGNMENT
-        return allocate if spec.nbytes < self.aligned_from else allocate_aligned
+        return allocate
 
     def publish(self, result: Any, stream: int | None) -> Any:
         return result if result.ndim else result[()]
