@@ -134,6 +134,13 @@ def test_a_tuned_plan_keeps_a_route_that_the_costs_would_not_choose(monkeypatch)
     assert str(pickle.loads(pickle.dumps(plan))) == str(plan)
 
 
+def test_no_stand_in_hides_a_module_of_today():
+    from layoutbridge.calls.plan import _MODULES
+
+    paths = [Path(lb.__file__).parent.joinpath(*name.split(".")) for name in _MODULES]
+    assert not [x for x in paths if x.exists() or x.with_suffix(".py").exists()]
+
+
 def test_a_later_format_is_refused():
     record = lb.plan(np.eye(2), np.eye(2)).__getstate__() | {"format": 99}
     with pytest.raises(lb.OptionError, match="format 99"):
