@@ -9,7 +9,9 @@ import threading
 import time
 import traceback
 from bisect import bisect
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from importlib import import_module
 from itertools import accumulate
 from typing import Any
@@ -18,7 +20,7 @@ import numpy as np
 
 from layoutbridge.engines import registry as backends
 from stress.case import Case
-from stress.kinds import KINDS
+from stress.kinds import ALONE, FEW_KERNELS, GPU_ONLY, KINDS
 from stress.machine import Machine
 from stress.settings import Settings
 from stress.supervisor import Board
@@ -31,7 +33,10 @@ class _WouldCompile(BaseException):
 class Worker:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._machine = settings, Machine(settings)
-        self._thresholds = list(accumulate(KINDS[name][1] for name in settings.kinds))
+        left_out = set() if self._machine.is_gpu else GPU_ONLY
+        weights = (KINDS[name][1] * (name not in left_out) for name in settings.kinds)
+        self._thresholds = list(accumulate(weights))
+        self._door, self._seats = threading.Lock(), threading.Semaphore(settings.threads)
         self._functions = {
             name: getattr(import_module(f"stress.kinds.{KINDS[name][0]}"), name)
             for name in settings.kinds
@@ -54,11 +59,22 @@ class Worker:
         rng = np.random.default_rng([self._settings.seed, number])
         name = self._settings.kinds[bisect(self._thresholds, rng.random() * self._thresholds[-1])]
         compiles = rng.random() < self._settings.compile_share
-        # Failed allocations are large work, but have only a few kernels among them.
-        self._current.compiles = compiles or name == "allocation"
-        with self._machine.on_streams(int(rng.integers(1 << 30))):
+        self._current.compiles = compiles or name in FEW_KERNELS
+        with self._turn(name in ALONE), self._machine.on_streams(int(rng.integers(1 << 30))):
             self._functions[name](Case(rng, self._machine, compiles))
         return name
+
+    @contextmanager
+    def _turn(self, alone: bool) -> Iterator[None]:
+        """There is a seat for each thread, and a case that runs alone takes them all."""
+        seats = self._settings.threads if alone else 1
+        with self._door:
+            for _ in range(seats):
+                self._seats.acquire()
+        try:
+            yield
+        finally:
+            self._seats.release(seats)
 
     def run_lane(self, lanes: np.ndarray[Any, Any], index: int, deadline: float) -> None:
         lane, order = lanes[index], list(KINDS)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from stress.kinds import KINDS
+from stress.kinds import GPU_ONLY, KINDS
 from tests.places import each_device
 
 # Loaded by every worker. Each misdeed happens once, as its file records.
@@ -42,14 +42,23 @@ def test_a_short_campaign(device):
     options = f"--device {device} --cases {cases} --threads 8 --streams 4 --compile-share 0.002"
     report = stress(options)
     assert f"{cases:,} passed, 0 failed" in report
-    assert all(kind in report for kind, (_, weight) in KINDS.items() if weight > 1)
+    common = {kind for kind, (_, weight) in KINDS.items() if weight > 1}
+    assert all(kind in report for kind in common - (GPU_ONLY if device == "cpu" else set()))
+
+
+@each_device
+def test_signals_forks_and_damaged_caches(device):
+    for kind in ("interrupted", "unbuildable"):
+        assert "2 passed, 0 failed" in stress(f"--device {device} --cases 2 --kinds {kind}")
 
 
 def test_memory_is_flat_and_an_evicted_plan_stays_valid():
     assert "flat_memory passed" in stress("--cases 0 --shapes 5000")
 
 
-@pytest.mark.parametrize("option", ["--threads=0", "--cases=-1", "--kinds=nothing"])
+@pytest.mark.parametrize(
+    "option", ["--threads=0", "--cases=-1", "--kinds=nothing", "--kinds=captured"]
+)
 def test_bad_options_are_refused(option):
     assert not stress(option, status=2)
 

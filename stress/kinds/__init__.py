@@ -14,4 +14,22 @@ KINDS = {
     "producer": ("producers", 4),
     "subscripts": ("strings", 7),
     "allocation": ("allocations", 0.3),
+    "framework_rules": ("rules", 6),
+    "edge": ("rules", 1),
+    "long_sum": ("rules", 0.3),
+    "network": ("rules", 1),
+    "derivative": ("transforms", 2),
+    "traced": ("transforms", 1),
+    "changed": ("promises", 2),
+    "reported": ("promises", 2),
+    "foreigner": ("promises", 2),
+    "busy_stream": ("queues", 2),
+    "captured": ("queues", 0.5),
+    "interrupted": ("upsets", 0.03),
+    "unbuildable": ("upsets", 0.02),
 }
+GPU_ONLY = {"busy_stream", "captured"}
+# These change what all threads of a process share, so no other case runs meanwhile.
+ALONE = {"derivative", "traced", "captured", "changed"}
+# These have only a few kernels among them, and may always wait for a compiler.
+FEW_KERNELS = {"allocation", "edge", "long_sum", "busy_stream", "captured"}

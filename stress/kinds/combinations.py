@@ -31,7 +31,7 @@ def elementwise(case: Case) -> None:
     scales = [random_scalar(rng, dtype) if case.chance(0.3) else 1 for _ in terms]
     out = draw_out(rng, places, shape, dtype, options)
     subscripts = f"{','.join(terms)}->{output}"
-    call = case.ordered(relenting(lb.elementwise))
+    call = case.ordered(relenting(case, lb.elementwise))
     result = call(subscripts, *(x.tensor for x in operands), op=op, scales=scales, **options)
     got = fetch(written(result, out))
     assert (got.shape, got.dtype) == (shape, dtypes.to_numpy(dtype))

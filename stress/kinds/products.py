@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from string import ascii_letters
 from typing import Any
 
 import numpy as np
 
 import layoutbridge as lb
+from layoutbridge.calls.options import read_elementwise_options
+from layoutbridge.calls.plans import make_plan
+from layoutbridge.problem.operands import KEYWORD_ROLES
 from stress.case import Case
 from tests.cases import einsum_case, matmul_shapes, random_extent
 from tests.places import FLOATS
 from tests.products import check_product
 
-# Fewer than the plan cache keepalive, so that many threads run the same prepared calls.
+# Fewer than the plan cache holds, so that many threads run the same prepared calls.
 _CACHED_LAYOUTS = 100
 
 
@@ -64,7 +68,7 @@ def planned(case: Case) -> None:
         assert not (plan.copied_bytes and options.get("copy") is False)
         plan = pickle.loads(pickle.dumps(plan)) if case.chance(0.5) else plan
         tensors = [x for x in arguments if not isinstance(x, str)]
-        named = {x: options[x] for x in ("out", "c", "bias", "stream") if x in options}
+        named = {x: options[x] for x in (*KEYWORD_ROLES, "stream") if x in options}
         if case.chance(0.8 if case.compiles else 0.3):
             return plan.bind(*tensors, **named)()
         return plan(*tensors, **named)
@@ -109,7 +113,7 @@ def draw_placement(case: Case, types: list[str]) -> dict[str, Any]:
     return options
 
 
-def relenting(function: Callable[..., Any]) -> Callable[..., Any]:
+def relenting(case: Case, function: Callable[..., Any]) -> Callable[..., Any]:
     """Call again without an option that was refused. A write by the refused call then shows."""
 
     def call(*arguments: Any, **options: Any) -> Any:
@@ -118,6 +122,7 @@ def relenting(function: Callable[..., Any]) -> Callable[..., Any]:
         except lb.CopyRequiredError:
             if options.pop("copy", None) is not False:
                 raise
+            _require_needed(case, function, arguments, options)
         except lb.BackendError as error:
             # A backend may decline work, but may not fail at it.
             if "Omit backend=" not in str(error) or not options.pop("backend", None):
@@ -127,6 +132,29 @@ def relenting(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _require_needed(
+    case: Case, function: Callable[..., Any], arguments: Any, options: dict[str, Any]
+) -> None:
+    """A refusal under ``copy=False`` is needless if some backend has a plan with no copy."""
+    for backend in [options["backend"]] if "backend" in options else [None, *case.machine.backends]:
+        for copy in (None, False):
+            chosen = options | {"backend": backend, "copy": copy}
+            with suppress(lb.BackendError, lb.CopyRequiredError):
+                plan = _PLANNERS.get(function, lb.plan)(*arguments, **chosen)
+                assert plan.copied_bytes, f"copy=False was refused needlessly:\n{plan}"
+
+
+def _plan_elementwise(
+    subscripts: str, *operands: Any, op: str, scales: Any, out: Any = None, **options: Any
+) -> lb.Plan:
+    request = read_elementwise_options(options, op, scales, len(operands))
+    return make_plan(subscripts, operands, out, request)
+
+
+# The other functions take the arguments of ``lb.plan``.
+_PLANNERS = {lb.elementwise: _plan_elementwise}
+
+
 def _check(
     case: Case, subscripts: str | None, shapes: Any, run: Callable[..., Any], fill: Any = None
 ) -> None:
@@ -134,7 +162,7 @@ def _check(
     options = draw_placement(case, types)
     if case.chance(0.4 if case.compiles else 0.05):
         options["precision"] = case.pick(["tf32", "split"])
-    run = case.ordered(relenting(run))
+    run = case.ordered(relenting(case, run))
     fill = fill or (case.extreme_values if case.chance(0.05) else case.values)
     options |= {"fill": fill, "epilogue": case.chance(0.1)}
     check_product(case.rng, case.places(), types, subscripts, shapes, run, **options)

@@ -32,7 +32,10 @@ def subscripts(case: Case) -> None:
     try:
         try:
             compute(*values)
-        except ValueError:
+        except ValueError as refusal:
+            if "output has more dimensions" in str(refusal):
+                # We sum an ellipsis that the output leaves out, as torch does.
+                return
             with refused(lb.ShapeError):
                 lb.einsum(damaged, *tensors)
         else:

@@ -1,53 +1,16 @@
 """A bound plan follows or refuses every in-place change of its tensors."""
 
-import warnings
-
 import numpy as np
 import pytest
-import torch
 
 import layoutbridge as lb
+from tests.changes import CHANGES
 from tests.places import CUPY, NUMPY, TORCH, TORCH_GPU, Foreign, fetch
 
-
-def assign(name, value):
-    def change(x):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)
-            setattr(x, name, value(x))
-
-    return change
-
-
-NUMPY_CHANGES = {
-    "shrunk": lambda x: x.resize((2, 2), refcheck=False),
-    "grown": lambda x: x.resize((400, 400), refcheck=False),
-    "reshaped": assign("shape", lambda x: (2, 8)),
-    "restrided": assign("strides", lambda x: x.strides[::-1]),
-    "retyped": assign("dtype", lambda x: np.int64),
-    "byte-swapped": assign("dtype", lambda x: x.dtype.newbyteorder()),
-}
-TORCH_CHANGES = {
-    "transposed": lambda x: x.t_(),
-    "shrunk": lambda x: x.resize_(2, 2),
-    "unsqueezed": lambda x: x.unsqueeze_(0),
-    "restrided": lambda x: x.as_strided_((4, 4), (0, 1)),
-    "set": lambda x: x.set_(x.clone()),
-    "data transposed": assign("data", lambda x: x.data.T),
-    "data retyped": assign("data", lambda x: x.data.view(torch.int64)),
-    "data negated": assign("data", lambda x: x.data._neg_view()),
-    "storage freed": lambda x: x.untyped_storage().resize_(0),
-    "requires grad": lambda x: x.requires_grad_(),
-}
 CASES = [
     pytest.param(place, change, id=f"{place} {name}", marks=[pytest.mark.gpu] * place.is_gpu)
-    for place, changes in (
-        (NUMPY, NUMPY_CHANGES),
-        (TORCH, TORCH_CHANGES),
-        (TORCH_GPU, TORCH_CHANGES),
-        (CUPY, {"reshaped": NUMPY_CHANGES["reshaped"]}),
-    )
-    for name, change in changes.items()
+    for place in (NUMPY, TORCH, TORCH_GPU, CUPY)
+    for name, change in CHANGES[place.framework].items()
 ]
 
 
