@@ -1,6 +1,5 @@
 """Matrix products and contractions on tensors of any framework and any layout."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from layoutbridge.api import einsum, elementwise, gemm_args, matmul, plan, tensordot
@@ -8,6 +7,7 @@ from layoutbridge.calls.integration import Integration, register_integration
 from layoutbridge.calls.plans import Plan
 from layoutbridge.calls.scopes import options, trace
 from layoutbridge.core.gemm_args import GemmArgs
+from layoutbridge.core.imports import load
 from layoutbridge.core.layout import Order
 from layoutbridge.errors import (
     BackendError,
@@ -79,8 +79,8 @@ _LAZY = {
 
 def __getattr__(name: str) -> Any:
     if name in ("testing", "tvm"):
-        return import_module(f"{__name__}.{name}")
+        return load(f"{__name__}.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(_LAZY[name]), name)
+    value = globals()[name] = getattr(load(_LAZY[name]), name)
     return value

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
-from importlib import import_module
 from typing import Any
 
+from layoutbridge.core.imports import load
 from layoutbridge.core.layout import TensorSpec, cuda_index
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.registry import FRAMEWORKS
@@ -80,9 +80,7 @@ def with_tame_strides(spec: TensorSpec) -> TensorSpec:
 @lru_cache(maxsize=64)
 def consumer_of(adapter: Adapter) -> Consumer:
     if type(adapter).__module__ in (f"layoutbridge.exchange.{name}.adapter" for name in FRAMEWORKS):
-        consumer: Consumer = import_module(f"{__package__}.{adapter.name}.consumer").CONSUMER(
-            adapter
-        )
+        consumer: Consumer = load(f"{__package__}.{adapter.name}.consumer").CONSUMER(adapter)
         return consumer
     consumer = Consumer(adapter)
     # Unwrapped, the result is our own Tensor.

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
+from layoutbridge.core.imports import load
 from layoutbridge.errors import BackendError, OptionError
 from layoutbridge.exchange.adapter import UNKNOWN, Adapter, CapsuleAdapter, Probe, TensorAdapter
 from layoutbridge.exchange.dlpack import CapsuleType
@@ -77,7 +77,7 @@ def adapter_named(name: str) -> Adapter:
             known = ", ".join(dict.fromkeys([*FRAMEWORKS, *BY_NAME]))
             raise OptionError(f"There is no framework named {name!r}. Choose from {known}.")
         try:
-            BY_NAME[name] = import_module(f"layoutbridge.exchange.{name}.adapter").ADAPTER
+            BY_NAME[name] = load(f"layoutbridge.exchange.{name}.adapter").ADAPTER
         except ImportError as error:
             raise BackendError(
                 f"{name} cannot be imported ({error}). Install it: pip install '.[{name}]'."

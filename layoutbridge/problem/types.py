@@ -35,7 +35,8 @@ def torch_einsum_type(
     """The type that ``torch.einsum`` gives, if it accepts these types.
 
     It sums integers within one operand as int64, multiplies by its own promotion, and contracts
-    only operands of one type.
+    only pairs of one type. Whether more operands form such pairs depends on its order, so they
+    always follow its promotion.
     """
     stepped = [
         {mode for mode, extent in zip(modes, shape, strict=True) if extent != 1 or len(types) == 1}
@@ -47,7 +48,7 @@ def torch_einsum_type(
         INT64 if dtype.is_exact and modes - shared else dtype
         for dtype, modes in zip(types, summed, strict=True)
     ]
-    if shared and len({x for x, modes in zip(widened, summed, strict=True) if modes & shared}) > 1:
+    if shared and len(types) == 2 and widened[0] != widened[1]:
         return None
     return dtypes.promote(*([dtype for dtype in widened if not dtype.is_exact] or widened))
 

@@ -43,6 +43,9 @@ def framework_rules(case: Case) -> None:
         theirs = getattr(xp, name)(*first, *operands)
     except (TypeError, ValueError, RuntimeError, OverflowError, AssertionError):
         return
+    if name == "matmul" and 0 in sum(shapes, ()) and operands[0].dtype != operands[1].dtype:
+        # torch refuses mixed types, but forgets to check them in some empty products.
+        return
     ours = getattr(lb, name)(*first, *operands)
     story = f"{place} {first} of {[getattr(x, 'dtype', x) for x in operands]}, shapes {shapes}"
     assert type(ours) is type(theirs), story
