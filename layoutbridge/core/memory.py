@@ -24,6 +24,14 @@ WORDS = OCTETS.cast("Q")
 # NumPy takes a buffer at address zero for no buffer at all, so views count from address one.
 _FROM_ONE: Any = OCTETS[1:]
 
+# An array's data pointer follows its object header, which NumPy's C ABI fixes. Reading it there
+# is ten times cheaper than any attribute that gives it.
+DATA_FIELD = object.__basicsize__
+
+
+def address_of(array: np.ndarray[Any, Any]) -> int:
+    return WORDS[(id(array) + DATA_FIELD) >> 3]
+
 
 def view(
     address: int, shape: tuple[int, ...], byte_strides: tuple[int, ...], dtype: np.dtype[Any]

@@ -9,7 +9,6 @@ from typing import Any
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import TensorSpec, cuda_index
 from layoutbridge.exchange.adapter import Adapter
-from layoutbridge.exchange.registry import FRAMEWORKS
 from layoutbridge.exchange.tensor import Tensor
 
 # Takes an address, the owner that keeps it valid, and whether the memory is read-only.
@@ -79,8 +78,9 @@ def with_tame_strides(spec: TensorSpec) -> TensorSpec:
 
 @lru_cache(maxsize=64)
 def consumer_of(adapter: Adapter) -> Consumer:
-    if type(adapter).__module__ in (f"layoutbridge.exchange.{name}.adapter" for name in FRAMEWORKS):
-        consumer: Consumer = load(f"{__package__}.{adapter.name}.consumer").CONSUMER(adapter)
+    folder = f"{__package__}.{adapter.name}"
+    if type(adapter).__module__ == f"{folder}.adapter":
+        consumer: Consumer = load(f"{folder}.consumer").CONSUMER(adapter)
         return consumer
     consumer = Consumer(adapter)
     # Unwrapped, the result is our own Tensor.

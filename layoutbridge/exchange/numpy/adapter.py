@@ -11,20 +11,14 @@ import numpy as np
 from layoutbridge.core.dtypes import to_numpy
 from layoutbridge.core.layout import CPU, Layout, TensorSpec
 from layoutbridge.core.layout import spec_from_bytes as spec_from_bytes
-from layoutbridge.core.memory import WORDS
+from layoutbridge.core.memory import DATA_FIELD, WORDS
+from layoutbridge.core.memory import address_of as address_of
 from layoutbridge.errors import DeviceError, ExchangeError
 from layoutbridge.exchange.adapter import Adapter, Allocator, Probe, transposes
 from layoutbridge.exchange.tensor import HOST_ALIGNMENT
 
-# The data pointer follows the object header, which NumPy's C ABI fixes. Reading it there is
-# ten times cheaper than any attribute that gives it.
-_DATA_FIELD = object.__basicsize__
 _ndarray = np.ndarray
 _BYTE = np.dtype(np.uint8)
-
-
-def address_of(array: np.ndarray[Any, Any]) -> int:
-    return WORDS[(id(array) + _DATA_FIELD) >> 3]
 
 
 class NumPyAdapter(Adapter):
@@ -39,7 +33,7 @@ class NumPyAdapter(Adapter):
                     "it has masked elements, and the mask would be lost. Pass x.filled(value)."
                 )
             x = np.asarray(x)
-        return (x.shape, x.strides, x.dtype), WORDS[(id(x) + _DATA_FIELD) >> 3], x
+        return (x.shape, x.strides, x.dtype), WORDS[(id(x) + DATA_FIELD) >> 3], x
 
     def describe(self, key: Any) -> TensorSpec:
         shape, strides, dtype = key
@@ -53,7 +47,7 @@ class NumPyAdapter(Adapter):
             return lambda: True
         if type(x) is not _ndarray:
             return super().watch(x, written)
-        shape, strides, dtype, field = x.shape, x.strides, x.dtype, (id(x) + _DATA_FIELD) >> 3
+        shape, strides, dtype, field = x.shape, x.strides, x.dtype, (id(x) + DATA_FIELD) >> 3
         address = WORDS[field]
         return lambda: (
             WORDS[field] == address
@@ -85,12 +79,12 @@ class NumPyAdapter(Adapter):
 
             def allocate(stream: int) -> tuple[Any, int]:
                 result = _ndarray(shape, dtype, None, 0, given)
-                return result, WORDS[(id(result) + _DATA_FIELD) >> 3]
+                return result, WORDS[(id(result) + DATA_FIELD) >> 3]
         else:
 
             def allocate(stream: int) -> tuple[Any, int]:
                 block = _ndarray(size + HOST_ALIGNMENT, _BYTE)
-                start = WORDS[(id(block) + _DATA_FIELD) >> 3]
+                start = WORDS[(id(block) + DATA_FIELD) >> 3]
                 offset = -start % HOST_ALIGNMENT
                 return _ndarray(shape, dtype, block, offset, strides), start + offset
 

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from layoutbridge.core.layout import Layout, TensorSpec
+from layoutbridge.core.memory import address_of
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.adapter import EXPORTS_A_COPY, Adapter, Probe
-from layoutbridge.exchange.numpy.adapter import NumPyAdapter, address_of
+from layoutbridge.exchange.numpy.adapter import NumPyAdapter
 
 _PYTHON_VALUES = (list, tuple, range, int, float, complex)
 _PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from layoutbridge.core.layout import CPU, TensorSpec
-from layoutbridge.core.memory import array_maker
+from layoutbridge.core.memory import address_of, array_maker
 from layoutbridge.errors import DeviceError
 from layoutbridge.exchange.consumer import Consumer, Importer
-from layoutbridge.exchange.numpy.adapter import address_of
 
 
 class NumPyConsumer(Consumer):
