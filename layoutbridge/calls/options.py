@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from math import inf
 from numbers import Integral, Number
+from sys import float_info
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -112,7 +113,7 @@ def read_options(options: Mapping[str, Any], has_out: bool) -> Request:
         elif name == "alpha" or (name in _TENSORS and isinstance(value, Number)):
             value, factor = read_scalar(name, value)
             if alpha != 1:
-                value, factor = read_scalar("alpha", alpha * value)
+                value, factor = read_scalar("alpha", _joined(alpha, value))
             alpha, alpha_factor = value, factor
         elif value is None:
             continue
@@ -132,6 +133,18 @@ def read_options(options: Mapping[str, Any], has_out: bool) -> Request:
     if len(names) > 1 and names != choices.extras:
         tensors = tuple([options[name] for name in choices.extras])
     return _new_tuple(Request, (choices, (1, alpha, beta), tensors, stream))
+
+
+def _joined(first: complex, second: complex) -> complex:
+    """The product of two of alpha and the scales, which go to the engines as one number."""
+    joined = first * second
+    lost = type(joined) is not int and not float_info.min <= abs(joined) < inf
+    if lost and 0 < abs(first) < inf and 0 < abs(second) < inf and second != 1:
+        raise DTypeError(
+            f"The factors {first} and {second} have a product outside the range of float64. "
+            "Pass the scales as tensors, or apply one of them to an operand."
+        )
+    return joined
 
 
 def read_elementwise_options(

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from layoutbridge.calls.options import DEFAULTS, Request, is_extreme, read_options, read_scalar
-from layoutbridge.core.dtypes import DType, named
+from layoutbridge.core.dtypes import FLOAT64, DType, named
 from layoutbridge.errors import DTypeError
 from layoutbridge.problem.problem import Form
 from layoutbridge.problem.settings import Factor, Path
@@ -57,12 +58,13 @@ def fold_scalars(
         if set(labels) - {ELLIPSIS}:
             raise rank_mismatch(number, labels, ())
         if isinstance(operand, np.generic):
-            types.append(dtype := named(operand.dtype.name))
+            types.append(dtype := _type_of(operand.dtype))
             if dtype.kind == "?":
                 raise DTypeError(f"operand {number} is a {dtype} scalar, which is not supported.")
         else:
-            kind = next(t for t in (bool, int, float, complex) if isinstance(operand, t))
-            types.append(named(np.dtype(kind).name))
+            # An integer of more than 64 bits has no type of its own.
+            dtype = _type_of(np.asarray(operand).dtype)
+            types.append(FLOAT64 if dtype.kind == "?" else dtype)
         if settings.factors[0] != Factor.ZERO:
             alpha *= read_scalar(f"operand {number}", operand)[0]
     alpha, factor = read_scalar("alpha", alpha)
@@ -85,6 +87,11 @@ def fold_scalars(
             choices=request.choices._replace(settings=settings), scalars=(one, alpha, beta)
         ),
     )
+
+
+@lru_cache(maxsize=64)
+def _type_of(dtype: np.dtype[Any]) -> DType:
+    return named(dtype.name)
 
 
 def _path_without(path: Path, scalar: list[bool]) -> Path:

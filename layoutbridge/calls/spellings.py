@@ -23,7 +23,7 @@ from layoutbridge.problem.subscripts import (
 )
 
 # The options that ``respelled`` rewrites.
-RESPELLED = frozenset({"precision", "preferred_element_type"})
+RESPELLED = frozenset({"precision", "preferred_element_type", "subok", "out_sharding"})
 
 # From the most accurate to the least.
 PRECISIONS = ("full", "split", "tf32")
@@ -42,8 +42,12 @@ _STRATEGY = re.compile(
 
 
 def respelled(options: Any) -> Any:
-    """The options with JAX's spellings replaced by ours."""
+    """The options with NumPy's and JAX's spellings replaced by ours."""
     options = dict(options)
+    # A result is never of a subclass, and JAX chooses its sharding.
+    options.pop("subok", None)
+    if options.pop("out_sharding", None) is not None:
+        raise OptionError("out_sharding= is not supported. Apply jax.reshard to the result.")
     if (dtype := options.pop("preferred_element_type", None)) is not None:
         if options.get("dtype") is not None:
             raise OptionError("preferred_element_type= is another name for dtype=. Omit one.")

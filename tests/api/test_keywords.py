@@ -160,6 +160,7 @@ def test_jaxs_preferred_element_type():
         lambda x: lb.matmul(x, x, dtype="f4", preferred_element_type="f4"),
         lambda x: lb.tensordot(x, x, 1, dims=1),
         lambda x: lb.matmul(x, x, order="W"),
+        lambda x: lb.matmul(x, x, out_sharding=jax.P()),
         lambda x: lb.matmul(x, x, casting="never"),
         lambda x: lb.matmul(x, x, colour=[]),
         lambda x: lb.einsum("ij,jk", x, x, axes=[]),
@@ -168,6 +169,10 @@ def test_jaxs_preferred_element_type():
 def test_keywords_that_contradict_or_mean_nothing(call):
     with pytest.raises(lb.OptionError):
         call(np.eye(2))
+
+
+def test_keywords_that_change_nothing():
+    assert_same(lb.matmul(np.eye(2), np.eye(2), subok=False, out_sharding=None), np.eye(2))
 
 
 def test_keyword_tensors_may_come_in_any_order():

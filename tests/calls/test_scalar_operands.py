@@ -28,3 +28,17 @@ def test_alpha_of_zero_hides_a_nan_operand():
 def test_zero_operands_keep_exact_types():
     for zero, x in ((np.int8(0), np.int8([1, 2])), (False, np.ones(2, bool))):
         np.testing.assert_array_equal(lb.einsum(",i->i", zero, x), zero * x, strict=True)
+
+
+@pytest.mark.parametrize("scalar", [2**63, 2**70, -(2**70)])
+def test_an_integer_too_large_for_int64_does_not_wrap(scalar):
+    assert lb.einsum(",i->i", scalar, np.ones(1, "i1")).tolist() == [scalar]
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_numbers_whose_product_no_float_holds_are_refused(scale):
+    x = np.full((1, 1), scale**-0.75)
+    with pytest.raises(lb.DTypeError, match="outside the range of float64"):
+        lb.matmul(x, x, scale_a=scale, scale_b=scale)
+    as_tensors = lb.matmul(x, x, scale_a=np.array(scale), scale_b=np.array(scale))
+    np.testing.assert_allclose(as_tensors, scale**0.5)
