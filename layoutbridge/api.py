@@ -9,7 +9,7 @@ import numpy as np
 
 from layoutbridge.calls import dispatch
 from layoutbridge.calls.entry import one_graph_node, route
-from layoutbridge.calls.fast import pair
+from layoutbridge.calls.fast import pair, remembered_tensordot_form
 from layoutbridge.calls.options import (
     MatmulOptions,
     Options,
@@ -26,7 +26,6 @@ from layoutbridge.calls.spellings import (
     is_matmul,
     matmul_form,
     respelled,
-    tensordot_form,
     with_path,
 )
 from layoutbridge.core.gemm_args import GemmArgs
@@ -77,8 +76,9 @@ def tensordot(
 
     ``axes`` may instead be a pair that lists the axes of each operand. torch calls it ``dims``.
     """
-    form = tensordot_form(a, b, axes, dims)
-    result = route(form, (a, b), out, options if _ours(options) else respelled(options))
+    form = remembered_tensordot_form(a, b, axes, dims)
+    if out is not None or options or LIVE or (result := _pair(form, a, b)) is None:
+        result = route(form, (a, b), out, options if _ours(options) else respelled(options))
     # Unlike NumPy's other products, its tensordot gives a 0-d array and not a scalar.
     return np.asarray(result) if isinstance(result, np.generic) else result
 

@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from layoutbridge.calls import cache
+from layoutbridge.calls.by_rule import prepare
 from layoutbridge.engines import models
 from layoutbridge.planning import family
 
@@ -11,6 +12,7 @@ from layoutbridge.planning import family
 def forget_plans():
     cache.clear()
     family.forget()
+    prepare.forget()
 
 
 @contextmanager

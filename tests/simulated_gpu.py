@@ -13,7 +13,7 @@ from math import prod
 import numpy as np
 
 from layoutbridge.core import dtypes
-from layoutbridge.engines import models
+from layoutbridge.engines import models, rules
 from layoutbridge.engines import registry as backends
 from layoutbridge.engines.cpu.blas import launch as host
 from layoutbridge.engines.cpu.blas.views import viewer
@@ -103,6 +103,8 @@ def simulate(device):
     """Make every call plan for ``device`` and run here."""
     models._models["cpu"] = CudaModel(device)
     backends.prepare = prepare
+    # The rules go by where the memory is, and would run these calls on the host.
+    rules.links_of = lambda *_: None
 
 
 def allow_runtime_loop_bounds():

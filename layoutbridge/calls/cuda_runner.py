@@ -7,6 +7,7 @@ from typing import Any
 
 from layoutbridge.calls.failures import reraise
 from layoutbridge.calls.runners import Runner
+from layoutbridge.core.imports import load
 from layoutbridge.cuda import driver
 from layoutbridge.engines import registry
 from layoutbridge.engines.registry import Launch
@@ -16,6 +17,8 @@ from layoutbridge.planning.schedule import Schedule
 
 
 def prepare(schedule: Schedule, index: int) -> list[Launch]:
+    if len(kernels := [step for step in schedule.launched if step.engine.compiles]) > 1:
+        load(kernels[0].engine.launcher).build_side_by_side(kernels, index)
     with driver.entered(index), driver.outside_capture():
         return [registry.prepare(step, index) for step in schedule.launched]
 
@@ -39,7 +42,7 @@ def cuda_runner(
     offsets = (*schedule.scratch_offsets, schedule.scratch_bytes)
     size = schedule.scratch_bytes + max((launch.workspace for launch in prepared), default=0)
     one_stream = has_one_stream(adapters, result, index)
-    capturers = [x for x in ordering.may_capture(adapters) if x is not result]
+    find_capture = ordering.capture_finder(result, adapters, index)
     context, current_context = driver.context(index), driver.cu.cuCtxGetCurrent
     current_stream, publish = result.current_stream, result.publish
     mark_written = result.mark_written
@@ -58,7 +61,7 @@ def cuda_runner(
         try:
             own = current_stream(index) or 0
             stream, lender = own if asked is None else asked, result
-            if capturers and asked is None and (other := ordering.capturer(capturers, index)):
+            if find_capture and asked is None and (other := find_capture()):
                 stream = other.current_stream(index) or 0
                 lender = result if stream == own else other
             if allocate is None:

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from typing import Any, NamedTuple
 
 from layoutbridge.calls import cache, fast, scopes
+from layoutbridge.calls.by_rule.prepare import by_rule, maker_for
 from layoutbridge.calls.fast import MISALIGNMENT
 from layoutbridge.calls.guards import OutputGuard
+from layoutbridge.calls.log import debugging
 from layoutbridge.calls.options import DEFAULTS, Request
 from layoutbridge.calls.reading import Reading, read
 from layoutbridge.calls.runners import Runner, make_runner
-from layoutbridge.engines import models
-from layoutbridge.engines.registry import Unavailable
+from layoutbridge.core.layout import cuda_index
+from layoutbridge.engines import models, rules
+from layoutbridge.engines.registry import Launch, Unavailable
 from layoutbridge.errors import BackendError, ExchangeError
 from layoutbridge.exchange.registry import READERS
-from layoutbridge.planning.schedule import Schedule, schedule
+from layoutbridge.planning.schedule import Schedule
 from layoutbridge.problem.problem import Form
+from layoutbridge.problem.settings import Factor
 
 # About what the Python objects of a prepared call take: once, and for each step.
 _CALL_BYTES, _STEP_BYTES = 4 << 10, 6 << 10
@@ -56,8 +59,10 @@ def call(
         read(form, operands, out, request)
         raise
     key += (len(operands) == 2 and addresses[0] == addresses[1],)
-    prepared = cache.PREPARED.get(key)
-    if prepared is None:
+    prepared: Any = cache.PREPARED.get(key)
+    if prepared is None and out is None and operands and (prepared := by_rule(key)) is not None:
+        cache.remember(key, prepared, prepared.nbytes)
+    elif prepared is None:
         reading = read(form, operands, out, request)
         # An operand that is copied when it is read has a new address each time.
         addresses, keepalive = reading.addresses, reading.keepalive
@@ -75,7 +80,7 @@ def call(
 def schedule_for(reading: Reading) -> Schedule:
     problem, plan = reading.problem, reading.choices.plan
     model = models.model_of(problem.out.device)
-    return (plan and plan.schedule_if_same(problem, model)) or schedule(problem, model)
+    return (plan and plan.schedule_if_same(problem, model)) or rules.plan(problem, model)
 
 
 def prepare(reading: Reading) -> Prepared:
@@ -86,10 +91,22 @@ def prepare(reading: Reading) -> Prepared:
             break
         except Unavailable as error:
             steps = _without_backend(steps, error)
-    if logging := sys.modules.get("logging"):
-        logging.getLogger("layoutbridge").debug("new plan\n%s", steps)
+    if logger := debugging():
+        logger.debug("new plan\n%s", steps)
     nbytes = _CALL_BYTES + sum(_STEP_BYTES + launch.nbytes for launch in launches)
-    return Prepared(fast.shortened(run, reading, steps, launches), reading.guard, steps, nbytes)
+    return Prepared(_shortened(run, reading, steps, launches), reading.guard, steps, nbytes)
+
+
+def _shortened(run: Runner, reading: Reading, steps: Schedule, launches: list[Launch]) -> Runner:
+    problem = steps.problem
+    if steps.links and problem.out_is_new:
+        index, scaled = cuda_index(problem.out.device), problem.settings.alpha != Factor.ONE
+        maker = maker_for(tuple(reading.adapters), reading.result, problem.work, index, scaled)
+        specs = [operand.spec for operand in problem.operands[:-1]]
+        if maker and (quick := maker.prepared(steps.links, specs)):
+            quick.general = run
+            return quick.run
+    return fast.shortened(run, reading, steps, launches)
 
 
 def _without_backend(steps: Schedule, error: Unavailable) -> Schedule:
@@ -100,7 +117,7 @@ def _without_backend(steps: Schedule, error: Unavailable) -> Schedule:
     if error.lasting:
         models.retire(problem.out.device, backend, str(error))
     try:
-        other = schedule(problem, steps.model.without(backend, str(error)))
+        other = rules.plan(problem, steps.model.without(backend, str(error)))
     except BackendError as refusal:
         raise refusal from error
     if backend not in _warned and not error.quiet:

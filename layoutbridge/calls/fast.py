@@ -10,26 +10,28 @@ from typing import Any
 
 import numpy as np
 
-from layoutbridge.calls.cache import PREPARED
+from layoutbridge.calls.by_rule.prepare import by_rule
+from layoutbridge.calls.cache import PREPARED, remember
 from layoutbridge.calls.failures import reraise
 from layoutbridge.calls.integration import INTEGRATIONS
 from layoutbridge.calls.options import DEFAULTS, Request
 from layoutbridge.calls.reading import Reading
 from layoutbridge.calls.runners import Runner, quiet
 from layoutbridge.calls.scalar_operands import SCALAR_TYPES
+from layoutbridge.calls.spellings import tensordot_form
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import PLAN_ALIGNMENT, cuda_index
-from layoutbridge.core.memory import OCTETS
 from layoutbridge.engines.registry import Launch
 from layoutbridge.errors import ExchangeError
-from layoutbridge.exchange.numpy.adapter import NumPyAdapter
 from layoutbridge.exchange.registry import READERS
 from layoutbridge.planning.schedule import Schedule
 from layoutbridge.problem.problem import Form
+from layoutbridge.problem.subscripts import Subscripts
 
 MISALIGNMENT = PLAN_ALIGNMENT - 1
+_MOST_FORMS = 1 << 14
+_forms: dict[Any, Subscripts] = {}
 _SCALARS = DEFAULTS.scalars
-_FEW_BYTES = 2048
 
 
 def pair(form: Form, a: Any, b: Any) -> Any:
@@ -51,13 +53,35 @@ def pair(form: Form, a: Any, b: Any) -> Any:
         b_layout, b_address, b_held = b_probe(b)
     except ExchangeError:
         return None
-    prepared = PREPARED.get((
+    key = (
         form, None, 2, a_adapter, a_layout, a_address & MISALIGNMENT,
         b_adapter, b_layout, b_address & MISALIGNMENT, a_address == b_address,
-    ))  # fmt: skip
-    if prepared is None:
-        return None
+    )  # fmt: skip
+    if (prepared := PREPARED.get(key)) is None:
+        if (prepared := by_rule(key)) is None:
+            return None
+        remember(key, prepared, prepared.nbytes)
     return prepared.run(tensors, [a_address, b_address], (a_held, b_held), _SCALARS, None)
+
+
+def remembered_tensordot_form(a: Any, b: Any, axes: Any, dims: Any) -> Subscripts:
+    """``tensordot_form``, looked up where the axes are a count or two lists of integers."""
+    try:
+        given = axes if dims is None else dims
+        if type(given) is int:
+            listed: Any = (given,)
+        else:
+            of_a, of_b = given
+            listed = (len(of_a), *of_a, *of_b)
+        key = type(a), type(b), a.ndim, b.ndim, dims is None or (axes,), listed
+        if (form := _forms.get(key)) is not None:
+            return form
+    except Exception:
+        return tensordot_form(a, b, axes, dims)
+    form = tensordot_form(a, b, axes, dims)
+    if len(_forms) < _MOST_FORMS and all(type(axis) is int for axis in listed):
+        _forms[key] = form
+    return form
 
 
 def shortened(
@@ -67,9 +91,7 @@ def shortened(
     if not schedule.problem.out_is_new or len(launches) != 1 or schedule.scratch_bytes:
         return run
     index = cuda_index(schedule.problem.out.device)
-    if index is None:
-        return _one_numpy_call(run, reading, schedule)
-    return _one_launch(run, reading, launches[0], index)
+    return run if index is None else _one_launch(run, reading, launches[0], index)
 
 
 def _lone_product(schedule: Schedule) -> Any:
@@ -78,41 +100,6 @@ def _lone_product(schedule: Schedule) -> Any:
         return None
     plain_product = load("layoutbridge.engines.cpu.blas.gemm").plain_product
     return plain_product(schedule.launched[0], schedule.problem.out.shape)
-
-
-def _one_numpy_call(run: Runner, reading: Reading, schedule: Schedule) -> Runner:
-    if (lone := _lone_product(schedule)) is None:
-        return run
-    multiply, (a, b, z), (a_slot, b_slot, _) = lone.multiply, lone.views, lone.slots
-    nbytes, result = schedule.problem.out.nbytes, reading.result
-    allocate, publish = result.allocator(schedule.problem.out), result.publish
-    # Making a view of another framework's new tensor takes longer than moving a few bytes there.
-    moves = lone.shapes_result and nbytes <= _FEW_BYTES
-    allocates = moves and isinstance(result, NumPyAdapter)
-
-    def run_alone(
-        tensors: Sequence[Any],
-        addresses: list[int],
-        held: Any,
-        scalars: tuple[complex, ...],
-        stream: int | None,
-    ) -> Any:
-        if stream is not None:
-            return run(tensors, addresses, held, scalars, stream)
-        try:
-            if allocates:
-                return quiet().run(multiply, a(addresses[a_slot]), b(addresses[b_slot]))
-            out, address = allocate(0)
-            if moves:
-                product = quiet().run(multiply, a(addresses[a_slot]), b(addresses[b_slot]))
-                OCTETS[address : address + nbytes] = product.tobytes()
-            else:
-                quiet().run(multiply, a(addresses[a_slot]), b(addresses[b_slot]), z(address))
-            return publish(out, None)
-        except Exception as error:
-            reraise(error)
-
-    return run_alone
 
 
 def _one_launch(run: Runner, reading: Reading, launch: Launch, index: int) -> Runner:
@@ -124,7 +111,7 @@ def _one_launch(run: Runner, reading: Reading, launch: Launch, index: int) -> Ru
     context, current_context = driver.context(index), driver.cu.cuCtxGetCurrent
     allocate, publish = result.allocator(reading.problem.out), result.publish
     alone, current_stream = launch.run, result.current_stream
-    is_captured = load("layoutbridge.exchange.ordering").foreign_capture_test(result, index)
+    is_captured = load("layoutbridge.exchange.ordering").capture_finder(result, (), index)
 
     def run_alone(
         tensors: Sequence[Any],
@@ -196,7 +183,7 @@ def _fixed_kernel(
         as_graph = load("layoutbridge.engines.gpu.triton.launch").as_graph
         graph = as_graph(schedule.launched[0], index, reading.addresses, scalars)
     current_stream, mark_written = result.current_stream, result.mark_written
-    is_captured = load("layoutbridge.exchange.ordering").foreign_capture_test(result, index)
+    is_captured = load("layoutbridge.exchange.ordering").capture_finder(result, (), index)
 
     def run() -> Any:
         stream = current_stream(index)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from layoutbridge.engines import models
+from layoutbridge.engines import models, rules
 from layoutbridge.errors import BackendError, CopyRequiredError
-from layoutbridge.planning.schedule import is_large, schedule
+from layoutbridge.planning.schedule import schedule, size_of
 from layoutbridge.problem.problem import Problem
 
 
@@ -13,9 +13,11 @@ def gain(problem: Problem) -> float:
 
     Asking allocates, compiles and runs nothing. Small work goes to that library anyway.
     """
-    if not is_large(problem):
-        return 1.0
     library = model = models.model_of(problem.out.device)
+    if not getattr(model, "weighs_kernels", lambda b, f: b >= 4 << 20 or f >= 1 << 28)(
+        *size_of(problem)
+    ) or rules.links_for(problem, model):
+        return 1.0
     for backend in [*model.backends][1:]:
         library = library.without(backend, "Left out.")
     plain = problem._replace(settings=problem.settings._replace(backend=None, copy=True))

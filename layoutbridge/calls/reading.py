@@ -70,14 +70,6 @@ def home_of(adapters: Sequence[Adapter]) -> Adapter:
     return next((x for x in adapters if x.is_framework), adapters[0] if adapters else Adapter())
 
 
-def rank_of(name: str, tensor: Any) -> int:
-    try:
-        return int(tensor.ndim)
-    except Exception:
-        adapter = adapter_of(tensor)
-        return len(adapter.describe(_probe(name, adapter, tensor)[0]).shape)
-
-
 def _probe(name: str, adapter: Adapter, tensor: Any) -> Probe:
     try:
         return adapter.probe(tensor)

@@ -11,11 +11,11 @@ import numpy as np
 from layoutbridge.calls.failures import reraise
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import cuda_index
+from layoutbridge.core.memory import address_of
 from layoutbridge.engines import registry
 from layoutbridge.engines.registry import Launch, Unavailable
 from layoutbridge.errors import OptionError
 from layoutbridge.exchange.adapter import Adapter
-from layoutbridge.exchange.numpy.adapter import address_of
 from layoutbridge.planning.schedule import Schedule
 from layoutbridge.planning.scratch import SCRATCH_ALIGNMENT
 

@@ -13,9 +13,10 @@ from layoutbridge.core.dtypes import named
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import CPU, TensorSpec
 from layoutbridge.engines import models
+from layoutbridge.engines.rules import plan
 from layoutbridge.errors import OptionError
 from layoutbridge.planning.routes import Model
-from layoutbridge.planning.schedule import Schedule, schedule
+from layoutbridge.planning.schedule import Schedule
 from layoutbridge.problem.problem import Form, pose
 from layoutbridge.problem.settings import Factor, Settings
 from layoutbridge.problem.subscripts import Subscripts
@@ -81,7 +82,7 @@ def _planned(record: Record) -> Schedule:
     factors, keyed = [spec for _, spec in tensors[: len(inputs)]], dict(tensors[len(inputs) :])
     problem = pose(form, factors, keyed, _settings(stored["settings"]), stored["same_memory"])
     problem = problem._replace(out_is_new=stored["out_is_new"])
-    steps = schedule(problem, _model(record["gpu"]), record["rank"] or 0)
+    steps = plan(problem, _model(record["gpu"]), record["rank"] or 0)
     return steps._replace(notes=record["notes"] or steps.notes)
 
 

@@ -13,6 +13,9 @@ from layoutbridge.core.layout import CPU, TensorSpec, alignment_of, compact_stri
 from layoutbridge.exchange import tensor
 from layoutbridge.exchange.adapter import Adapter
 
+# From this size on, a copy on the host is worth planning.
+_THREADED_BYTES = 256 << 10
+
 
 class Source(NamedTuple):
     """A tensor as its adapter read it."""
@@ -41,7 +44,8 @@ def copy(source: Source, target: Adapter, device: str) -> Any:
         if index is not None and device == source.spec.device:
             from layoutbridge.exchange import ordering
 
-            lender = ordering.capturer(ordering.may_capture([target, source.adapter]), index)
+            find_capture = ordering.capture_finder(target, [source.adapter], index)
+            lender = find_capture() if find_capture else None
             if lender is not None and (captured := lender.current_stream(index) or 0) != stream:
                 result, address = ordering.result_in_graph(spec, target, lender, index, captured)
                 if spec.nbytes:
@@ -69,6 +73,9 @@ def _is_compact(spec: TensorSpec) -> bool:
 def _pack(source: Source, address: int, stream: int | None) -> None:
     """Write the elements in row-major order at an address on their own device."""
     spec = source.spec
+    if stream is None and spec.nbytes >= _THREADED_BYTES and not spec.byte_swapped:
+        _gather(source, address, None)
+        return
     if stream is None:
         dtype = to_numpy(spec.dtype)
         stored = dtype.newbyteorder() if spec.byte_swapped else dtype
@@ -90,8 +97,8 @@ def _pack(source: Source, address: int, stream: int | None) -> None:
         streams.order(stream, 0)
 
 
-def _gather(source: Source, address: int, stream: int) -> None:
-    """Repack on a GPU. Moving integers keeps every bit, whatever the type or the alignment."""
+def _gather(source: Source, address: int, stream: int | None) -> None:
+    """Repack by a plan. Moving integers keeps every bit, whatever the type or the alignment."""
     from layoutbridge.calls import dispatch
     from layoutbridge.calls.options import Request
 

@@ -51,25 +51,28 @@ def release(uses: Iterable[Use], index: int, stream: int, rejoin: bool) -> None:
                 adapter.keeper(index)(held, stream)
 
 
-def capturer(frameworks: Iterable[Adapter], index: int) -> Adapter | None:
-    """The framework whose current stream is being captured. Work on another would be left out."""
-    for adapter in frameworks:
-        if (stream := adapter.current_stream(index)) and streams.is_capturing(stream):
-            return adapter
-    return None
+def capture_finder(
+    result: Adapter, adapters: Iterable[Adapter], index: int
+) -> Callable[[], Adapter | None] | None:
+    """A way to find the framework, other than the result's, whose current stream is being captured.
 
+    Work on another stream would be left out of its graph. torch counts even if it holds none of the
+    tensors. ``None`` means that there can be no such framework.
+    """
+    others = [x for x in dict.fromkeys(adapters) if x.can_capture and x is not result]
+    if result.name == "torch" and not others:
+        return None
+    asks_torch = all(x.name != "torch" for x in (result, *others))
 
-def may_capture(frameworks: Iterable[Adapter]) -> list[Adapter]:
-    """Those of a call's frameworks that capture graphs, and torch if the program uses it."""
-    torch = sys.modules.get("torch")
-    around = [adapter_named("torch")] if torch and torch.cuda.is_initialized() else []
-    return [x for x in dict.fromkeys([*frameworks, *around]) if x.can_capture]
+    def find() -> Adapter | None:
+        torch = asks_torch and sys.modules.get("torch")
+        around = torch and getattr(torch, "cuda", None) and torch.cuda.is_initialized()
+        for adapter in (*others, adapter_named("torch")) if around else others:
+            if (stream := adapter.current_stream(index)) and streams.is_capturing(stream):
+                return adapter
+        return None
 
-
-def foreign_capture_test(adapter: Adapter, index: int) -> Callable[[], object] | None:
-    """For a call within one framework: whether another one is capturing, if any could be."""
-    others = [x for x in may_capture([]) if x is not adapter]
-    return (lambda: capturer(others, index)) if others else None
+    return find
 
 
 def follow(adapter: Adapter, index: int, stream: int) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from layoutbridge.core.dtypes import DType
 from layoutbridge.exchange import dlpack
 
 # Takes what keeps a tensor's memory valid, and a stream that has been given work on it.
@@ -15,6 +16,13 @@ Keeper = Callable[[Any, int], None]
 class StreamRules:
     # Whether its programs capture CUDA graphs, with memory that a graph may keep using.
     can_capture = False
+    # If it has a quick one: its own compact copy of a tensor with the axes in an order, made on its
+    # current stream, and the address of that.
+    permuted: Callable[[Any, tuple[int, ...]], tuple[Any, int]] | None = None
+
+    def quick_allocator(self, dtype: DType, device: str) -> Callable[..., tuple[Any, int]] | None:
+        """Like ``allocator``, for any shape: it takes a shape, strides and the stream."""
+        return None
 
     def current_stream(self, index: int) -> int | None:
         """The stream on which the framework orders its work and its frees, if it has one."""

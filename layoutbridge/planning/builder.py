@@ -59,6 +59,13 @@ class PlanBuilder:
     def compiles(self) -> bool:
         return any(step.engine.compiles for step in self.steps)
 
+    def weigh(self, nbytes: int, flops: int) -> None:
+        """Decide ``may_compile`` for the work that comes next."""
+        asked = self.settings.reused or self.settings.backend == "kernel"
+        self.may_compile = asked or getattr(
+            self.model, "weighs_kernels", lambda b, f: b >= 4 << 20 or f >= 1 << 28
+        )(nbytes, flops)
+
     def allows(self, backend: str) -> bool:
         """Whether a product may run on a backend: it is installed, and no other is forced."""
         return self.model.backends[backend] is None and self.settings.backend in (None, backend)
@@ -249,13 +256,17 @@ class PlanBuilder:
         self, routes: Routes[Work], work: Work
     ) -> tuple[list[tuple[Route, PlanBuilder]], list[str]]:
         """The routes that apply, best first, and why each of the others does not."""
-        tried, reasons = [], dict[str, None]()
+        tried, reasons, refused = [], dict[str, None](), ""
         for route in routes(self, work):
             try:
                 tried.append((route, route.trial or self.attempt(route, work)))
             except NotApplicable as error:
                 # The error itself would keep every caller's frame, and its tensors, in a cycle.
                 reasons[f"{route.name}: {error}"] = None
+            except CopyRequiredError as error:
+                refused = refused or str(error)
+        if not tried and refused:
+            raise CopyRequiredError(refused)
         if not tried:
             raise NotApplicable("; ".join(reasons) or "no backend offers it")
         if len(tried) > 1:

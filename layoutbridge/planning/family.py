@@ -21,11 +21,23 @@ from layoutbridge.problem.settings import Settings
 # Kernels treat small extents specially, so each of these is a class of its own for large work.
 _EXACT_EXTENTS = 32
 _SIGNIFICANT_BITS = 3
+# Work below both of these has few, coarse families.
+_FINE_BYTES, _FINE_FLOPS = 4 << 20, 1 << 28
 
 
 def add_by_family(builder: PlanBuilder, add: Add, work: Contraction) -> None:
     """Append what ``add`` would, taking the routes that it chose for the representative."""
-    if not builder.settings.reused and (found := _family_of(builder, add, work)) is not None:
+    nbytes = sum(
+        builder.volume(x.strides) * x.buffer.dtype.itemsize
+        for x in {id(x): x for x in work.matrices}.values()
+    )
+    flops = 2 * builder.volume(work.a.strides | work.b.strides)
+    builder.weigh(nbytes, flops)
+    finely = nbytes >= _FINE_BYTES or flops >= _FINE_FLOPS or builder.settings.backend == "kernel"
+    if (
+        not builder.settings.reused
+        and (found := _family_of(builder, add, work, finely)) is not None
+    ):
         choices, notes = found
         trial = builder.branch()
         trial.script = list(reversed(choices))
@@ -53,9 +65,9 @@ def _coarse(number: int, finely: bool) -> int:
 
 
 def _family_of(
-    builder: PlanBuilder, add: Add, work: Contraction
+    builder: PlanBuilder, add: Add, work: Contraction, finely: bool
 ) -> tuple[list[Choice], list[str]] | None:
-    actual, finely, extents = builder.extents, builder.may_compile, dict[int, int]()
+    actual, extents = builder.extents, dict[int, int]()
 
     def representative(term: Term) -> Any:
         """The term with coarse extents. Axes that continued one another still do."""
@@ -81,7 +93,15 @@ def _family_of(
     except NotApplicable:
         return None
     slots = builder.first_scratch_slot + len(builder.scratch)
-    key: Any = builder.model, builder.settings, finely, slots, (*extents.items(),), add, frozen
+    key: Any = (
+        builder.model,
+        builder.settings,
+        builder.may_compile,
+        slots,
+        (*extents.items(),),
+        add,
+        frozen,
+    )
     return _search(*key)
 
 

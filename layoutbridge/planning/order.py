@@ -13,7 +13,7 @@ from heapq import heappop, heappush
 from itertools import combinations
 from math import prod
 
-from layoutbridge.errors import OptionError
+from layoutbridge.errors import PathError
 from layoutbridge.problem.settings import Path
 
 # Pairs of tensors. Operands are numbered from zero, and each pair's result takes the next number.
@@ -67,7 +67,7 @@ def _follow(path: Path, count: int) -> Order:
     for positions in path:
         distinct = set(positions)
         if not distinct or len(distinct) < len(positions) or distinct - {*range(len(waiting))}:
-            raise OptionError(
+            raise PathError(
                 f"optimize= has the step {positions}, where {len(waiting)} operands are left."
             )
         result, *others = (waiting.pop(i) for i in sorted(positions, reverse=True))
@@ -76,7 +76,7 @@ def _follow(path: Path, count: int) -> Order:
             result = count + len(order) - 1
         waiting.append(result)
     if len(waiting) > 1:
-        raise OptionError(f"optimize= leaves {len(waiting)} of {count} operands uncontracted.")
+        raise PathError(f"optimize= leaves {len(waiting)} of {count} operands uncontracted.")
     return order
 
 

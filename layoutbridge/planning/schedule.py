@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import prod
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from layoutbridge.planning.family import add_by_family
 from layoutbridge.planning.loops import ONE, Scale
 from layoutbridge.planning.modes import Contraction, Term, group, terms_of
 from layoutbridge.planning.order import bits_of, contraction_order
+from layoutbridge.planning.recipes import Link
 from layoutbridge.planning.routes import Model, NotApplicable
 from layoutbridge.planning.scratch import place
 from layoutbridge.planning.staging import staged_out
@@ -21,10 +22,6 @@ from layoutbridge.planning.step import Copied, ProductStep, Reduce, Step
 from layoutbridge.problem.problem import Problem
 from layoutbridge.problem.settings import Factor
 from layoutbridge.problem.types import operand_type
-
-# Work below both of these is small: unless its plan is bound, it never waits for a compiler.
-SMALL_BYTES = 4 << 20
-SMALL_FLOPS = 1 << 28
 
 
 class Schedule(NamedTuple):
@@ -36,6 +33,8 @@ class Schedule(NamedTuple):
     scratch_offsets: tuple[int, ...]
     scratch_bytes: int
     notes: tuple[str, ...]
+    # The matrix products that do all the work, if a rule chose them.
+    links: list[Link] | None = None
 
     @property
     def launched(self) -> tuple[Step, ...]:
@@ -72,12 +71,20 @@ class Schedule(NamedTuple):
         return "\n".join(lines)
 
 
-def schedule(problem: Problem, model: Model, rank: int = 0) -> Schedule:
-    """Plan a problem for a device. The same problem and model always give the same steps."""
+def schedule(
+    problem: Problem,
+    model: Model,
+    rank: int = 0,
+    add: Callable[[PlanBuilder, Problem], None] | None = None,
+) -> Schedule:
+    """Plan a problem for a device. The same problem and model always give the same steps.
+
+    ``add`` appends the steps, if a rule has decided them already.
+    """
     builder = _begin(problem, model, rank)
     try:
         if 0 not in problem.out.shape:
-            (_elementwise if problem.settings.op else _contraction)(builder, problem)
+            (add or (_elementwise if problem.settings.op else _contraction))(builder, problem)
     except NotApplicable as error:
         forced = problem.settings.backend
         remedies = ["Omit backend=."] if forced else filter(None, model.backends.values())
@@ -89,10 +96,10 @@ def schedule(problem: Problem, model: Model, rank: int = 0) -> Schedule:
     return Schedule(problem, model, tuple(builder.steps), offsets, size, tuple(builder.notes))
 
 
-def is_large(problem: Problem) -> bool:
-    return sum(operand.spec.nbytes for operand in problem.operands) >= SMALL_BYTES or (
-        len(problem.factors) == 2 and 2 * prod(problem.equation.extents) >= SMALL_FLOPS
-    )
+def size_of(problem: Problem) -> tuple[int, int]:
+    """The bytes of its tensors, and its flops if it is one product."""
+    flops = 2 * prod(problem.equation.extents) if len(problem.factors) == 2 else 0
+    return sum(operand.spec.nbytes for operand in problem.operands), flops
 
 
 def _begin(problem: Problem, model: Model, rank: int) -> PlanBuilder:
@@ -105,22 +112,22 @@ def _begin(problem: Problem, model: Model, rank: int) -> PlanBuilder:
             )
         if remedy := model.backends[settings.backend]:
             raise BackendError(f"backend={settings.backend!r} is not available. {remedy}")
-    may_compile = is_large(problem) or settings.reused or settings.backend == "kernel"
-    builder = PlanBuilder(model, settings, dict(enumerate(extents)), len(specs), may_compile, rank)
+    builder = PlanBuilder(model, settings, dict(enumerate(extents)), len(specs), False, rank)
+    builder.weigh(*size_of(problem))
     builder.steps += [
         Copied(name, copied_bytes=specs[name].nbytes, reason=why) for name, why in settings.copied
     ]
     return builder
 
 
-def _scale(problem: Problem, position: int) -> Scale:
+def scale_of(problem: Problem, position: int) -> Scale:
     return ONE if problem.settings.factors[position] == Factor.ONE else Scale(position + 1)
 
 
 def _elementwise(builder: PlanBuilder, problem: Problem) -> None:
     terms, settings = terms_of(problem), problem.settings
     inputs = [
-        (terms[operand.name], _scale(problem, i))
+        (terms[operand.name], scale_of(problem, i))
         if settings.factors[i] != Factor.ZERO
         else (builder.constant(0, problem.work), ONE)
         for i, operand in enumerate(problem.factors)
@@ -132,7 +139,7 @@ def _contraction(builder: PlanBuilder, problem: Problem) -> None:
     terms, settings = terms_of(problem), problem.settings
     out, epilogue = terms["out"], problem.epilogue.map(terms.__getitem__)
     c = None if settings.beta == Factor.ZERO else terms.get("c", out)
-    alpha, beta = _scale(problem, 0), _scale(problem, 1)
+    alpha, beta = scale_of(problem, 0), scale_of(problem, 1)
     if settings.alpha == Factor.ZERO or 0 in problem.equation.extents:
         addends = [(x, scale) for x, scale in ((c, beta), (epilogue.bias, ONE)) if x is not None]
         if epilogue.activation and not addends:

@@ -92,11 +92,14 @@ def test_operands_outlive_work_on_a_named_stream(place):
     lb.matmul(a, b, stream=side.cuda_stream)
     with torch.cuda.stream(side):
         stall()
-    result, reference = lb.matmul(a, b, stream=side), weakref.ref(b)
-    del b
+    foreign = Foreign(ones(16, 4))
+    results, reference = [lb.matmul(a, x, stream=side) for x in (b, foreign)], weakref.ref(foreign)
+    del a, b, foreign
+    # These would take the operands' memory, if it were free.
+    others = [torch.zeros(16, 4, device="cuda"), place.put(np.zeros((8, 16), "f4"))]
     assert reference() is not None
     side.synchronize()
-    assert (fetch(result) == 16).all()
+    assert all((fetch(x) == 16).all() for x in results) and not any(x.any() for x in others)
     deadline = time.monotonic() + 10
     while reference() is not None and time.monotonic() < deadline:
         time.sleep(0.01)

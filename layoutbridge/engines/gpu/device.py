@@ -55,6 +55,11 @@ class CudaDevice:
         return costs.ACCESS_RATE * self.multiprocessors
 
     @property
+    def takes_any_batch_stride(self) -> bool:
+        """On capability 12, cuBLAS reads past the end of a batch whose matrices overlap."""
+        return self.capability[0] != 12
+
+    @property
     def has_float64_cores(self) -> bool:
         """Whether float64 on tensor cores keeps up with float32 off them."""
         return self.flop_rate(FLOAT64) > 0.9 * self.flop_rate(FLOAT32)

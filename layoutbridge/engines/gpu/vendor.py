@@ -9,8 +9,8 @@ from typing import Any
 
 from layoutbridge.core import dtypes
 from layoutbridge.core.dtypes import DType
+from layoutbridge.core.memory import address_of
 from layoutbridge.engines.registry import Run
-from layoutbridge.exchange.numpy.adapter import address_of
 from layoutbridge.planning.loops import Axes, Buffer, Scale
 
 WORKSPACE_LIMIT = 32 << 20

@@ -8,10 +8,9 @@ from typing import Any
 import cupy
 
 from layoutbridge.core.dtypes import to_numpy
-from layoutbridge.core.layout import CPU, Layout, TensorSpec
+from layoutbridge.core.layout import CPU, Layout, TensorSpec, spec_from_bytes
 from layoutbridge.errors import DeviceError
 from layoutbridge.exchange.adapter import Adapter, Allocator, Probe, transposes
-from layoutbridge.exchange.numpy.adapter import spec_from_bytes
 from layoutbridge.exchange.stream_rules import Keeper
 
 
@@ -61,6 +60,11 @@ class CuPyAdapter(Adapter):
     def current_stream(self, index: int) -> int:
         stream: int = cupy.cuda.get_current_stream(index).ptr
         return stream
+
+    @staticmethod
+    def permuted(x: Any, order: tuple[int, ...]) -> tuple[Any, int]:
+        copy = x.transpose(order).copy()
+        return copy, copy.data.ptr
 
     def using_stream(self, stream: int, index: int) -> AbstractContextManager[Any]:
         context: AbstractContextManager[Any] = (

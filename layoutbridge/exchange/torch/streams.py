@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any
 
 import torch
 
+from layoutbridge.core.dtypes import UINT8, DType
+from layoutbridge.core.layout import cuda_index
 from layoutbridge.exchange.stream_rules import Keeper, StreamRules
 
 
@@ -20,16 +23,40 @@ class TorchStreams(StreamRules):
     # The public route builds a Stream object, at twenty times the cost.
     current_stream = staticmethod(getattr(torch._C, "_cuda_getCurrentRawStream", _current_stream))
 
+    @staticmethod
+    def permuted(x: Any, order: tuple[int, ...]) -> tuple[Any, int]:
+        copy = x.permute(order).clone(memory_format=torch.contiguous_format)
+        return copy, copy.data_ptr()
+
+    @cache  # noqa: B019
+    def quick_allocator(self, dtype: DType, device: str) -> Callable[..., tuple[Any, int]]:
+        native, index = getattr(torch, dtype), cuda_index(device)
+        if index is None:
+            empty = torch._C._dynamo.guards._empty_strided_cpu
+        else:
+            torch.cuda.init()
+            empty = torch._C._dynamo.guards._empty_strided_cuda
+        anywhere = index is None or torch.cuda.device_count() == 1
+
+        def allocate(shape: Any, strides: Any, stream: int) -> tuple[Any, int]:
+            if anywhere or torch.cuda.current_device() == index:
+                result = empty(shape, strides, native)
+            else:
+                result = torch.empty_strided(shape, strides, dtype=native, device=index)
+            return result, result.data_ptr()
+
+        return allocate
+
     def using_stream(self, stream: int, index: int) -> AbstractContextManager[Any]:
         if stream == 0:
             return torch.cuda.stream(torch.cuda.default_stream(index))
         return torch.cuda.stream(torch.cuda.ExternalStream(stream, index))
 
     def scratch(self, size: int, index: int, stream: int) -> tuple[Any, int]:
-        own = stream == self.current_stream(index)
-        with nullcontext() if own else self.using_stream(stream, index):
-            block = torch.empty(size, dtype=torch.uint8, device=index)
-        return block, block.data_ptr()
+        if stream == self.current_stream(index):
+            return self.quick_allocator(UINT8, f"cuda:{index}")((size,), (1,), stream)
+        with self.using_stream(stream, index):
+            return self.scratch(size, index, stream)
 
     def keeper(self, index: int) -> Keeper:
         return partial(_record, index)

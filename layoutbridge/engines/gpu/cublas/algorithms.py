@@ -1,121 +1,152 @@
-"""Choose a GEMM algorithm, round the known defects."""
+"""Choose a GEMM algorithm, avoiding the known defects."""
 
 from __future__ import annotations
 
+from array import array
+from functools import cache
 from typing import Any
 
-import numpy as np
 from nvmath.bindings import cublasLt as lt
 from nvmath.bindings.cublas import ComputeType
 
 from layoutbridge.core.dtypes import FLOAT32
 from layoutbridge.core.layout import PLAN_ALIGNMENT
-from layoutbridge.cuda.driver import device_attribute
+from layoutbridge.cuda.driver import device_attribute, outside_capture
 from layoutbridge.engines.gpu.cublas.descriptors import set_attribute
-from layoutbridge.engines.gpu.cublas.epilogue import adds_to_half
+from layoutbridge.engines.gpu.cublas.operation import Operation
 from layoutbridge.engines.gpu.device import INT32_MAX
-from layoutbridge.engines.gpu.vendor import (
-    DATA_TYPES,
-    WORKSPACE_LIMIT,
-    Descriptors,
-)
+from layoutbridge.engines.gpu.vendor import DATA_TYPES, WORKSPACE_LIMIT
 from layoutbridge.engines.registry import Unavailable
-from layoutbridge.planning.step import Gemm
 
 _Preference = lt.MatmulPreferenceAttribute
 _Config = lt.MatmulAlgoConfigAttribute
-_CANDIDATES = 8
+# A heuristic result in words: the algorithm, and then the bytes of its workspace.
+_RESULT_WORDS = lt.matmul_heuristic_result_dtype.itemsize // 8
+_WORKSPACE = lt.matmul_heuristic_result_dtype.fields["workspace_size"][1] // 8
+_NO_RESULT = array("q", [0] * _RESULT_WORDS)
+# Asking for more candidates takes longer, and the first is nearly always sound.
+_CANDIDATES = (1, 8, 128)
 
 # This algorithm is wrong for some uneven splits of k, and for rows over 2**31 bytes apart.
 # It also rounds a product to a half type before it adds c.
 _DEFECTIVE = 66
+_SPLIT_GRAIN = 128
 # On these capabilities it is also wrong beside another stream's kernel that uses tensor memory.
 _TENSOR_MEMORY = (10, 11)
-_SPLIT_GRAIN = 128
 # This float32 algorithm takes a third less host time than the usual ones.
 _QUICK = 16
 _TINY = 80
 
 
-def choose_algorithm(
-    owner: Descriptors,
-    described: tuple[int, ...],
-    step: Gemm,
-    index: int,
-    aligned: tuple[int, int, int],
-) -> np.ndarray[Any, Any]:
-    """The library's first choice that is safe, as an array of one heuristic result."""
-    # The library's check of an algorithm does not cover alignment.
-    if min(aligned) == PLAN_ALIGNMENT and (quick := _quick_to_launch(described, step)) is not None:
-        return quick
-    preference = owner.own(lt.matmul_preference_create(), lt.matmul_preference_destroy)
-    for attribute, value, kind in (
-        (_Preference.MAX_WORKSPACE_BYTES, WORKSPACE_LIMIT, "u8"),
-        # The other schemes would keep partial sums in the output's type.
-        (_Preference.REDUCTION_SCHEME_MASK, lt.ReductionScheme.COMPUTE_TYPE, "u4"),
-        (_Preference.MIN_ALIGNMENT_A_BYTES, aligned[0], "u4"),
-        (_Preference.MIN_ALIGNMENT_B_BYTES, aligned[1], "u4"),
-        (_Preference.MIN_ALIGNMENT_C_BYTES, aligned[2], "u4"),
-        (_Preference.MIN_ALIGNMENT_D_BYTES, aligned[2], "u4"),
-    ):
-        set_attribute(lt.matmul_preference_set_attribute, preference, attribute, value, kind)
-    shunned = device_attribute(index, "COMPUTE_CAPABILITY_MAJOR") in _TENSOR_MEMORY
-    wanted = _CANDIDATES * (16 if shunned else 1)
-    results, found = np.zeros(wanted, lt.matmul_heuristic_result_dtype), np.zeros(1, "i4")
-    lt.matmul_algo_get_heuristic(
-        *described, preference, wanted, results.ctypes.data, found.ctypes.data
+class Choice:
+    """An algorithm, which lies at ``address``."""
+
+    __slots__ = ("_words", "address", "is_defective", "splits", "workspace")
+
+    def __init__(self, words: array[int]) -> None:
+        self._words, self.address, self.workspace = words, words.buffer_info()[0], words[_WORKSPACE]
+        self.is_defective = self._read(_Config.ID) == _DEFECTIVE
+        self.splits = self._read(_Config.SPLITK_NUM)
+
+    def _read(self, attribute: int) -> int:
+        value, written = array("i", [0]), array("q", [0])
+        lt.matmul_algo_config_get_attribute(
+            self.address, attribute, value.buffer_info()[0], 4, written.buffer_info()[0]
+        )
+        return value[0]
+
+    def is_sound(self, operation: Operation, dimensions: Any) -> bool:
+        if not self.is_defective:
+            return True
+        _, _, k, lda, ldb, ldc, _, _ = dimensions
+        even = self.splits in (0, 1) or (self.splits > 1 and k % (self.splits * _SPLIT_GRAIN) == 0)
+        near = max(lda, ldb, ldc) * operation.kind.types[2].itemsize <= INT32_MAX
+        return (
+            even
+            and near
+            and not (operation.kind.adds_to_half or _has_tensor_memory(operation.index))
+        )
+
+    def split_evenly(self, k: int) -> None:
+        """Fewer parts, if only one, need less workspace."""
+        self.splits = next((s for s in range(self.splits, 1, -1) if k % (s * _SPLIT_GRAIN) == 0), 1)
+        setter = lt.matmul_algo_config_set_attribute
+        set_attribute(setter, self.address, _Config.SPLITK_NUM, self.splits)
+        if self.splits == 1:
+            set_attribute(setter, self.address, _Config.REDUCTION_SCHEME, lt.ReductionScheme.NONE)
+
+    def workspace_for(self, operation: Operation, layouts: Any) -> int | None:
+        """``None`` if it cannot serve these layouts. The library does not check addresses."""
+        result, c = _NO_RESULT[:], layouts.c
+        try:
+            lt.matmul_algo_check(
+                operation.handle, operation.descriptor, layouts.a, layouts.b, c, c, self.address,
+                result.buffer_info()[0],
+            )  # fmt: skip
+        except lt.cuBLASLtError:
+            return None
+        return result[_WORKSPACE] if result[_WORKSPACE] <= WORKSPACE_LIMIT else None
+
+
+@cache
+def _has_tensor_memory(index: int) -> bool:
+    return device_attribute(index, "COMPUTE_CAPABILITY_MAJOR") in _TENSOR_MEMORY
+
+
+@cache
+def _preference(aligned: tuple[int, int, int]) -> int:
+    preference, setter = int(lt.matmul_preference_create()), lt.matmul_preference_set_attribute
+    set_attribute(setter, preference, _Preference.MAX_WORKSPACE_BYTES, WORKSPACE_LIMIT, 8)
+    # The other schemes would keep partial sums in the output's type.
+    set_attribute(
+        setter, preference, _Preference.REDUCTION_SCHEME_MASK, lt.ReductionScheme.COMPUTE_TYPE
     )
-    candidates = [results[i : i + 1].copy() for i in range(found[0])]
-    if shunned:
-        candidates = [x for x in candidates if _read_config(x, _Config.ID) != _DEFECTIVE]
-    for candidate in candidates:
-        if _is_safe(candidate, step):
-            return candidate
-    # Every choice splits k unevenly. Splitting it evenly, if only in one, needs less workspace.
-    for candidate in candidates:
-        k, splits = step.arguments.k, _read_config(candidate, _Config.SPLITK_NUM)
-        even = next((s for s in range(splits, 1, -1) if k % (s * _SPLIT_GRAIN) == 0), 1)
-        setter, algorithm = lt.matmul_algo_config_set_attribute, candidate.ctypes.data
-        set_attribute(setter, algorithm, _Config.SPLITK_NUM, even, "i4")
-        if even == 1:
-            set_attribute(
-                setter, algorithm, _Config.REDUCTION_SCHEME, lt.ReductionScheme.NONE, "u4"
-            )
-        if _is_safe(candidate, step):
-            return candidate
-    raise Unavailable("cublas", f"cuBLAS has no sound algorithm for the step '{step}'.", quiet=True)
+    for name, value in zip("ABCD", (*aligned, aligned[-1]), strict=True):
+        set_attribute(setter, preference, _Preference[f"MIN_ALIGNMENT_{name}_BYTES"], value)
+    return preference
 
 
-def _quick_to_launch(described: tuple[int, ...], step: Gemm) -> np.ndarray[Any, Any] | None:
+def choose(
+    operation: Operation, layouts: Any, dimensions: Any, aligned: tuple[int, int, int]
+) -> Choice:
+    """The library's first choice that is sound."""
+    with outside_capture():
+        if min(aligned) == PLAN_ALIGNMENT and (quick := _quick(operation, layouts, dimensions)):
+            return quick
+        for count in _CANDIDATES:
+            candidates = _candidates(operation, layouts, aligned, count)
+            for candidate in candidates:
+                if candidate.is_sound(operation, dimensions):
+                    return candidate
+            for candidate in candidates if count > 1 else ():
+                candidate.split_evenly(dimensions.k)
+                if candidate.is_sound(operation, dimensions):
+                    return candidate
+    raise Unavailable("cublas", f"cuBLAS has no sound algorithm for {dimensions}.", quiet=True)
+
+
+def _candidates(
+    operation: Operation, layouts: Any, aligned: tuple[int, int, int], count: int
+) -> list[Choice]:
+    results, found = _NO_RESULT * count, array("i", [0])
+    lt.matmul_algo_get_heuristic(
+        operation.handle, operation.descriptor, layouts.a, layouts.b, layouts.c, layouts.c,
+        _preference(aligned), count, results.buffer_info()[0], found.buffer_info()[0],
+    )  # fmt: skip
+    starts = range(0, found[0] * _RESULT_WORDS, _RESULT_WORDS)
+    return [Choice(results[start : start + _RESULT_WORDS]) for start in starts]
+
+
+def _quick(operation: Operation, layouts: Any, dimensions: Any) -> Choice | None:
     """A tiny product takes as long as its launch, which the library's own choice ignores."""
-    p, g = step.product, step.arguments
-    tiny = max(g.m, g.n, g.k) <= _TINY and min(g.m, g.n) > 16
-    if not tiny or p.a.dtype != FLOAT32 or p.batch or p.epilogue:
+    (m, n, k, *_), kind = dimensions, operation.kind
+    tiny = max(m, n, k) <= _TINY and min(m, n) > 16 and dimensions.batch == 1
+    if not tiny or kind.types[0] != FLOAT32 or kind.bias or kind.activation:
         return None
-    result, single = np.zeros(1, lt.matmul_heuristic_result_dtype), DATA_TYPES[FLOAT32]
-    algorithm = result["algo"].copy()
+    words, compute = _NO_RESULT[:], ComputeType.COMPUTE_32F_PEDANTIC
     try:
-        compute = ComputeType.COMPUTE_32F_PEDANTIC
-        lt.matmul_algo_init(described[0], compute, *[single] * 5, _QUICK, algorithm.ctypes.data)
-        lt.matmul_algo_check(*described, algorithm.ctypes.data, result.ctypes.data)
+        types = [DATA_TYPES[FLOAT32]] * 5
+        lt.matmul_algo_init(operation.handle, compute, *types, _QUICK, words.buffer_info()[0])
     except lt.cuBLASLtError:
         return None
-    result["algo"] = algorithm
-    return result
-
-
-def _read_config(candidate: np.ndarray[Any, Any], attribute: int) -> int:
-    value, written = np.zeros(1, "i4"), np.zeros(1, "u8")
-    lt.matmul_algo_config_get_attribute(
-        candidate.ctypes.data, attribute, value.ctypes.data, value.nbytes, written.ctypes.data
-    )
-    return int(value[0])
-
-
-def _is_safe(candidate: np.ndarray[Any, Any], step: Gemm) -> bool:
-    if _read_config(candidate, _Config.ID) != _DEFECTIVE:
-        return True
-    g, splits = step.arguments, _read_config(candidate, _Config.SPLITK_NUM)
-    even = splits in (0, 1) or (splits > 1 and g.k % (splits * _SPLIT_GRAIN) == 0)
-    near = max(g.lda, g.ldb, g.ldc) * step.product.out.dtype.itemsize <= INT32_MAX
-    return even and near and not adds_to_half(step.product)
+    return quick if (quick := Choice(words)).workspace_for(operation, layouts) == 0 else None

@@ -26,19 +26,21 @@ def transform(step: Transform, index: int) -> Launch:
     stored = (columns, rows) if step.transposed else (rows, columns)
     read, written = (
         matrix_layout(
-            *(owner, buffer.dtype, down.extent, across.extent),
+            *(DATA_TYPES[buffer.dtype], down.extent, across.extent),
             across.strides[i] if across.extent > 1 else down.extent,
             batch.extent,
             batch.strides[i],
         )
         for i, (buffer, (down, across)) in enumerate([(source, stored), (out, (rows, columns))])
     )
+    for layout in (read, written):
+        owner.own(layout, lt.matrix_layout_destroy)
     scale_type = FLOAT32 if out.dtype.is_exact else out.dtype.accumulator
     descriptor = lt.matrix_transform_desc_create(DATA_TYPES[scale_type])
     owner.own(descriptor, lt.matrix_transform_desc_destroy)
     if step.transposed:
         transa = lt.MatrixTransformDescAttribute.TRANSA
-        set_attribute(lt.matrix_transform_desc_set_attribute, descriptor, transa, Operation.T, "i4")
+        set_attribute(lt.matrix_transform_desc_set_attribute, descriptor, transa, Operation.T)
     host = HostScalars([step.scales[0], None], scale_type)
 
     def run(pointers: list[int], scalars: tuple[complex, ...], stream: int, _: Any = owner) -> None:

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable
 from functools import cache
 
-import numpy as np
 from nvmath.bindings import cublasLt as lt
 
-from layoutbridge.core.dtypes import DType
-from layoutbridge.engines.gpu.vendor import (
-    DATA_TYPES,
-    Descriptors,
-)
-from layoutbridge.exchange.numpy.adapter import address_of
-
-_Layout = lt.MatrixLayoutAttribute
+_BATCH_COUNT = int(lt.MatrixLayoutAttribute.BATCH_COUNT)
+_BATCH_STRIDE = int(lt.MatrixLayoutAttribute.STRIDED_BATCH_OFFSET)
+_create, _set = lt.matrix_layout_create, lt.matrix_layout_set_attribute
 
 
 @cache
@@ -24,30 +19,22 @@ def handle_of(index: int) -> int:
 
 
 def set_attribute(
-    setter: Callable[..., None], target: int, attribute: int, value: int, kind: str
+    setter: Callable[..., None], target: int, attribute: int, value: int, size: int = 4
 ) -> None:
-    stored = np.array(value, kind)
-    setter(target, attribute, address_of(stored), stored.nbytes)
+    """Every attribute is a little-endian integer of 4 or 8 bytes."""
+    stored = array("q", (value,))
+    setter(target, attribute, stored.buffer_info()[0], size)
 
 
 def matrix_layout(
-    owner: Descriptors,
-    dtype: DType,
-    rows: int,
-    columns: int,
-    ld: int,
-    batch: int,
-    stride: int | None,
+    code: int, rows: int, columns: int, ld: int, batch: int, stride: int | None
 ) -> int:
     """Describe a batch of column-major matrices. Without a stride, it is a pointer array."""
-    layout = lt.matrix_layout_create(DATA_TYPES[dtype], rows, columns, ld)
-    owner.own(layout, lt.matrix_layout_destroy)
-    set_attribute(lt.matrix_layout_set_attribute, layout, _Layout.BATCH_COUNT, batch, "i4")
+    layout: int = _create(code, rows, columns, ld)
+    if batch > 1:
+        set_attribute(_set, layout, _BATCH_COUNT, batch)
     if stride is None:
-        mode = lt.BatchMode.POINTER_ARRAY
-        set_attribute(lt.matrix_layout_set_attribute, layout, _Layout.BATCH_MODE, mode, "u4")
+        set_attribute(_set, layout, lt.MatrixLayoutAttribute.BATCH_MODE, lt.BatchMode.POINTER_ARRAY)
     elif batch > 1:
-        set_attribute(
-            lt.matrix_layout_set_attribute, layout, _Layout.STRIDED_BATCH_OFFSET, stride, "i8"
-        )
-    return int(layout)
+        set_attribute(_set, layout, _BATCH_STRIDE, stride, 8)
+    return layout

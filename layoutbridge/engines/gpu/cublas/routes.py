@@ -65,9 +65,9 @@ class Cublas(NamedTuple):
         return "cuBLAS"
 
     def _takes_strides(self, g: GemmArgs) -> bool:
-        """Negative batch strides are undocumented. On capability 12, overlapping ones overrun."""
+        """Negative batch strides are undocumented."""
         strides = g.stride_a, g.stride_b, g.stride_c
-        if self.device.capability[0] != 12:
+        if self.device.takes_any_batch_stride:
             return min(strides) >= 0
         a = g.lda * (g.k if g.transa == "N" else g.m)
         b = g.ldb * (g.n if g.transb == "N" else g.k)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,14 @@ from layoutbridge.cuda.driver import check, cu, device_attribute
 from layoutbridge.cuda.graph import Graph
 from layoutbridge.engines import kernel_cache
 from layoutbridge.engines.gpu.device import INT32_MAX
-from layoutbridge.engines.gpu.triton.call import Integer, Scalar, Variant, leaves, variant_of
+from layoutbridge.engines.gpu.triton.call import (
+    Integer,
+    KernelCall,
+    Scalar,
+    Variant,
+    leaves,
+    variant_of,
+)
 from layoutbridge.engines.registry import Launch, Unavailable
 from layoutbridge.errors import BackendError
 from layoutbridge.planning.loops import Buffer
@@ -24,6 +33,8 @@ from layoutbridge.problem import epilogue
 _WORD = 8
 # Triton appends two pointers, to scratch memory that our kernels do not use.
 _HIDDEN = 2
+_met: set[Variant] = set()
+_launch = cu.cuLaunchKernelEx
 
 
 def _build(variant: Variant, capability: tuple[int, int]) -> bytes:
@@ -32,12 +43,20 @@ def _build(variant: Variant, capability: tuple[int, int]) -> bytes:
     return header.encode() + bytes(compiled.asm["cubin"])
 
 
+@cache
+def _capability(index: int) -> tuple[int, int]:
+    major, minor = (device_attribute(index, f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
+    return major, minor
+
+
+def _key(variant: Variant, index: int) -> str:
+    sources = kernel_cache.fingerprint("triton", Path(__file__).parent, Path(epilogue.__file__))
+    return f"{sources} {_capability(index)} {variant}"
+
+
 def machine_code(variant: Variant, index: int) -> bytes:
     """A line with the kernel's name and its shared memory, then its cubin."""
-    major, minor = (device_attribute(index, f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
-    sources = kernel_cache.fingerprint("triton", Path(__file__).parent, Path(epilogue.__file__))
-    key = f"{sources} {major}.{minor} {variant}"
-    return kernel_cache.cached(key, partial(_build, variant, (major, minor)))
+    return kernel_cache.cached(_key(variant, index), partial(_build, variant, _capability(index)))
 
 
 @cache
@@ -60,14 +79,13 @@ def _load(variant: Variant, index: int) -> tuple[Any, int] | str:
     return kernel, int(shared)
 
 
-class _Parameters:
+class Parameters:
     """One kernel's launch configuration and parameters. One thread uses them at a time."""
 
-    def __init__(self, step: Any, index: int) -> None:
-        call = step.call()
+    def __init__(self, call: KernelCall, index: int) -> None:
         if call.programs > INT32_MAX:
             raise BackendError(
-                f"The step '{step}' needs {call.programs:,} tiles; a GPU takes 2**31."
+                f"This work needs {call.programs:,} tiles, but a GPU takes only 2**31."
             )
         if isinstance(loaded := _load(variant_of(call), index), str):
             raise Unavailable("kernel", loaded)
@@ -88,7 +106,21 @@ class _Parameters:
         start = ctypes.addressof(self._words)
         self.table = start + len(values) * _WORD
         self._words[len(values) :] = [*range(start, self.table, _WORD)]
+        self._integers = 8 * (len(self._buffers) + len(self._varying))
+        self._write_integers = struct.Struct(f"{len(passed) - self._integers // 8}q").pack_into
         self.stream = 0
+
+    def resize(self, integers: Sequence[int], programs: int) -> None:
+        """Give new values to the integers of a kernel that takes them last."""
+        self._write_integers(self._words, self._integers, *integers)
+        self.config.gridDimX = programs
+
+    def launch(self, pointers: Sequence[int], scalars: tuple[complex, ...], stream: int) -> None:
+        self.write(pointers, scalars)
+        if self.stream != stream:
+            self.config.hStream = self.stream = stream
+        if (status := _launch(self.config, self.function, self.table, 0))[0]:
+            check(status)
 
     def write(self, pointers: Sequence[int], scalars: tuple[complex, ...]) -> None:
         self._write_addresses(self._words, 0, *[pointers[i] + by for i, by in self._buffers])
@@ -101,27 +133,33 @@ class _Parameters:
 
 def prepare(step: Any, index: int) -> Launch:
     # The launch releases the GIL, so each thread in flight needs parameters of its own.
-    idle, launch = [_Parameters(step, index)], cu.cuLaunchKernelEx
+    idle = [Parameters(step.call(), index)]
 
     def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
         try:
             own = idle.pop()
         except IndexError:
-            own = _Parameters(step, index)
-        own.write(pointers, scalars)
-        if own.stream != stream:
-            own.config.hStream = own.stream = stream
-        status = launch(own.config, own.function, own.table, 0)
+            own = Parameters(step.call(), index)
+        own.launch(pointers, scalars, stream)
         idle.append(own)
-        if status[0]:
-            check(status)
 
     return Launch(run)
 
 
+def build_side_by_side(steps: Sequence[Any], index: int) -> None:
+    """Compile a plan's kernels at once: the assembler, which takes most of the time, frees the GIL."""
+    variants = {variant_of(step.call()) for step in steps}
+    missing = [x for x in variants - _met if kernel_cache.stored(_key(x, index)) is None]
+    _met.update(variants)
+    if len(missing) > 1:
+        with suppress(Exception), ThreadPoolExecutor() as pool:
+            # A failure is met again, and reported, when its kernel is loaded.
+            list(pool.map(partial(machine_code, index=index), missing))
+
+
 def as_graph(step: Any, index: int, pointers: Sequence[int], scalars: tuple[complex, ...]) -> Graph:
     """The step with its arguments fixed."""
-    parameters = _Parameters(step, index)
+    parameters = Parameters(step.call(), index)
     parameters.write(pointers, scalars)
     return Graph(
         index, check(cu.cuKernelGetFunction(parameters.kernel)), parameters.config, parameters.table

@@ -8,6 +8,7 @@ from functools import partial
 from layoutbridge.core.layout import PLAN_ALIGNMENT, alignment_of
 from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.triton.direct.plan import DIRECT, add_direct
+from layoutbridge.engines.gpu.triton.matvec.plan import MATVEC
 from layoutbridge.engines.gpu.triton.products import Kernel, in_place
 from layoutbridge.engines.gpu.triton.short_k.plan import SHORT_K
 from layoutbridge.engines.gpu.triton.split.plan import SPLIT
@@ -19,7 +20,7 @@ from layoutbridge.planning.product import A, B
 from layoutbridge.planning.routes import Route
 
 # The registry of product kernels. The tests check the values of each that stands here.
-KERNELS = [DIRECT, TILED, TINY_BATCH, SHORT_K, SPLIT]
+KERNELS = [DIRECT, MATVEC, TILED, TINY_BATCH, SHORT_K, SPLIT]
 _REUSE = 128
 
 

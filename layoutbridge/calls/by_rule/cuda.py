@@ -1,0 +1,221 @@
+"""Run recipes on a framework's current stream: its own copies, and one launch for each product."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from nvmath.bindings import cublasLt as lt
+
+from layoutbridge.calls.by_rule.prepared import ByRule, Maker
+from layoutbridge.calls.failures import reraise
+from layoutbridge.core.dtypes import DType
+from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec, alignment_of
+from layoutbridge.cuda import driver, streams
+from layoutbridge.engines.gpu.cublas.matmul import described
+from layoutbridge.engines.gpu.cublas.operation import Kind, Operation, operation_of
+from layoutbridge.engines.gpu.triton.launch import Parameters
+from layoutbridge.engines.gpu.triton.matvec.plan import Tiling, matvec_call, tiled_for
+from layoutbridge.engines.gpu.vendor import HostScalars
+from layoutbridge.engines.rule_steps import is_matvec
+from layoutbridge.exchange import ordering
+from layoutbridge.exchange.adapter import Adapter
+from layoutbridge.exchange.consumer import consumer_of
+from layoutbridge.planning.loops import ONE, Buffer, Scale
+from layoutbridge.planning.recipes import Link, Recipe
+
+_matmul, _current_context = lt.matmul, driver.cu.cuCtxGetCurrent
+
+
+class CudaProduct(ByRule):
+    """One product of the tensors in slots ``i`` and ``j``: the last, or else an intermediate."""
+
+    __slots__ = ("_launch", "_layouts", "_maker", "_placing")
+
+    def __init__(
+        self,
+        maker: CudaMaker,
+        recipe: Recipe,
+        i: int,
+        j: int,
+        a: TensorSpec,
+        b: TensorSpec,
+        bias: int | None,
+        is_last: bool,
+    ) -> None:
+        (
+            pair,
+            batch,
+            number,
+            m,
+            n,
+            k,
+            (x_turned, lda),
+            (y_turned, ldb),
+            x_copied,
+            y_copied,
+            shape,
+        ) = recipe
+        if pair.swapped:
+            i, j, a, b = j, i, b, a
+        kind = y_turned, x_turned, bias is not None
+        operation = maker.operations.get(kind) or maker.operation(kind)
+        of_x = PLAN_ALIGNMENT if x_copied else a.alignment
+        of_y = PLAN_ALIGNMENT if y_copied else b.alignment
+        of_z, strides = PLAN_ALIGNMENT, (0, 0, 0)
+        if batch:
+            ((_, x_step, y_step),) = batch
+            strides, size = (y_step, x_step, m * n), maker.dtype.itemsize
+            of_y, of_x, of_z = map(alignment_of, (of_y, of_x, of_z), [s * size for s in strides])
+        # BLAS is column-major, and (AB)ᵀ = BᵀAᵀ.
+        layouts, choice, workspace = described(
+            operation, (n, m, k, ldb, lda, n, number, strides), (of_y, of_x, of_z)
+        )
+        x_order, y_order = x_copied and pair.left.order, y_copied and pair.right.order
+        self._maker, self._layouts = maker, layouts
+        self._placing = i, j, x_order, y_order, pair.turn, bias, *maker.allocator(shape)
+        self._launch = operation, maker.scalars[is_last], choice, workspace
+
+    def run(
+        self,
+        tensors: Sequence[Any],
+        addresses: list[int],
+        held: Any,
+        scalars: tuple[complex, ...],
+        asked: int | None,
+    ) -> Any:
+        result, index, context, find_capture = self._maker.place
+        i, j, x_order, y_order, turn, bias, allocate, arguments = self._placing
+        stream = result.current_stream(index) or 0
+        if (
+            asked is not None
+            or _current_context()[1] != context
+            or (find_capture and find_capture())
+            or (stream and (x_order or y_order or turn) and streams.is_capturing(stream))
+        ):
+            return self.general(tensors, addresses, held, scalars, asked)
+        try:
+            (operation, host, choice, workspace), layouts = self._launch, self._layouts
+            x, y, spare = addresses[i], addresses[j], 0
+            if x_order:
+                _x, x = result.permuted(tensors[i], x_order)
+            if y_order:
+                _y, y = result.permuted(tensors[j], y_order)
+            out, z = allocate(*arguments, stream)
+            if workspace:
+                _block, spare = result.scratch(workspace, index, stream)
+            alpha, zero, _ = host.fixed or host.of(scalars)
+            entry = bias and operation.pointing_at((addresses[bias],))
+            _matmul(
+                operation.handle, entry[0] if entry else operation.descriptor, alpha, y, layouts.a,
+                x, layouts.b, zero, z, layouts.c, z, layouts.c, choice.address, spare, workspace,
+                stream,
+            )  # fmt: skip
+            if entry:
+                operation.idle.append(entry)
+            return result.permuted(out, turn)[0] if turn else result.publish(out, stream)
+        except Exception as error:
+            reraise(error)
+
+
+class CudaMatvec(ByRule):
+    __slots__ = ("_launch", "_maker")
+
+    def __init__(
+        self, maker: CudaMaker, recipe: Recipe, i: int, j: int, specs: Sequence[TensorSpec]
+    ) -> None:
+        pair, (outer, inner), number, m, n, k, (x_turned, lda), (y_turned, ldb), *_, shape = recipe
+        (x_m, x_k), (y_k, y_n) = (
+            (1, lda) if x_turned else (lda, 1),
+            (1, ldb) if y_turned else (ldb, 1),
+        )
+        vector, matrix, along, lines = (
+            (1, 2, x_k, (y_n, y_k)) if m == 1 else (2, 1, y_k, (x_m, x_k))
+        )
+        if pair.swapped == (m == 1):
+            i, j = j, i
+        numbers = (
+            inner[0], m * n, k, outer[vector], inner[vector], along, outer[matrix], inner[matrix],
+            *lines, inner[0] * m * n, m * n,
+        )  # fmt: skip
+        aligned = specs[j].alignment == PLAN_ALIGNMENT
+        tiling, programs = tiled_for(numbers, number, maker.dtype.itemsize, aligned)
+        if not (idle := maker.kernels[tiling]):
+            idle.append(maker.parameters(tiling, numbers))
+        self._maker = maker
+        self._launch = i, j, idle, tiling, numbers, programs, *maker.allocator(shape)
+
+    def run(
+        self,
+        tensors: Sequence[Any],
+        addresses: list[int],
+        held: Any,
+        scalars: tuple[complex, ...],
+        asked: int | None,
+    ) -> Any:
+        result, index, context, find_capture = self._maker.place
+        if (
+            asked is not None
+            or _current_context()[1] != context
+            or (find_capture and find_capture())
+        ):
+            return self.general(tensors, addresses, held, scalars, asked)
+        try:
+            i, j, idle, tiling, numbers, programs, allocate, arguments = self._launch
+            stream = result.current_stream(index) or 0
+            out, address = allocate(*arguments, stream)
+            try:
+                own = idle.pop()
+            except IndexError:
+                own = self._maker.parameters(tiling, numbers)
+            own.resize(numbers, programs)
+            own.launch((addresses[i], addresses[j], address), scalars, stream)
+            idle.append(own)
+            return result.publish(out, stream)
+        except Exception as error:
+            reraise(error)
+
+
+class CudaMaker(Maker):
+    product = CudaProduct
+
+    def __init__(self, result: Adapter, dtype: DType, index: int, scaled: bool) -> None:
+        super().__init__(result, dtype, f"cuda:{index}", scaled)
+        self._index, self._alpha = index, Scale(1) if scaled else ONE
+        self.scalars = [HostScalars([x, None], dtype.accumulator) for x in (ONE, self._alpha)]
+        self.place: Any = (
+            result,
+            index,
+            driver.context(index),
+            ordering.capture_finder(result, (), index),
+        )
+        self.operations: dict[tuple[bool, bool, bool], Operation] = {}
+        self.kernels: defaultdict[Tiling, list[Parameters]] = defaultdict(list)
+        self.address_of = consumer_of(result).address_of
+
+    def prepared(self, links: list[Link], specs: Sequence[TensorSpec]) -> ByRule | None:
+        if _current_context()[1] != self.place[2] and not driver.is_current(self._index):
+            with driver.entered(self._index):
+                return self.prepared(links, specs)
+        i, j, last = links[-1]
+        if is_matvec(last):
+            return CudaMatvec(self, last, i, j, specs)
+        copies = len(links) > 1 or last.copies_left or last.copies_right or last.pair.turn
+        return None if copies and self.result.permuted is None else super().prepared(links, specs)
+
+    def is_unusual(self) -> bool:
+        result, index, context, find_capture = self.place
+        if _current_context()[1] != context or (find_capture and find_capture()):
+            return True
+        return streams.is_capturing(result.current_stream(index) or 0)
+
+    def operation(self, key: tuple[bool, bool, bool]) -> Operation:
+        kind = Kind((self.dtype,) * 3, "NT"[key[0]], "NT"[key[1]], key[2])
+        with driver.outside_capture():
+            return self.operations.setdefault(key, operation_of(kind, self._index))
+
+    def parameters(self, tiling: Tiling, numbers: tuple[int, ...]) -> Parameters:
+        tensors = tuple(Buffer("", slot, self.dtype, self.dtype.itemsize, 1) for slot in range(3))
+        with driver.outside_capture():
+            return Parameters(matvec_call(tensors, self._alpha, tiling, numbers, 1), self._index)

@@ -1,0 +1,105 @@
+"""From the key of a call straight to its runner, with no problem posed and no plan built."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from layoutbridge.calls.by_rule.prepared import ByRule, Call, specs_of
+from layoutbridge.calls.log import debugging
+from layoutbridge.calls.options import DEFAULTS, Choices
+from layoutbridge.core.dtypes import DType
+from layoutbridge.core.imports import load
+from layoutbridge.core.layout import CPU, TensorSpec, cuda_index
+from layoutbridge.engines import models, rules
+from layoutbridge.errors import ShapeError
+from layoutbridge.exchange.adapter import Adapter
+from layoutbridge.planning.recipes import Link, pair_of
+from layoutbridge.problem.problem import Form, equation_of
+from layoutbridge.problem.settings import Factor
+
+
+@lru_cache(maxsize=1024)
+def _call_of(
+    form: Form,
+    choices: Choices | None,
+    count: int,
+    adapters: tuple[Adapter, ...],
+    ranks: tuple[int, ...],
+    first: tuple[Any, ...],
+    last: tuple[Any, ...],
+) -> Call | None:
+    """``first`` and ``last`` are what the specs of those tensors hold besides their layouts."""
+    dtype, device, *irregularities = first
+    if first != last or any(irregularities):
+        return None
+    choices = choices or DEFAULTS.choices
+    settings, result = choices.settings, choices.like or adapters[0]
+    if choices.plan or choices.extras not in ((), ("bias",)) or not rules.is_plain(settings, dtype):
+        return None
+    index = cuda_index(device)
+    if not all(x.is_framework for x in adapters) or (index is None and device != CPU):
+        return None
+    try:
+        inputs, output, _ = equation_of(form, [(2,) * rank for rank in ranks[:count]])
+    except ShapeError:
+        return None
+    if (rule := rules.rule_for(dtype, device, count, models.model_of(device))) is None:
+        return None
+    maker = maker_for(adapters, result, dtype, index, settings.alpha != Factor.ONE)
+    pair = (
+        pair_of(inputs[0], inputs[1], output, True)
+        if len(ranks) == 2 and settings.path is None
+        else None
+    )
+    return maker and Call(inputs, output, pair, settings._replace(rules=result.rules), rule, maker)
+
+
+@lru_cache(maxsize=256)
+def maker_for(
+    adapters: tuple[Adapter, ...], result: Adapter, dtype: DType, index: int | None, scaled: bool
+) -> Any:
+    """What builds the runners for tensors of these frameworks, if they need no general one."""
+    if index is None:
+        return load(f"{__package__}.host").HostMaker(result, dtype, scaled)
+    if not load("layoutbridge.calls.cuda_runner").has_one_stream(adapters, result, index):
+        return None
+    return load(f"{__package__}.cuda").CudaMaker(result, dtype, index, scaled)
+
+
+def by_rule(key: tuple[Any, ...]) -> ByRule | None:
+    """For the key of a call without ``out``, as ``dispatch.call`` makes it."""
+    if len(key) == 10 and not key[5] | key[8]:
+        # Two aligned tensors are the common case, which spares the loops below.
+        first, second = specs = key[3].describe(key[4]), key[6].describe(key[7])
+        adapters, ranks = (key[3], key[6]), (len(first[0]), len(second[0]))
+        call = _call_of(key[0], key[1], key[2], adapters, ranks, first[2:8], second[2:8])
+        if call is not None and call.pair is not None:
+            recipe = call.rule(call.pair, first[:2], second[:2])
+            return recipe and _prepared(key, call, [(0, 1, recipe)], specs)
+    listed = specs_of(key)
+    many = tuple([len(spec[0]) for spec in listed])
+    call = _call_of(key[0], key[1], key[2], key[3:-1:3], many, listed[0][2:8], listed[-1][2:8])
+    if call is None:
+        return None
+    links = rules.links_of(call.inputs, call.output, listed, call.settings.path, call.rule)
+    return _prepared(key, call, links, listed) if links else None
+
+
+def _prepared(
+    key: tuple[Any, ...], call: Call, links: list[Link], specs: Sequence[TensorSpec]
+) -> ByRule | None:
+    try:
+        prepared: ByRule | None = call.maker.prepared(links, specs)
+    except Exception:
+        # The general path meets the same failure, and either avoids it or words it.
+        return None
+    if prepared is not None:
+        prepared.key, prepared.call = key, call
+        if logger := debugging():
+            logger.debug("new plan\n%s", prepared.schedule)
+    return prepared
+
+
+forget = _call_of.cache_clear

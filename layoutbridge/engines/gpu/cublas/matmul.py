@@ -1,0 +1,115 @@
+"""One GEMM's layouts and algorithm. A new shape costs a few microseconds."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from nvmath.bindings import cublasLt as lt
+
+from layoutbridge.core.integers import size_class
+from layoutbridge.core.layout import PLAN_ALIGNMENT
+from layoutbridge.engines.gpu.cublas import algorithms
+from layoutbridge.engines.gpu.cublas.descriptors import matrix_layout
+from layoutbridge.engines.gpu.cublas.operation import Operation
+from layoutbridge.engines.registry import Unavailable
+
+# The library's own choice takes up to 120 us. Below this many multiplications that would show,
+# so the choice for a class of sizes serves, and for tiny products a coarser class.
+_CLASSED, _COARSE = 1 << 33, 1 << 27
+_EXACT_EXTENTS = 8
+_UNKNOWN: Any = object()
+_destroy = lt.matrix_layout_destroy
+
+
+class Dimensions(NamedTuple):
+    """As BLAS names them. Without ``strides``, a batch goes through tables of addresses."""
+
+    m: int
+    n: int
+    k: int
+    lda: int
+    ldb: int
+    ldc: int
+    batch: int
+    strides: tuple[int, int, int] | None
+
+
+class Layouts:
+    __slots__ = ("a", "b", "c")
+
+    def __init__(self, operation: Operation, dimensions: Any) -> None:
+        m, n, k, lda, ldb, ldc, batch, strides = dimensions
+        (a, b, c), (x, y, z) = operation.codes, strides or (None, None, None)
+        kind = operation.kind
+        self.a = matrix_layout(a, *((m, k) if kind.transa == "N" else (k, m)), lda, batch, x)
+        self.b = matrix_layout(b, *((k, n) if kind.transb == "N" else (n, k)), ldb, batch, y)
+        self.c = matrix_layout(c, m, n, ldc, batch, z)
+
+    def __del__(self, destroy: Any = _destroy) -> None:
+        destroy(self.a)
+        destroy(self.b)
+        destroy(self.c)
+
+
+def described(
+    operation: Operation, dimensions: Any, aligned: tuple[int, int, int]
+) -> tuple[Layouts, algorithms.Choice, int]:
+    """The layouts, the algorithm and the bytes of its workspace, for a tuple like ``Dimensions``.
+
+    ``aligned`` holds the bytes that divide the address of each A, B and C.
+    """
+    layouts = Layouts(operation, dimensions)
+    m, n, k, _, _, _, batch, _ = dimensions
+    if m * n * k * batch < _CLASSED and (key := _class_of(operation, dimensions, min(aligned))):
+        if (choice := operation.algorithms.get(key, _UNKNOWN)) is _UNKNOWN:
+            choice = operation.algorithms[key] = _choose_for_class(operation, *key)
+        # How k is split may suit only the very k that it was chosen for.
+        if (
+            choice
+            and (choice.splits <= 1 or k == key[2])
+            and choice.is_sound(operation, dimensions)
+        ):
+            if (workspace := choice.workspace_for(operation, layouts)) is not None:
+                return layouts, choice, workspace
+    choice = algorithms.choose(operation, layouts, Dimensions(*dimensions), aligned)
+    return layouts, choice, choice.workspace
+
+
+def _class_of(operation: Operation, dimensions: Any, aligned: int) -> tuple[Any, ...] | None:
+    """Sizes that stand for these, as well or as badly aligned, and that alignment."""
+    m, n, k, lda, ldb, ldc, batch, strides = dimensions
+    kind = operation.kind
+    size = kind.types[0].itemsize
+    bits = (lda | ldb | ldc) * size | aligned | PLAN_ALIGNMENT
+    runs = (
+        m
+        | (0 if kind.transb == "N" else n)
+        | (k if kind.transa != "N" or kind.transb == "N" else 0)
+    )
+    aligned = bits & -bits
+    # Padding lets faster kernels serve than the extents alone would.
+    if size == 1 or runs * size & aligned - 1:
+        return None
+    short = aligned // size if aligned < PLAN_ALIGNMENT else 0
+    if m * n * k * batch < _COARSE:
+        return (
+            m if m <= _EXACT_EXTENTS else (1 << (m - 1).bit_length()) - short,
+            n if n <= _EXACT_EXTENTS else (1 << (n - 1).bit_length()) - short,
+            k if k <= _EXACT_EXTENTS else (1 << (k - 1).bit_length()) - short,
+            1 << (batch - 1).bit_length(), strides is None, aligned,
+        )  # fmt: skip
+    m, n, k = (x if x <= _EXACT_EXTENTS else size_class(x, 3) - short for x in (m, n, k))
+    return m, n, k, size_class(batch, 3), strides is None, aligned
+
+
+def _choose_for_class(
+    operation: Operation, m: int, n: int, k: int, batch: int, tables: bool, aligned: int
+) -> algorithms.Choice | None:
+    lda, ldb = m if operation.kind.transa == "N" else k, k if operation.kind.transb == "N" else n
+    dimensions = Dimensions(m, n, k, lda, ldb, m, batch, None if tables else (m * k, k * n, m * n))
+    try:
+        return algorithms.choose(
+            operation, Layouts(operation, dimensions), dimensions, (aligned,) * 3
+        )
+    except (Unavailable, lt.cuBLASLtError):
+        return None

@@ -1,0 +1,1 @@
+"""Vectors times matrices along two batch axes."""

@@ -1,0 +1,38 @@
+"""Each program multiplies one vector by some lines of one matrix."""
+
+import triton
+import triton.language as tl
+
+from layoutbridge.engines.gpu.triton.elements import REAL, gather, load, scaled, store
+
+
+@triton.jit
+def matvec(
+    tensors: tl.tuple,
+    alpha: tl.tuple,
+    extents: tl.tuple,
+    of_vector: tl.tuple,
+    of_matrix: tl.tuple,
+    of_out: tl.tuple,
+    WORK: tl.constexpr,
+    WAY: tl.tuple,
+    RESULTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Extents are those of the inner batch axis, n and k. Strides begin with the batch's two."""
+    tiles = tl.cdiv(extents[1], RESULTS)
+    number = tl.program_id(0) // tiles
+    results = tl.program_id(0) % tiles * RESULTS + tl.arange(0, RESULTS)
+    outer, inner, wanted = number // extents[0], number % extents[0], results < extents[1]
+    vector = tensors[0] + outer * of_vector[0] + inner * of_vector[1]
+    matrix = tensors[1] + outer * of_matrix[0] + inner * of_matrix[1]
+    total = tl.zeros((RESULTS, DEPTH), WORK)
+    for first in range(0, extents[2], DEPTH):
+        terms = first + tl.arange(0, DEPTH)
+        present = terms < extents[2]
+        lines, steps = results * of_matrix[2], terms * of_matrix[3]
+        x, _ = gather(matrix, lines, wanted, steps, present, REAL, WORK, WAY)
+        total += x * load((vector + terms * of_vector[2])[None, :], present[None, :], REAL, WORK)[0]
+    sums = tl.sum(total, 1)
+    at = tensors[2] + outer * of_out[0] + inner * of_out[1] + results
+    store(at, wanted, scaled(sums, sums, alpha, False)[0], sums, REAL)

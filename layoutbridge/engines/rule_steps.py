@@ -1,0 +1,105 @@
+"""The steps of a plan that a rule decided."""
+
+from __future__ import annotations
+
+from layoutbridge.core.gemm_args import GemmArgs
+from layoutbridge.core.layout import CPU
+from layoutbridge.engines.cpu.blas import NUMPY, TORCH
+from layoutbridge.engines.gpu.cublas import CUBLAS
+from layoutbridge.engines.gpu.triton.matvec.plan import add_matvec
+from layoutbridge.planning.builder import PlanBuilder
+from layoutbridge.planning.loops import ONE, Axis
+from layoutbridge.planning.modes import Contraction, terms_of
+from layoutbridge.planning.product import Product
+from layoutbridge.planning.recipes import Link, Recipe
+from layoutbridge.planning.schedule import scale_of
+from layoutbridge.planning.staging import finish, staged_out
+from layoutbridge.planning.step import Engine, Gemm
+from layoutbridge.problem.epilogue import NO_EPILOGUE
+from layoutbridge.problem.problem import Problem
+
+_NO_MATRIX = "its axes do not fold into matrices that BLAS can use"
+# BLAS runs a GEMM of up to this many multiplications on the calling thread.
+_SERIAL_GEMM = 1 << 18
+
+
+def is_matvec(recipe: Recipe) -> bool:
+    """On a GPU, only such a recipe keeps more than one batch axis."""
+    return len(recipe.batch) > 1
+
+
+def add_links(builder: PlanBuilder, problem: Problem, links: list[Link]) -> None:
+    named, dtype, alpha = terms_of(problem), problem.work, scale_of(problem, 0)
+    terms = [(named[x.name], x.modes) for x in problem.factors]
+    builder.may_compile = False
+    for number, (i, j, recipe) in enumerate(links, 1):
+        pair, is_last = recipe.pair, number == len(links)
+        factors = []
+        for (term, modes), side, copied in zip(
+            (terms[j], terms[i]) if pair.swapped else (terms[i], terms[j]),
+            (pair.left, pair.right),
+            (recipe.copies_left, recipe.copies_right),
+            strict=True,
+        ):
+            order = [mode for mode in side.pick(modes) if mode in term.strides]
+            factors.append(builder.pack(term, dtype, _NO_MATRIX, order) if copied else term)
+        kept = [mode for mode in pair.modes if builder.extents[mode] > 1]
+        out = named["out"] if is_last else builder.temporary(f"intermediate {number}", dtype, kept)
+        epilogue = problem.epilogue.map(named.__getitem__) if is_last else NO_EPILOGUE
+        work = Contraction(
+            factors[0], factors[1], out, dtype, alpha if is_last else ONE, epilogue=epilogue
+        )
+        reason = "BLAS writes its axes in another order" if pair.turn else None
+        with staged_out(builder, work, reason, dtype, kept) as staged:
+            _add_product(builder, staged, recipe, problem.out.device == CPU)
+        terms.append((out, pair.modes))
+    builder.notes.append("went to the library by rule, with no search")
+    if problem.out.device != CPU and builder.scratch:
+        builder.notes.append("on their own current stream, torch and CuPy make such copies")
+
+
+def _add_product(builder: PlanBuilder, work: Contraction, recipe: Recipe, on_host: bool) -> None:
+    _, batch, _, m, n, k, (a_turned, lda), (b_turned, ldb), *_ = recipe
+    biased = (0,) * len(work.epilogue.tensors) if not on_host else ()
+    stacked, stride = list[Axis](), m * n
+    for extent, *strides in reversed(batch):
+        stacked.insert(0, Axis(extent, (*strides, stride, *biased)))
+        stride *= extent
+    (a_m, a_k), (b_k, b_n) = ((1, ld) if t else (ld, 1) for t, ld in (recipe.left, recipe.right))
+    lines = (
+        Axis(m, (a_m, 0, n, *biased)),
+        Axis(n, (0, b_n, 1, *(1 for _ in biased))),
+        Axis(k, (a_k, b_k, 0, *biased)),
+    )
+    rows, columns, terms = ((axis,) if axis.extent > 1 else () for axis in lines)
+    product = Product(
+        *(
+            work.a.buffer,
+            work.b.buffer,
+            work.out.buffer,
+            None,
+            tuple(stacked),
+            rows,
+            columns,
+            terms,
+        ),
+        *(work.alpha, ONE, work.work, "full"),
+        NO_EPILOGUE if on_host else work.epilogue.map(lambda term: term.buffer),
+    )
+    if not on_host and is_matvec(recipe):
+        add_matvec(builder, product, builder.model.device)  # type: ignore[attr-defined]
+        return
+    number, a_step, b_step = batch[-1] if batch else (1, 0, 0)
+    arguments = GemmArgs(
+        *("NT"[b_turned], "NT"[a_turned], n, m, k, ldb, lda, n),
+        *(number, b_step, a_step, m * n if batch else 0, True),
+    )
+    engine = host_engine(m * n * k, builder.settings.rules) if on_host else CUBLAS
+    builder.steps.append(Gemm(product, arguments, engine=engine))
+    if on_host and work.epilogue:
+        finish(builder, work._replace(alpha=ONE), work.out)
+
+
+def host_engine(products: int, rules: str) -> Engine:
+    """Threaded products of torch's tensors run on its pool."""
+    return TORCH if products > _SERIAL_GEMM and rules == "torch" else NUMPY

@@ -1,0 +1,218 @@
+"""The work that goes to the library by rule, because a search would cost more than it could gain.
+
+Like every other route, a rule is a function of the problem alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from layoutbridge.core.dtypes import FLOAT32, DType
+from layoutbridge.core.layout import CPU, PLAN_ALIGNMENT, TensorSpec
+from layoutbridge.engines.gpu.device import INT32_MAX
+from layoutbridge.engines.gpu.triton.matvec.plan import suits_matvec
+from layoutbridge.engines.rule_steps import add_links
+from layoutbridge.planning.recipes import (
+    Link,
+    Pair,
+    Recipe,
+    Rule,
+    chain_of,
+    copy_free,
+    pair_of,
+    recipe_of,
+)
+from layoutbridge.planning.routes import Model
+from layoutbridge.planning.schedule import Schedule, schedule
+from layoutbridge.problem.equation import Shape
+from layoutbridge.problem.problem import Problem
+from layoutbridge.problem.settings import Factor, Path, Settings
+
+Layouts = tuple[Shape, Shape]
+
+# Bytes of a whole product whose matrices lie in place, and of one that needs copies.
+_HOST_BYTES, _HOST_COPYING_BYTES = 4 << 20, 512 << 10
+_CUDA_BYTES = 8 << 20
+# A plain layer stays with the library up to this size, even if it has few rows.
+_HOST_LAYER_BYTES, _CUDA_LAYER_BYTES = 16 << 20, 96 << 20
+_LAYER_WIDTH = 96
+_HOST_MATRICES = 512
+# A copy is quicker than many calls of BLAS on tiny matrices.
+_FEW_MATRICES, _TINY_PRODUCT = 8, 1 << 12
+# Smaller work waits for no compiler.
+_MATVEC_BYTES = 4 << 20
+# BLAS adds the terms of a thin product one by one, which long sums do not survive.
+_HOST_TERMS = 4096
+# Beyond this many multiplications, our own float32 kernel repays its planning.
+_CUDA_SINGLE_PRODUCTS = 1 << 32
+_CUDA_PRODUCTS = 1 << 31
+# A network of more operands would need a kernel for nearly every pair, so its limits are wider.
+_FEW_OPERANDS, _NETWORK_ROOM = 7, 64
+
+
+def _host(size: int, room: int, lone: bool, pair: Pair, a: Layouts, b: Layouts) -> Recipe | None:
+    if (recipe := recipe_of(pair, a, b)) is None:
+        return None
+    _, _, number, m, n, k, _, _, copies_left, copies_right, _ = recipe
+    if number > _HOST_MATRICES or k > _HOST_TERMS:
+        return None
+    nbytes = number * (m * k + k * n + m * n) * size // room
+    if copies_left or copies_right or pair.turn:
+        if looped := copy_free(pair.looped, a, b):
+            worthwhile = looped.number <= _FEW_MATRICES or looped.m * looped.n * k >= _TINY_PRODUCT
+            if worthwhile and nbytes < _HOST_BYTES:
+                return looped
+        return (
+            recipe if nbytes < _HOST_COPYING_BYTES and not (lone and _only_turns(recipe)) else None
+        )
+    if nbytes < _HOST_BYTES:
+        return recipe
+    if number > 1 or k < _LAYER_WIDTH or n < _LAYER_WIDTH:
+        return None
+    return recipe if m >= _LAYER_WIDTH or nbytes < _HOST_LAYER_BYTES else None
+
+
+def _cuda(
+    dtype: DType,
+    room: int,
+    lone: bool,
+    matvecs: bool,
+    batches: bool,
+    pair: Pair,
+    a: Layouts,
+    b: Layouts,
+) -> Recipe | None:
+    if (recipe := recipe_of(pair, a, b, True)) is None:
+        return None
+    _, _, number, m, n, k, (_, left), (_, right), copies_left, copies_right, _ = recipe
+    size, products = dtype.itemsize, number * m * n * k
+    nbytes = number * (m * k + k * n + m * n) * size
+    if max(left, right, m, n, k) * size > INT32_MAX or (number > 1 and not batches):
+        return None
+    small = nbytes < _CUDA_BYTES * room and products < _CUDA_PRODUCTS * room * room
+    if copies_left or copies_right or pair.turn:
+        thin = matvecs and (m == 1 or n == 1) and nbytes >= _MATVEC_BYTES
+        if thin and (matvec := _matvec(dtype, pair, a, b)):
+            return matvec
+        if not small:
+            return None
+        looped = batches and copy_free(pair.looped, a, b)
+        one_call = looped and len(looped.batch) == 1 and min(looped.batch[0]) >= 0
+        if looped and one_call and _is_near(looped, size):
+            return looped
+        return None if lone and _only_turns(recipe) else recipe
+    if small:
+        return recipe
+    aligned = not (left | right | n | k) * size % PLAN_ALIGNMENT
+    if number > 1 or k < _LAYER_WIDTH or n < _LAYER_WIDTH or not aligned:
+        return None
+    if dtype == FLOAT32 and products > _CUDA_SINGLE_PRODUCTS:
+        return None
+    return recipe if m >= _LAYER_WIDTH or nbytes < _CUDA_LAYER_BYTES else None
+
+
+def _only_turns(recipe: Recipe) -> bool:
+    """Whether only the result's batch lies amiss, which a search can meet with no copy."""
+    return bool(recipe.batch) and not (recipe.copies_left or recipe.copies_right)
+
+
+def _is_near(recipe: Recipe, size: int) -> bool:
+    """Whether 32 bits reach across each matrix."""
+    return (
+        max(recipe.left[1], recipe.right[1]) * max(recipe.m, recipe.n, recipe.k) * size
+        < INT32_MAX // 2
+    )
+
+
+def _matvec(dtype: DType, pair: Pair, a: Layouts, b: Layouts) -> Recipe | None:
+    """Vectors times matrices along two batch axes, as in attention over a cache."""
+    recipe = copy_free(pair, a, b)
+    if recipe is None or len(recipe.batch) != 2 or dtype.kind != "f" or not _is_near(recipe, 1):
+        return None
+    return recipe if suits_matvec(recipe.number, recipe.m * recipe.n, recipe.k) else None
+
+
+def rule_for(dtype: DType, device: str, count: int, model: Any) -> Rule | None:
+    """The rule for ``count`` factors of one type, if they have one."""
+    # Intermediates of half types would have to be wider than the operands.
+    narrowest = 4 if device == CPU or count > 2 else 2
+    if dtype.kind not in "fc" or dtype.itemsize < narrowest or count < 2:
+        return None
+    room = 1 if count <= _FEW_OPERANDS else _NETWORK_ROOM
+    if device == CPU:
+        return partial(_host, dtype.itemsize, room, count == 2)
+    matvecs = count == 2 and not model.backends["kernel"]
+    return partial(_cuda, dtype, room, count == 2, matvecs, model.device.takes_any_batch_stride)
+
+
+def is_plain(settings: Settings, dtype: DType) -> bool:
+    """Whether options ask for nothing that a rule cannot give."""
+    return (
+        settings.dtype in (None, dtype)
+        and settings.promoted in (None, dtype)
+        and Factor.ZERO == settings.beta != settings.alpha
+        and settings.alpha <= (Factor.COMPLEX if dtype.kind == "c" else Factor.REAL)
+        and settings._replace(factors=(), dtype=None, promoted=None, path=None, rules="") == _PLAIN
+    )
+
+
+_PLAIN = Settings(factors=(), rules="")
+
+
+def is_regular(spec: TensorSpec, first: TensorSpec) -> bool:
+    """Whether a tensor is plain memory, with the type and the device of the first."""
+    return spec[2:8] == (first.dtype, first.device, False, False, False, False)
+
+
+def takes_bias(bias: TensorSpec, recipe: Recipe, on_host: bool) -> bool:
+    """Whether a bias runs along the product's columns, as cuBLAS needs it to."""
+    if bias.shape != (recipe.n,) or bias.strides != (1,) or recipe.shape[-1:] != bias.shape:
+        return False
+    if on_host:
+        return recipe.pair.turn is None
+    steps = recipe.n | recipe.left[1] | recipe.right[1]
+    aligned = not recipe.batch and not steps * bias.dtype.itemsize % PLAN_ALIGNMENT
+    return aligned and recipe.pair.turn is None and bias.dtype.accumulator == FLOAT32
+
+
+def links_of(
+    inputs: tuple[tuple[int, ...], ...],
+    output: tuple[int, ...],
+    specs: Sequence[TensorSpec],
+    path: Path | None,
+    rule: Rule,
+) -> list[Link] | None:
+    """The products for factors that are perhaps followed by a bias, if a rule serves them all."""
+    first, count = specs[0], len(inputs)
+    on_host, bias = first.device == CPU, specs[count] if len(specs) > count else None
+    least = first.dtype.itemsize if on_host or bias is None else PLAN_ALIGNMENT
+    for spec in specs:
+        if not is_regular(spec, first) or spec.alignment < least:
+            return None
+    if count > 2 or path is not None:
+        links = chain_of(inputs, output, [spec[:2] for spec in specs[:count]], rule, path)
+    else:
+        pair = pair_of(inputs[0], inputs[1], output, True)
+        recipe = pair and rule(pair, first[:2], specs[1][:2])
+        links = [(0, 1, recipe)] if recipe else None
+    return links if links and (bias is None or takes_bias(bias, links[-1][2], on_host)) else None
+
+
+def links_for(problem: Problem, model: Model) -> list[Link] | None:
+    *given, out = (operand.spec for operand in problem.operands)
+    (inputs, output, _), settings = problem.equation, problem.settings
+    if problem.keywords not in ((), ("bias",)) or not is_plain(settings, given[0].dtype):
+        return None
+    if out.alignment < PLAN_ALIGNMENT or not (is_regular(out, given[0]) and out.layout.is_compact):
+        return None
+    rule = rule_for(given[0].dtype, out.device, len(inputs), model)
+    return links_of(inputs, output, given, settings.path, rule) if rule else None
+
+
+def plan(problem: Problem, model: Model, rank: int = 0) -> Schedule:
+    """Plan a problem by rule if one serves it, and otherwise by search."""
+    if (links := links_for(problem, model)) is None:
+        return schedule(problem, model, rank)
+    return schedule(problem, model, add=partial(add_links, links=links))._replace(links=links)

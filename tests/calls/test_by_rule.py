@@ -1,0 +1,115 @@
+"""Products that a rule decides: right on any layout, true to their plans, and equal on every path."""
+
+import numpy as np
+import pytest
+import torch
+
+import layoutbridge as lb
+from layoutbridge.calls import cache, dispatch
+from layoutbridge.calls.by_rule.prepared import ByRule
+from layoutbridge.calls.options import read_options
+from layoutbridge.calls.reading import read
+from layoutbridge.calls.runners import make_runner
+from layoutbridge.testing import assert_product_close
+from tests.cases import pick, sample
+from tests.places import CUPY, NUMPY, TORCH, TORCH_GPU, each, fetch
+
+
+def network(rng):
+    """Subscripts in which each label stands twice or thrice, and shapes."""
+    count = pick(rng, [2, 2, 2, 3, 4])
+    terms = [[] for _ in range(count + 1)]
+    extents = {
+        label: int(pick(rng, [1, 2, 3, 5, 8, 8, 16, 19])) for label in "abcdef"[: rng.integers(7)]
+    }
+    for label in extents:
+        for i in rng.permutation(count + 1)[: pick(rng, [2, 2, 2, 3])]:
+            terms[i].insert(rng.integers(len(terms[i]) + 1), label)
+    *inputs, output = map("".join, terms)
+    return f"{','.join(inputs)}->{output}", [tuple(map(extents.get, term)) for term in inputs]
+
+
+def by_its_steps(form, operands, options):
+    """The general runner on the steps that the plan prints."""
+    request = read_options(options, False)
+    reading = read(form, operands, None, request)
+    run, _ = make_runner(dispatch.schedule_for(reading), reading.adapters, reading.result)
+    return run(reading.tensors, reading.addresses, reading.keepalive, request.scalars, None)
+
+
+@each([NUMPY, TORCH, TORCH_GPU, CUPY])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex64"])
+def test_random_networks(place, dtype):
+    served = 0
+    for case in range(150):
+        rng = np.random.default_rng(case)
+        form, shapes = network(rng)
+        drawn = [sample(rng, place, shape, dtype) for shape in shapes]
+        operands, values = [x.tensor for x in drawn], [x.values for x in drawn]
+        options = expected = {"alpha": -1.5} if case % 3 == 0 else {}
+        if case % 4 == 0 and (last := np.einsum(form, *values).shape[-1:]):
+            bias = np.arange(*last).astype(dtype)
+            options, expected = options | {"bias": place.put(bias)}, options | {"bias": bias}
+        cache.clear()
+        with lb.trace(quiet=True) as calls:
+            result = fetch(lb.einsum(form, *operands, **options))
+        assert_product_close(result, form, *values, **expected)
+        plan = lb.plan(form, *operands, **options)
+        assert str(calls[0].plan) == str(plan)
+        extras = {"bias": options["bias"]} if "bias" in options else {}
+        for again in (lb.einsum(form, *operands, **options), plan(*operands, **extras)):
+            assert fetch(again).tobytes() == result.tobytes()
+        if any(isinstance(x, ByRule) for x in cache.PREPARED.values()):
+            served += 1
+            assert_product_close(
+                fetch(by_its_steps(form, operands, options)), form, *values, **expected
+            )
+    assert served > 20 or (dtype == "float16" and place.device == "cpu")
+
+
+@each([NUMPY, TORCH, TORCH_GPU, CUPY])
+def test_a_copy_is_reported_and_can_be_forbidden(place):
+    a, b = (place.put(np.ones(shape)) for shape in ((4, 5, 6), (2, 5, 3)))
+    assert lb.plan("ijk,njl->iknl", a, b).copied_bytes == (4 * 5 * 6 + 2 * 5 * 3) * 8
+    assert lb.plan("ijk,njl->iknl", a, b, copy=False).copied_bytes == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("width", [64, 100, 129])
+def test_attention_over_a_growing_cache_copies_nothing(dtype, width):
+    store = torch.randint(-2, 3, (4, 1100, 16, width), device="cuda").to(dtype)
+    side = torch.cuda.Stream()
+    for length in (600, 601, 608, 1025, 1100):
+        values = store[:, :length].transpose(1, 2)
+        for x, y in (
+            (values[:, :, :1], values.mT),
+            (values.mT[:, :, :1], values),
+            (values, values.mT[..., :1]),
+        ):
+            expected = (x.double() @ y.double()).to(dtype)
+            with lb.trace(quiet=True) as calls:
+                assert torch.equal(lb.matmul(x, y), expected)
+            assert (calls.copied_bytes, calls[0].backend) == (0, "kernel")
+            assert torch.equal(lb.matmul(x, y, alpha=2), 2 * expected)
+            named = lb.matmul(x, y, stream=side)
+            side.synchronize()
+            assert torch.equal(named, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16, torch.float32, torch.complex128])
+def test_an_algorithm_serves_every_size_of_its_class(dtype):
+    rng = np.random.default_rng(0)
+    pool = torch.randint(-1, 2, (1 << 22,), device="cuda").to(dtype)
+    for _ in range(400):
+        count = pick(rng, [1, 1, 3])
+        m, n, k = (int(2 ** rng.uniform(0, 7)) * pick(rng, [1, 2, 8, 8]) for _ in range(3))
+        x, y = (
+            pool[pick(rng, [0, 0, 1, 4]) :][: count * p * q]
+            .view(count, *((q, p) if turned else (p, q)))
+            .transpose(1, 1 + turned)
+            for p, q, turned in ((m, k, int(rng.integers(2))), (k, n, int(rng.integers(2))))
+        )
+        wide = torch.promote_types(dtype, torch.float64)
+        assert torch.equal(lb.matmul(x, y), (x.to(wide) @ y.to(wide)).to(dtype))
