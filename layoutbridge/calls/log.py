@@ -10,7 +10,7 @@ _loggers: list[Any] = []
 
 
 def debugging() -> Any:
-    """The logger, if it takes debug messages. It cannot in a program that never imported logging."""
+    """The logger, if it takes debug messages. It cannot unless logging has been imported."""
     if not _loggers:
         if (get_logger := getattr(sys.modules.get("logging"), "getLogger", None)) is None:
             return None

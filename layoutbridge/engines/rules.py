@@ -60,7 +60,8 @@ def _host(size: int, room: int, lone: bool, pair: Pair, a: Layouts, b: Layouts) 
         return None
     nbytes = number * (m * k + k * n + m * n) * size // room
     if copies_left or copies_right or pair.turn:
-        if looped := copy_free(pair.looped, a, b):
+        # A larger batch seldom spares both copies.
+        if not (copies_left and copies_right) and (looped := copy_free(pair.looped, a, b)):
             worthwhile = looped.number <= _FEW_MATRICES or looped.m * looped.n * k >= _TINY_PRODUCT
             if worthwhile and nbytes < _HOST_BYTES:
                 return looped
@@ -98,7 +99,7 @@ def _cuda(
             return matvec
         if not small:
             return None
-        looped = batches and copy_free(pair.looped, a, b)
+        looped = batches and not (copies_left and copies_right) and copy_free(pair.looped, a, b)
         one_call = looped and len(looped.batch) == 1 and min(looped.batch[0]) >= 0
         if looped and one_call and _is_near(looped, size):
             return looped

@@ -1,4 +1,4 @@
-"""Products that a rule decides: right on any layout, true to their plans, and equal on every path."""
+"""Products that a rule decides: right on any layout, true to their plans, equal on every path."""
 
 import numpy as np
 import pytest

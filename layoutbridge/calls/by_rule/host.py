@@ -81,9 +81,9 @@ class HostProduct(ByRule):
         if host_engine(m * n * k, maker.result.rules) is TORCH:
             multiply = load(TORCH.launcher).matmul
         elif number == 1 and m * n <= _DOT_ELEMENTS and m > 1 and n > 1 and k > 1:
-            # It would copy a padded matrix.
-            if lda == (m if x_turned else k) and ldb == (k if y_turned else n):
-                multiply = _dot
+            padded = lda != (m if x_turned else k) or ldb != (k if y_turned else n)
+            # dot would copy such a matrix.
+            multiply = np.matmul if padded else _dot
         scaled, nbytes = maker.scaled and is_last, number * m * n * size
         small = multiply is _dot and nbytes <= _FEW_BYTES and not (turn or scaled or bias)
         self._maker, self._views = maker, _NO_VIEWS

@@ -64,13 +64,13 @@ def described(
         if (choice := operation.algorithms.get(key, _UNKNOWN)) is _UNKNOWN:
             choice = operation.algorithms[key] = _choose_for_class(operation, *key)
         # How k is split may suit only the very k that it was chosen for.
-        if (
+        usable = (
             choice
             and (choice.splits <= 1 or k == key[2])
             and choice.is_sound(operation, dimensions)
-        ):
-            if (workspace := choice.workspace_for(operation, layouts)) is not None:
-                return layouts, choice, workspace
+        )
+        if usable and (workspace := choice.workspace_for(operation, layouts)) is not None:
+            return layouts, choice, workspace
     choice = algorithms.choose(operation, layouts, Dimensions(*dimensions), aligned)
     return layouts, choice, choice.workspace
 

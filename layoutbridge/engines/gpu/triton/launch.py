@@ -147,7 +147,7 @@ def prepare(step: Any, index: int) -> Launch:
 
 
 def build_side_by_side(steps: Sequence[Any], index: int) -> None:
-    """Compile a plan's kernels at once: the assembler, which takes most of the time, frees the GIL."""
+    """Compile a plan's kernels at once. Most of the time passes outside the GIL."""
     variants = {variant_of(step.call()) for step in steps}
     missing = [x for x in variants - _met if kernel_cache.stored(_key(x, index)) is None]
     _met.update(variants)
