@@ -16,7 +16,8 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 def _path(key: str) -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = os.environ.get("LAYOUTBRIDGE_CACHE_DIR") or os.path.join(home, "layoutbridge")
+    named = os.environ.get("LAYOUTBRIDGE_CACHE_DIR") or os.environ.get("NUMBA_CACHE_DIR")
+    folder = named or os.path.join(home, "layoutbridge")
     return Path(folder, hashlib.sha256(key.encode()).hexdigest())
 
 
