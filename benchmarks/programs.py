@@ -106,10 +106,13 @@ def run(device, arguments):
     print("\n| work | ours us | torch us | ratio |\n|---|---|---|---|")
     rows, finish, rng = [], finish_on(device), np.random.default_rng(arguments.random or 0)
     for name, ours, theirs, calls in _streams(device, rng):
-        torch.testing.assert_close(ours(*calls[0]), theirs(*calls[0]))
+        # A tenth of the shapes serve to load the libraries' kernels, and are not timed.
+        for call in calls[::10]:
+            torch.testing.assert_close(ours(*call), theirs(*call))
+        del calls[::10]
         gc.collect()
-        # Turns of 20 calls even out noise, and whoever goes first loads the library's kernels.
-        turns = [calls[i : i + 20] for i in range(1, len(calls), 20)]
+        # Turns of 20 calls even out noise.
+        turns = [calls[i : i + 20] for i in range(0, len(calls), 20)]
         for visit in ("first pass", "second pass"):
             times = {ours: [], theirs: []}
             for number, turn in enumerate(turns):

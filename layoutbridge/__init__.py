@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any
 
 from layoutbridge.api import einsum, elementwise, gemm_args, matmul, plan, tensordot
 from layoutbridge.calls.integration import Integration, register_integration
-from layoutbridge.calls.plans import Plan
 from layoutbridge.calls.scopes import options, trace
 from layoutbridge.core.gemm_args import GemmArgs
 from layoutbridge.core.imports import load
@@ -29,6 +28,7 @@ from layoutbridge.exchange.registry import register_adapter
 from layoutbridge.exchange.tensor import Tensor
 
 if TYPE_CHECKING:
+    from layoutbridge.calls.plans import Plan
     from layoutbridge.conversion.convert import convert
     from layoutbridge.exchange.raw import from_pointer
 
@@ -71,6 +71,7 @@ __all__ = [
 
 # These load on first use, which keeps the import short.
 _LAZY = {
+    "Plan": "layoutbridge.calls.plans",
     "convert": "layoutbridge.conversion.convert",
     "from_pointer": "layoutbridge.exchange.raw",
     "transpose": "layoutbridge.integrations.opt_einsum",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
@@ -17,8 +17,6 @@ from layoutbridge.calls.options import (
     read_elementwise_options,
     read_options,
 )
-from layoutbridge.calls.plans import Plan, make_plan
-from layoutbridge.calls.reading import read
 from layoutbridge.calls.scopes import LIVE, observer, with_defaults
 from layoutbridge.calls.spellings import (
     RESPELLED,
@@ -29,9 +27,12 @@ from layoutbridge.calls.spellings import (
     with_path,
 )
 from layoutbridge.core.gemm_args import GemmArgs
+from layoutbridge.core.imports import load
 from layoutbridge.errors import ShapeError
-from layoutbridge.planning.single_gemm import single_gemm
 from layoutbridge.problem.problem import Form
+
+if TYPE_CHECKING:
+    from layoutbridge.calls.plans import Plan
 
 _pair = one_graph_node(pair)
 _ours = RESPELLED.isdisjoint
@@ -120,10 +121,12 @@ def plan(
     else:
         form, operands = einsum_form(arguments)
     chosen = with_defaults(respelled(with_path(options, optimize)))
+    make_plan = load("layoutbridge.calls.plans").make_plan
     return make_plan(form, operands, out, read_options(chosen, out is not None), tune=tune)
 
 
 def gemm_args(a: Any, b: Any, out: Any = None, *, allow_transposed_out: bool = False) -> GemmArgs:
     """The arguments of the one column-major BLAS call that computes ``out = a @ b`` in place."""
     request = read_options({"allow_transposed_out": allow_transposed_out}, out is not None)
-    return single_gemm(read(None, (a, b), out, request, layouts_only=True).problem)
+    reading = load("layoutbridge.calls.reading").read(None, (a, b), out, request, layouts_only=True)
+    return load("layoutbridge.planning.single_gemm").single_gemm(reading.problem)

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from layoutbridge.calls import dispatch, fast
+from layoutbridge.calls import fast
 from layoutbridge.calls.options import Request
+from layoutbridge.calls.preparing import prepare
 from layoutbridge.calls.reading import Reading
 from layoutbridge.errors import ExchangeError
 
 
 def bound(reading: Reading, request: Request) -> Callable[[], Any]:
-    prepared, tensors, out = dispatch.prepare(reading), reading.tensors, reading.tensors[-1]
+    prepared, tensors, out = prepare(reading), reading.tensors, reading.tensors[-1]
     names = [operand.name for operand in reading.problem.operands]
     if copied := reading.problem.settings.copied:
         name, reason = copied[0]

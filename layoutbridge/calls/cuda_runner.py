@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from layoutbridge.calls.failures import reraise
-from layoutbridge.calls.runners import Runner
+from layoutbridge.calls.running import Runner, reraise
 from layoutbridge.core.imports import load
 from layoutbridge.cuda import driver
 from layoutbridge.engines import registry

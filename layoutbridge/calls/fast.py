@@ -6,27 +6,28 @@ Each does exactly what the general path does, and ``test_fast.py`` compares them
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from layoutbridge.calls.by_rule.prepare import by_rule
 from layoutbridge.calls.cache import PREPARED, remember
-from layoutbridge.calls.failures import reraise
 from layoutbridge.calls.integration import INTEGRATIONS
 from layoutbridge.calls.options import DEFAULTS, Request
-from layoutbridge.calls.reading import Reading
-from layoutbridge.calls.runners import Runner, quiet
+from layoutbridge.calls.running import Runner, quiet, reraise
 from layoutbridge.calls.scalar_operands import SCALAR_TYPES
 from layoutbridge.calls.spellings import tensordot_form
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import PLAN_ALIGNMENT, cuda_index
-from layoutbridge.engines.registry import Launch
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.registry import READERS
-from layoutbridge.planning.schedule import Schedule
 from layoutbridge.problem.problem import Form
 from layoutbridge.problem.subscripts import Subscripts
+
+if TYPE_CHECKING:
+    from layoutbridge.calls.reading import Reading
+    from layoutbridge.engines.registry import Launch
+    from layoutbridge.planning.schedule import Schedule
 
 MISALIGNMENT = PLAN_ALIGNMENT - 1
 _MOST_FORMS = 1 << 14

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from layoutbridge.engines import models, rules
+from layoutbridge.engines import models
+from layoutbridge.engines.rule_steps import links_for
 from layoutbridge.errors import BackendError, CopyRequiredError
 from layoutbridge.planning.schedule import schedule, size_of
 from layoutbridge.problem.problem import Problem
@@ -14,9 +15,9 @@ def gain(problem: Problem) -> float:
     Asking allocates, compiles and runs nothing. Small work goes to that library anyway.
     """
     library = model = models.model_of(problem.out.device)
-    if not getattr(model, "weighs_kernels", lambda b, f: b >= 4 << 20 or f >= 1 << 28)(
+    if not getattr(model, "worth_compiling", lambda b, f: b >= 4 << 20 or f >= 1 << 28)(
         *size_of(problem)
-    ) or rules.links_for(problem, model):
+    ) or links_for(problem, model):
         return 1.0
     for backend in [*model.backends][1:]:
         library = library.without(backend, "Left out.")

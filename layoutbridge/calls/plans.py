@@ -9,6 +9,7 @@ from typing import Any
 from layoutbridge.calls import dispatch, stored
 from layoutbridge.calls.bound import bound
 from layoutbridge.calls.options import Choices, Request, read_stream
+from layoutbridge.calls.preparing import schedule_for
 from layoutbridge.calls.reading import read
 from layoutbridge.calls.scalar_operands import without_scalars
 from layoutbridge.calls.tuning import fastest
@@ -159,5 +160,5 @@ def make_plan(
 ) -> Plan:
     folded_form, tensors, folded = without_scalars(form, operands, request)
     reading = read(folded_form, tensors, out, folded, layouts_only=True)
-    steps, rank = fastest(reading, folded) if tune else (dispatch.schedule_for(reading), None)
+    steps, rank = fastest(reading, folded) if tune else (schedule_for(reading), None)
     return plan_of(form, len(operands), request, steps, rank)

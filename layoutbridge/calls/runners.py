@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextvars import Context, copy_context
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from layoutbridge.calls.failures import reraise
+from layoutbridge.calls.running import Runner, quiet, reraise
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import cuda_index
 from layoutbridge.core.memory import address_of
@@ -18,10 +17,6 @@ from layoutbridge.errors import OptionError
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.planning.schedule import Schedule
 from layoutbridge.planning.scratch import SCRATCH_ALIGNMENT
-
-# Takes the tensors, their addresses (a list that it extends), what keeps those valid, the
-# scalars, and a stream or None. Returns the result.
-Runner = Callable[[Sequence[Any], list[int], Any, tuple[complex, ...], int | None], Any]
 
 
 def make_runner(
@@ -42,16 +37,6 @@ def make_runner(
     except Exception as error:
         reraise(error)
     return run, launches
-
-
-def _quiet_context() -> Context:
-    with np.errstate(all="ignore"):
-        return copy_context()
-
-
-# NaN and infinity are results like any other, on every backend. NumPy keeps its error state in
-# a context variable, and entering a ready context costs a tenth of what ``errstate`` does.
-quiet = Context().run(_quiet_context).copy
 
 
 def _host_runner(schedule: Schedule, prepared: Sequence[Launch], result: Adapter) -> Runner:

@@ -13,7 +13,7 @@ from layoutbridge.core.dtypes import named
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import CPU, TensorSpec
 from layoutbridge.engines import models
-from layoutbridge.engines.rules import plan
+from layoutbridge.engines.rule_steps import plan
 from layoutbridge.errors import OptionError
 from layoutbridge.planning.routes import Model
 from layoutbridge.planning.schedule import Schedule

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-from layoutbridge.calls.dispatch import Prepared
 from layoutbridge.calls.options import Request
 from layoutbridge.calls.plans import Plan, plan_of
+from layoutbridge.calls.preparing import Prepared
 from layoutbridge.calls.scopes import OPEN_TRACES
 from layoutbridge.problem.problem import Form
 

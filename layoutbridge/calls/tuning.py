@@ -8,10 +8,10 @@ from functools import partial
 from math import inf
 from typing import Any
 
-from layoutbridge.calls.failures import reraise
 from layoutbridge.calls.options import Request
 from layoutbridge.calls.reading import Reading
 from layoutbridge.calls.runners import make_runner
+from layoutbridge.calls.running import reraise
 from layoutbridge.core.dtypes import INT8
 from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec, cuda_index
 from layoutbridge.engines import models

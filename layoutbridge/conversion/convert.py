@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layoutbridge.calls.failures import reraise
+from layoutbridge.calls.running import reraise
 from layoutbridge.conversion import copying
 from layoutbridge.conversion.sharing import Sharer, sharer
 from layoutbridge.core.layout import TensorSpec, alignment_of, cuda_index, require_supported_device

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import re
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import cuda_index
 from layoutbridge.errors import BackendError
-from layoutbridge.planning.routes import Model
+
+if TYPE_CHECKING:
+    from layoutbridge.planning.routes import Model
 
 _models: dict[str, Model] = {}
 

@@ -1,31 +1,52 @@
-"""The steps of a plan that a rule decided."""
+"""Plan a problem: by rule if one serves it, with steps that say so, and otherwise by search."""
 
 from __future__ import annotations
 
+from functools import partial
+
 from layoutbridge.core.gemm_args import GemmArgs
-from layoutbridge.core.layout import CPU
+from layoutbridge.core.layout import CPU, PLAN_ALIGNMENT
 from layoutbridge.engines.cpu.blas import NUMPY, TORCH
 from layoutbridge.engines.gpu.cublas import CUBLAS
 from layoutbridge.engines.gpu.triton.matvec.plan import add_matvec
+from layoutbridge.engines.rules import (
+    is_matvec,
+    is_plain,
+    is_regular,
+    links_of,
+    rule_for,
+    runs_on_torch,
+)
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import ONE, Axis
 from layoutbridge.planning.modes import Contraction, terms_of
 from layoutbridge.planning.product import Product
 from layoutbridge.planning.recipes import Link, Recipe
-from layoutbridge.planning.schedule import scale_of
+from layoutbridge.planning.routes import Model
+from layoutbridge.planning.schedule import Schedule, scale_of, schedule
 from layoutbridge.planning.staging import finish, staged_out
-from layoutbridge.planning.step import Engine, Gemm
+from layoutbridge.planning.step import Gemm
 from layoutbridge.problem.epilogue import NO_EPILOGUE
 from layoutbridge.problem.problem import Problem
 
 _NO_MATRIX = "its axes do not fold into matrices that BLAS can use"
-# BLAS runs a GEMM of up to this many multiplications on the calling thread.
-_SERIAL_GEMM = 1 << 18
 
 
-def is_matvec(recipe: Recipe) -> bool:
-    """On a GPU, only such a recipe keeps more than one batch axis."""
-    return len(recipe.batch) > 1
+def links_for(problem: Problem, model: Model) -> list[Link] | None:
+    *given, out = (operand.spec for operand in problem.operands)
+    (inputs, output, _), settings = problem.equation, problem.settings
+    if problem.keywords not in ((), ("bias",)) or not is_plain(settings, given[0].dtype):
+        return None
+    if out.alignment < PLAN_ALIGNMENT or not (is_regular(out, given[0]) and out.layout.is_compact):
+        return None
+    rule = rule_for(given[0].dtype, out.device, len(inputs), model)
+    return links_of(inputs, output, given, settings.path, rule) if rule else None
+
+
+def plan(problem: Problem, model: Model, rank: int = 0) -> Schedule:
+    if (links := links_for(problem, model)) is None:
+        return schedule(problem, model, rank)
+    return schedule(problem, model, add=partial(add_links, links=links))._replace(links=links)
 
 
 def add_links(builder: PlanBuilder, problem: Problem, links: list[Link]) -> None:
@@ -94,12 +115,9 @@ def _add_product(builder: PlanBuilder, work: Contraction, recipe: Recipe, on_hos
         *("NT"[b_turned], "NT"[a_turned], n, m, k, ldb, lda, n),
         *(number, b_step, a_step, m * n if batch else 0, True),
     )
-    engine = host_engine(m * n * k, builder.settings.rules) if on_host else CUBLAS
+    engine = NUMPY if on_host else CUBLAS
+    if on_host and runs_on_torch(m * n * k, builder.settings.rules):
+        engine = TORCH
     builder.steps.append(Gemm(product, arguments, engine=engine))
     if on_host and work.epilogue:
         finish(builder, work._replace(alpha=ONE), work.out)
-
-
-def host_engine(products: int, rules: str) -> Engine:
-    """Threaded products of torch's tensors run on its pool."""
-    return TORCH if products > _SERIAL_GEMM and rules == "torch" else NUMPY

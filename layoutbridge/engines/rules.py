@@ -11,9 +11,6 @@ from typing import Any
 
 from layoutbridge.core.dtypes import FLOAT32, DType
 from layoutbridge.core.layout import CPU, PLAN_ALIGNMENT, TensorSpec
-from layoutbridge.engines.gpu.device import INT32_MAX
-from layoutbridge.engines.gpu.triton.matvec.plan import suits_matvec
-from layoutbridge.engines.rule_steps import add_links
 from layoutbridge.planning.recipes import (
     Link,
     Pair,
@@ -24,10 +21,7 @@ from layoutbridge.planning.recipes import (
     pair_of,
     recipe_of,
 )
-from layoutbridge.planning.routes import Model
-from layoutbridge.planning.schedule import Schedule, schedule
 from layoutbridge.problem.equation import Shape
-from layoutbridge.problem.problem import Problem
 from layoutbridge.problem.settings import Factor, Path, Settings
 
 Layouts = tuple[Shape, Shape]
@@ -41,8 +35,12 @@ _LAYER_WIDTH = 96
 _HOST_MATRICES = 512
 # A copy is quicker than many calls of BLAS on tiny matrices.
 _FEW_MATRICES, _TINY_PRODUCT = 8, 1 << 12
-# Smaller work waits for no compiler.
-_MATVEC_BYTES = 4 << 20
+_MATVEC_PRODUCTS, _LONG_SUM = 1 << 19, 2048
+# A copy is quicker than more launches than this, and than a table of addresses.
+_FEW_LAUNCHES = 4
+# BLAS runs a GEMM of up to this many multiplications on the calling thread.
+_SERIAL_GEMM = 1 << 18
+_INT32_MAX = 2**31 - 1
 # BLAS adds the terms of a thin product one by one, which long sums do not survive.
 _HOST_TERMS = 4096
 # Beyond this many multiplications, our own float32 kernel repays its planning.
@@ -90,13 +88,18 @@ def _cuda(
     _, _, number, m, n, k, (_, left), (_, right), copies_left, copies_right, _ = recipe
     size, products = dtype.itemsize, number * m * n * k
     nbytes = number * (m * k + k * n + m * n) * size
-    if max(left, right, m, n, k) * size > INT32_MAX or (number > 1 and not batches):
+    if max(left, right, m, n, k) * size > _INT32_MAX or (number > 1 and not batches):
         return None
     small = nbytes < _CUDA_BYTES * room and products < _CUDA_PRODUCTS * room * room
     if copies_left or copies_right or pair.turn:
-        thin = matvecs and (m == 1 or n == 1) and nbytes >= _MATVEC_BYTES
-        if thin and (matvec := _matvec(dtype, pair, a, b)):
-            return matvec
+        stacked = None if pair.turn or number == 1 else copy_free(pair, a, b)
+        if stacked and len(stacked.batch) == 2 and _is_near(stacked, size):
+            (outer, *_), (_, *steps) = stacked.batch
+            if _is_thin(stacked):
+                if matvecs and dtype.kind == "f" and suits_matvec(number, m * n, k):
+                    return stacked
+            elif small and outer <= _FEW_LAUNCHES and min(steps) >= 0:
+                return stacked
         if not small:
             return None
         looped = batches and not (copies_left and copies_right) and copy_free(pair.looped, a, b)
@@ -123,16 +126,19 @@ def _is_near(recipe: Recipe, size: int) -> bool:
     """Whether 32 bits reach across each matrix."""
     return (
         max(recipe.left[1], recipe.right[1]) * max(recipe.m, recipe.n, recipe.k) * size
-        < INT32_MAX // 2
+        < _INT32_MAX // 2
     )
 
 
-def _matvec(dtype: DType, pair: Pair, a: Layouts, b: Layouts) -> Recipe | None:
-    """Vectors times matrices along two batch axes, as in attention over a cache."""
-    recipe = copy_free(pair, a, b)
-    if recipe is None or len(recipe.batch) != 2 or dtype.kind != "f" or not _is_near(recipe, 1):
-        return None
-    return recipe if suits_matvec(recipe.number, recipe.m * recipe.n, recipe.k) else None
+def suits_matvec(count: int, n: int, k: int) -> bool:
+    """That kernel splits no sum, so a long one needs many results to keep the device busy."""
+    return n > 1 and k > 1 and (k <= _LONG_SUM or count * n >= _LONG_SUM)
+
+
+def _is_thin(recipe: Recipe) -> bool:
+    """Whether vectors multiply enough matrices to repay a wait for the compiler."""
+    m, n = recipe.m, recipe.n
+    return (m == 1 or n == 1) and recipe.number * m * n * recipe.k >= _MATVEC_PRODUCTS
 
 
 def rule_for(dtype: DType, device: str, count: int, model: Any) -> Rule | None:
@@ -201,19 +207,11 @@ def links_of(
     return links if links and (bias is None or takes_bias(bias, links[-1][2], on_host)) else None
 
 
-def links_for(problem: Problem, model: Model) -> list[Link] | None:
-    *given, out = (operand.spec for operand in problem.operands)
-    (inputs, output, _), settings = problem.equation, problem.settings
-    if problem.keywords not in ((), ("bias",)) or not is_plain(settings, given[0].dtype):
-        return None
-    if out.alignment < PLAN_ALIGNMENT or not (is_regular(out, given[0]) and out.layout.is_compact):
-        return None
-    rule = rule_for(given[0].dtype, out.device, len(inputs), model)
-    return links_of(inputs, output, given, settings.path, rule) if rule else None
+def is_matvec(recipe: Recipe) -> bool:
+    """Whether our kernel runs a GPU's recipe. Any other with two batch axes is looped over one."""
+    return len(recipe.batch) > 1 and _is_thin(recipe)
 
 
-def plan(problem: Problem, model: Model, rank: int = 0) -> Schedule:
-    """Plan a problem by rule if one serves it, and otherwise by search."""
-    if (links := links_for(problem, model)) is None:
-        return schedule(problem, model, rank)
-    return schedule(problem, model, add=partial(add_links, links=links))._replace(links=links)
+def runs_on_torch(products: int, rules: str) -> bool:
+    """Threaded products of torch's tensors run on its pool."""
+    return products > _SERIAL_GEMM and rules == "torch"

@@ -63,7 +63,7 @@ class PlanBuilder:
         """Decide ``may_compile`` for the work that comes next."""
         asked = self.settings.reused or self.settings.backend == "kernel"
         self.may_compile = asked or getattr(
-            self.model, "weighs_kernels", lambda b, f: b >= 4 << 20 or f >= 1 << 28
+            self.model, "worth_compiling", lambda b, f: b >= 4 << 20 or f >= 1 << 28
         )(nbytes, flops)
 
     def allows(self, backend: str) -> bool:

@@ -16,13 +16,12 @@ from layoutbridge.planning.builder import Choice, PlanBuilder
 from layoutbridge.planning.contraction import Add
 from layoutbridge.planning.modes import Contraction, Term
 from layoutbridge.planning.routes import Model, NotApplicable
+from layoutbridge.planning.sizes import SMALL_BYTES, SMALL_FLOPS
 from layoutbridge.problem.settings import Settings
 
 # Kernels treat small extents specially, so each of these is a class of its own for large work.
 _EXACT_EXTENTS = 32
 _SIGNIFICANT_BITS = 3
-# Work below both of these has few, coarse families.
-_FINE_BYTES, _FINE_FLOPS = 4 << 20, 1 << 28
 
 
 def add_by_family(builder: PlanBuilder, add: Add, work: Contraction) -> None:
@@ -33,7 +32,7 @@ def add_by_family(builder: PlanBuilder, add: Add, work: Contraction) -> None:
     )
     flops = 2 * builder.volume(work.a.strides | work.b.strides)
     builder.weigh(nbytes, flops)
-    finely = nbytes >= _FINE_BYTES or flops >= _FINE_FLOPS or builder.settings.backend == "kernel"
+    finely = nbytes >= SMALL_BYTES or flops >= SMALL_FLOPS or builder.settings.backend == "kernel"
     if (
         not builder.settings.reused
         and (found := _family_of(builder, add, work, finely)) is not None

@@ -47,7 +47,7 @@ class Model(Protocol):
     def without(self, backend: str, remedy: str) -> Model:
         """The same device where a backend turned out not to work."""
 
-    def weighs_kernels(self, nbytes: int, flops: int) -> bool:
+    def worth_compiling(self, nbytes: int, flops: int) -> bool:
         """Whether work of this size could repay a wait for a compiler."""
 
     def product_routes(self, builder: PlanBuilder, work: Contraction) -> Iterable[Route]:

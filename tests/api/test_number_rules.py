@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import layoutbridge as lb
-from layoutbridge.planning.schedule import SMALL_BYTES, SMALL_FLOPS
+from layoutbridge.planning.sizes import SMALL_BYTES, SMALL_FLOPS
 from layoutbridge.testing import assert_product_close
 from tests.cases import random_values
 from tests.places import EXACT, FLOATS, NUMPY, TORCH_GPU, each_device, fetch

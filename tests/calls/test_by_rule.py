@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import layoutbridge as lb
-from layoutbridge.calls import cache, dispatch
+from layoutbridge.calls import cache
 from layoutbridge.calls.by_rule.prepared import ByRule
 from layoutbridge.calls.options import read_options
+from layoutbridge.calls.preparing import schedule_for
 from layoutbridge.calls.reading import read
 from layoutbridge.calls.runners import make_runner
 from layoutbridge.testing import assert_product_close
@@ -33,7 +34,7 @@ def by_its_steps(form, operands, options):
     """The general runner on the steps that the plan prints."""
     request = read_options(options, False)
     reading = read(form, operands, None, request)
-    run, _ = make_runner(dispatch.schedule_for(reading), reading.adapters, reading.result)
+    run, _ = make_runner(schedule_for(reading), reading.adapters, reading.result)
     return run(reading.tensors, reading.addresses, reading.keepalive, request.scalars, None)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from nvmath.bindings import cublasLt as lt
 
 from layoutbridge.calls.by_rule.prepared import ByRule, Maker
-from layoutbridge.calls.failures import reraise
+from layoutbridge.calls.running import reraise
 from layoutbridge.core.dtypes import DType
 from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec, alignment_of
 from layoutbridge.cuda import driver, streams
@@ -18,7 +18,7 @@ from layoutbridge.engines.gpu.cublas.operation import Kind, Operation, operation
 from layoutbridge.engines.gpu.triton.launch import Parameters
 from layoutbridge.engines.gpu.triton.matvec.plan import Tiling, matvec_call, tiled_for
 from layoutbridge.engines.gpu.vendor import HostScalars
-from layoutbridge.engines.rule_steps import is_matvec
+from layoutbridge.engines.rules import is_matvec
 from layoutbridge.exchange import ordering
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.consumer import consumer_of
@@ -26,6 +26,8 @@ from layoutbridge.planning.loops import ONE, Buffer, Scale
 from layoutbridge.planning.recipes import Link, Recipe
 
 _matmul, _current_context = lt.matmul, driver.cu.cuCtxGetCurrent
+# The bytes from each tensor's start to that of a launch's matrices.
+_ONE_LAUNCH: tuple[tuple[int, int, int], ...] = ((0, 0, 0),)
 
 
 class CudaProduct(ByRule):
@@ -63,11 +65,17 @@ class CudaProduct(ByRule):
         operation = maker.operations.get(kind) or maker.operation(kind)
         of_x = PLAN_ALIGNMENT if x_copied else a.alignment
         of_y = PLAN_ALIGNMENT if y_copied else b.alignment
-        of_z, strides = PLAN_ALIGNMENT, (0, 0, 0)
+        of_z, strides, starts = PLAN_ALIGNMENT, (0, 0, 0), _ONE_LAUNCH
         if batch:
-            ((_, x_step, y_step),) = batch
-            strides, size = (y_step, x_step, m * n), maker.dtype.itemsize
-            of_y, of_x, of_z = map(alignment_of, (of_y, of_x, of_z), [s * size for s in strides])
+            (number, x_step, y_step), size = batch[-1], maker.dtype.itemsize
+            count, x_far, y_far = batch[0] if batch[1:] else (1, 0, 0)
+            strides, z_far = (y_step, x_step, m * n), number * m * n
+            of_x = alignment_of(of_x, x_step * size, x_far * size)
+            of_y = alignment_of(of_y, y_step * size, y_far * size)
+            of_z = alignment_of(m * n * size)
+            starts = tuple(
+                (q * size * x_far, q * size * y_far, q * size * z_far) for q in range(count)
+            )
         # BLAS is column-major, and (AB)ᵀ = BᵀAᵀ.
         layouts, choice, workspace = described(
             operation, (n, m, k, ldb, lda, n, number, strides), (of_y, of_x, of_z)
@@ -75,7 +83,7 @@ class CudaProduct(ByRule):
         x_order, y_order = x_copied and pair.left.order, y_copied and pair.right.order
         self._maker, self._layouts = maker, layouts
         self._placing = i, j, x_order, y_order, pair.turn, bias, *maker.allocator(shape)
-        self._launch = operation, maker.scalars[is_last], choice, workspace
+        self._launch = operation, maker.scalars[is_last], choice, workspace, starts
 
     def run(
         self,
@@ -96,7 +104,7 @@ class CudaProduct(ByRule):
         ):
             return self.general(tensors, addresses, held, scalars, asked)
         try:
-            (operation, host, choice, workspace), layouts = self._launch, self._layouts
+            (operation, host, choice, workspace, starts), layouts = self._launch, self._layouts
             x, y, spare = addresses[i], addresses[j], 0
             if x_order:
                 _x, x = result.permuted(tensors[i], x_order)
@@ -107,11 +115,12 @@ class CudaProduct(ByRule):
                 _block, spare = result.scratch(workspace, index, stream)
             alpha, zero, _ = host.fixed or host.of(scalars)
             entry = bias and operation.pointing_at((addresses[bias],))
-            _matmul(
-                operation.handle, entry[0] if entry else operation.descriptor, alpha, y, layouts.a,
-                x, layouts.b, zero, z, layouts.c, z, layouts.c, choice.address, spare, workspace,
-                stream,
-            )  # fmt: skip
+            for p, q, r in starts:
+                _matmul(
+                    operation.handle, entry[0] if entry else operation.descriptor, alpha, y + q,
+                    layouts.a, x + p, layouts.b, zero, z + r, layouts.c, z + r, layouts.c,
+                    choice.address, spare, workspace, stream,
+                )  # fmt: skip
             if entry:
                 operation.idle.append(entry)
             return result.permuted(out, turn)[0] if turn else result.publish(out, stream)

@@ -9,14 +9,12 @@ from typing import Any
 import numpy as np
 
 from layoutbridge.calls.by_rule.prepared import ByRule, Maker
-from layoutbridge.calls.failures import reraise
-from layoutbridge.calls.runners import quiet
+from layoutbridge.calls.running import quiet, reraise
 from layoutbridge.core.dtypes import DType, to_numpy
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import CPU, TensorSpec
 from layoutbridge.core.memory import OCTETS, address_of, view
-from layoutbridge.engines.cpu.blas import TORCH
-from layoutbridge.engines.rule_steps import host_engine
+from layoutbridge.engines.rules import runs_on_torch
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.numpy.adapter import ADAPTER, NumPyAdapter
 from layoutbridge.planning.recipes import Recipe
@@ -78,8 +76,8 @@ class HostProduct(ByRule):
             y_stack, y_shape = y_shape, pair.right.pick(b[0])
             y_steps = tuple([step * size for step in pair.right.pick(b[1])])
         multiply: Any = np.matmul
-        if host_engine(m * n * k, maker.result.rules) is TORCH:
-            multiply = load(TORCH.launcher).matmul
+        if runs_on_torch(m * n * k, maker.result.rules):
+            multiply = load("layoutbridge.engines.cpu.blas.torch").matmul
         elif number == 1 and m * n <= _DOT_ELEMENTS and m > 1 and n > 1 and k > 1:
             padded = lda != (m if x_turned else k) or ldb != (k if y_turned else n)
             # dot would copy such a matrix.

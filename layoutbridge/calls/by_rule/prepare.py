@@ -45,7 +45,8 @@ def _call_of(
         inputs, output, _ = equation_of(form, [(2,) * rank for rank in ranks[:count]])
     except ShapeError:
         return None
-    if (rule := rules.rule_for(dtype, device, count, models.model_of(device))) is None:
+    model = None if index is None else models.model_of(device)
+    if (rule := rules.rule_for(dtype, device, count, model)) is None:
         return None
     maker = maker_for(adapters, result, dtype, index, settings.alpha != Factor.ONE)
     pair = (

@@ -6,18 +6,21 @@ Each is one object with few others under it, as thousands would keep the garbage
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from layoutbridge.calls.runners import Runner, make_runner
+from layoutbridge.calls.running import Runner
 from layoutbridge.core.dtypes import DType
+from layoutbridge.core.imports import load
 from layoutbridge.core.layout import TensorSpec, compact_strides
-from layoutbridge.engines import models, rules
+from layoutbridge.engines import models
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.planning.recipes import Link, Modes, Pair, Rule
-from layoutbridge.planning.schedule import Schedule
 from layoutbridge.problem.equation import Shape
 from layoutbridge.problem.problem import pose
 from layoutbridge.problem.settings import Settings
+
+if TYPE_CHECKING:
+    from layoutbridge.planning.schedule import Schedule
 
 
 class Call(NamedTuple):
@@ -67,12 +70,15 @@ class ByRule:
             key, specs, count = self.key, specs_of(self.key), self.key[2]
             keyed = dict(zip(("bias",), specs[count:], strict=False))
             problem = pose(key[0], specs[:count], keyed, self.call.settings, key[-1])
-            self._schedule = rules.plan(problem, models.model_of(problem.out.device))
+            self._schedule = load("layoutbridge.engines.rule_steps").plan(
+                problem, models.model_of(problem.out.device)
+            )
         return self._schedule
 
     @property
     def general(self) -> Runner:
         if not hasattr(self, "_general"):
+            make_runner = load("layoutbridge.calls.runners").make_runner
             self._general, _ = make_runner(self.schedule, self.key[3:-1:3], self.call.maker.result)
         return self._general
 

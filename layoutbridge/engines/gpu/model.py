@@ -19,13 +19,12 @@ from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import Axis, forwards, volume
 from layoutbridge.planning.modes import Contraction
 from layoutbridge.planning.routes import Route
+from layoutbridge.planning.sizes import SMALL_BYTES, SMALL_FLOPS
 from layoutbridge.planning.staging import with_copy_handicap
 from layoutbridge.planning.step import Combine, Fill
 
 # A kernel of ours must be clearly faster than a library, which needs no compiler.
 _KERNEL_HANDICAP = 1.05
-# Work below both of these never waits for a compiler, unless its plan is bound.
-_SMALL_BYTES, _SMALL_FLOPS = 4 << 20, 1 << 28
 _REMEDY = "Install the CUDA extra: pip install '.[cu13]' or '.[cu12]'."
 
 
@@ -49,8 +48,8 @@ class CudaModel:
     def without(self, backend: str, remedy: str) -> CudaModel:
         return CudaModel(self.device, (*self.failed, (backend, remedy)))
 
-    def weighs_kernels(self, nbytes: int, flops: int) -> bool:
-        return nbytes >= _SMALL_BYTES or flops >= _SMALL_FLOPS
+    def worth_compiling(self, nbytes: int, flops: int) -> bool:
+        return nbytes >= SMALL_BYTES or flops >= SMALL_FLOPS
 
     def handicapped(self, trial: PlanBuilder) -> float:
         return with_copy_handicap(trial) * (_KERNEL_HANDICAP if trial.compiles else 1)

@@ -16,7 +16,6 @@ from layoutbridge.engines.registry import Unavailable
 # The library's own choice takes up to 120 us. Below this many multiplications that would show,
 # so the choice for a class of sizes serves, and for tiny products a coarser class.
 _CLASSED, _COARSE = 1 << 33, 1 << 27
-_EXACT_EXTENTS = 8
 _UNKNOWN: Any = object()
 _destroy = lt.matrix_layout_destroy
 
@@ -91,14 +90,15 @@ def _class_of(operation: Operation, dimensions: Any, aligned: int) -> tuple[Any,
     if size == 1 or runs * size & aligned - 1:
         return None
     short = aligned // size if aligned < PLAN_ALIGNMENT else 0
+    exact = 2 * short or 2
     if m * n * k * batch < _COARSE:
         return (
-            m if m <= _EXACT_EXTENTS else (1 << (m - 1).bit_length()) - short,
-            n if n <= _EXACT_EXTENTS else (1 << (n - 1).bit_length()) - short,
-            k if k <= _EXACT_EXTENTS else (1 << (k - 1).bit_length()) - short,
+            m if m <= exact else (1 << (m - 1).bit_length()) - short,
+            n if n <= exact else (1 << (n - 1).bit_length()) - short,
+            k if k <= exact else (1 << (k - 1).bit_length()) - short,
             1 << (batch - 1).bit_length(), strides is None, aligned,
         )  # fmt: skip
-    m, n, k = (x if x <= _EXACT_EXTENTS else size_class(x, 3) - short for x in (m, n, k))
+    m, n, k = (x if x <= exact else size_class(x, 3) - short for x in (m, n, k))
     return m, n, k, size_class(batch, 3), strides is None, aligned
 
 

@@ -16,6 +16,7 @@ from layoutbridge.engines.gpu.triton import TRITON
 from layoutbridge.engines.gpu.triton.access import spread
 from layoutbridge.engines.gpu.triton.call import Integer, KernelCall, scale_arguments
 from layoutbridge.engines.gpu.triton.products import Kernel, in_place
+from layoutbridge.engines.rules import suits_matvec
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import Buffer, Scale, reach
 from layoutbridge.planning.product import OUT, A, B, Product
@@ -23,8 +24,6 @@ from layoutbridge.planning.routes import NotApplicable
 from layoutbridge.planning.step import ProductStep
 
 _TILE_BYTES = 16 << 10
-# Sums are not split, so a long one needs this many results to keep the device busy.
-_LONG_SUM, _MANY_RESULTS = 2048, 2048
 _FULL_GRID = 512
 # Which of a launch's numbers take 64 bits: the strides of the batch.
 _WIDE = (False, False, False, True, True, False, True, True, False, False, True, True)
@@ -74,10 +73,6 @@ def matvec_call(
     return KernelCall("matvec.kernel:matvec", arguments, programs)
 
 
-def suits_matvec(count: int, n: int, k: int) -> bool:
-    return n > 1 and k > 1 and (k <= _LONG_SUM or count * n >= _MANY_RESULTS)
-
-
 def tiled_for(numbers: tuple[int, ...], count: int, size: int, aligned: bool) -> tuple[Tiling, int]:
     """The tiling and the programs, for ``count`` matrices with elements of ``size`` bytes."""
     _, n, k, _, _, _, outer, inner, line, step, _, _ = numbers
@@ -101,7 +96,10 @@ def add_matvec(builder: PlanBuilder, product: Product, device: CudaDevice) -> No
         raise NotApplicable("these are no vectors times matrices along two batch axes")
     (outer, inner), (line,), (step,) = p.batch, p.n, p.k
     plain = (
-        p.c is None and not p.epilogue and line.strides[OUT] == 1 and p.work == dtype.accumulator
+        p.c is None
+        and not p.epilogue
+        and line.strides[OUT] == 1
+        and p.work.accumulator == dtype.accumulator
     )
     alike = all(x.dtype == dtype and not x.irregularity for x in p.matrices)
     near = max(reach((line, step), A), reach((line, step), B)) < INT32_MAX // 2

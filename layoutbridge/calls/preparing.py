@@ -1,0 +1,83 @@
+"""Plan a call that has been read, and make its runner."""
+
+from __future__ import annotations
+
+import warnings
+from typing import NamedTuple
+
+from layoutbridge.calls import fast
+from layoutbridge.calls.by_rule.prepare import maker_for
+from layoutbridge.calls.guards import OutputGuard
+from layoutbridge.calls.log import debugging
+from layoutbridge.calls.reading import Reading
+from layoutbridge.calls.runners import make_runner
+from layoutbridge.calls.running import Runner
+from layoutbridge.core.layout import cuda_index
+from layoutbridge.engines import models
+from layoutbridge.engines.registry import Launch, Unavailable
+from layoutbridge.engines.rule_steps import plan
+from layoutbridge.errors import BackendError
+from layoutbridge.planning.schedule import Schedule
+from layoutbridge.problem.settings import Factor
+
+# About what the Python objects of a prepared call take: once, and for each step.
+_CALL_BYTES, _STEP_BYTES = 4 << 10, 6 << 10
+_warned: set[str] = set()
+
+
+class Prepared(NamedTuple):
+    """All that calls with the same layouts, frameworks and options have in common."""
+
+    run: Runner
+    guard: OutputGuard | None
+    schedule: Schedule
+    nbytes: int
+
+
+def schedule_for(reading: Reading) -> Schedule:
+    problem, plan = reading.problem, reading.choices.plan
+    model = models.model_of(problem.out.device)
+    return (plan and plan.schedule_if_same(problem, model)) or plan(problem, model)
+
+
+def prepare(reading: Reading) -> Prepared:
+    steps = schedule_for(reading)
+    while True:
+        try:
+            run, launches = make_runner(steps, reading.adapters, reading.result)
+            break
+        except Unavailable as error:
+            steps = _without_backend(steps, error)
+    if logger := debugging():
+        logger.debug("new plan\n%s", steps)
+    nbytes = _CALL_BYTES + sum(_STEP_BYTES + launch.nbytes for launch in launches)
+    return Prepared(_shortened(run, reading, steps, launches), reading.guard, steps, nbytes)
+
+
+def _shortened(run: Runner, reading: Reading, steps: Schedule, launches: list[Launch]) -> Runner:
+    problem = steps.problem
+    if steps.links and problem.out_is_new:
+        index, scaled = cuda_index(problem.out.device), problem.settings.alpha != Factor.ONE
+        maker = maker_for(tuple(reading.adapters), reading.result, problem.work, index, scaled)
+        specs = [operand.spec for operand in problem.operands[:-1]]
+        if maker and (quick := maker.prepared(steps.links, specs)):
+            quick.general = run
+            return quick.run
+    return fast.shortened(run, reading, steps, launches)
+
+
+def _without_backend(steps: Schedule, error: Unavailable) -> Schedule:
+    """Let the other backends do the work of one that failed, and say so once."""
+    backend, problem = error.backend, steps.problem
+    if steps.model.backends[backend] is not None:
+        raise BackendError(str(error)) from error
+    if error.lasting:
+        models.retire(problem.out.device, backend, str(error))
+    try:
+        other = plan(problem, steps.model.without(backend, str(error)))
+    except BackendError as refusal:
+        raise refusal from error
+    if backend not in _warned and not error.quiet:
+        _warned.add(backend)
+        warnings.warn(f"{error} A library does this work instead.", RuntimeWarning, stacklevel=2)
+    return other

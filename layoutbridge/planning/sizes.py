@@ -1,0 +1,5 @@
+"""Where small work ends."""
+
+# Below both of these, a GPU never waits for a compiler, and families of sizes are coarse.
+SMALL_BYTES = 4 << 20
+SMALL_FLOPS = 1 << 28
