@@ -35,9 +35,9 @@ class Prepared(NamedTuple):
 
 
 def schedule_for(reading: Reading) -> Schedule:
-    problem, plan = reading.problem, reading.choices.plan
+    problem, held = reading.problem, reading.choices.plan
     model = models.model_of(problem.out.device)
-    return (plan and plan.schedule_if_same(problem, model)) or plan(problem, model)
+    return (held and held.schedule_if_same(problem, model)) or plan(problem, model)
 
 
 def prepare(reading: Reading) -> Prepared:
