@@ -21,6 +21,7 @@ from layoutbridge.planning.recipes import (
     pair_of,
     recipe_of,
 )
+from layoutbridge.planning.sizes import SMALL_BYTES
 from layoutbridge.problem.equation import Shape
 from layoutbridge.problem.settings import Factor, Path, Settings
 
@@ -28,7 +29,9 @@ Layouts = tuple[Shape, Shape]
 
 # Bytes of a whole product whose matrices lie in place, and of one that needs copies.
 _HOST_BYTES, _HOST_COPYING_BYTES = 4 << 20, 512 << 10
-_CUDA_BYTES = 8 << 20
+_CUDA_BYTES, _CUDA_MATRICES = 8 << 20, 2048
+# Matrices that fill cuBLAS's tiles leave a kernel little to gain.
+_FULL_TILE, _CUDA_TILED_BYTES = 32, 24 << 20
 # A plain layer stays with the library up to this size, even if it has few rows.
 _HOST_LAYER_BYTES, _CUDA_LAYER_BYTES = 16 << 20, 96 << 20
 _LAYER_WIDTH = 96
@@ -90,7 +93,8 @@ def _cuda(
     nbytes = number * (m * k + k * n + m * n) * size
     if max(left, right, m, n, k) * size > _INT32_MAX or (number > 1 and not batches):
         return None
-    small = nbytes < _CUDA_BYTES * room and products < _CUDA_PRODUCTS * room * room
+    most = (_CUDA_BYTES if number <= _CUDA_MATRICES else SMALL_BYTES) * room
+    small = nbytes < most and products < _CUDA_PRODUCTS * room * room
     if copies_left or copies_right or pair.turn:
         stacked = None if pair.turn or number == 1 else copy_free(pair, a, b)
         if stacked and len(stacked.batch) == 2 and _is_near(stacked, size):
@@ -107,7 +111,11 @@ def _cuda(
         if looped and one_call and _is_near(looped, size):
             return looped
         return None if lone and _only_turns(recipe) else recipe
-    if small:
+    if small or (
+        min(m, n, k) >= _FULL_TILE
+        and nbytes < _CUDA_TILED_BYTES
+        and products < _CUDA_SINGLE_PRODUCTS
+    ):
         return recipe
     aligned = not (left | right | n | k) * size % PLAN_ALIGNMENT
     if number > 1 or k < _LAYER_WIDTH or n < _LAYER_WIDTH or not aligned:
