@@ -12,6 +12,7 @@ from cuda.bindings import driver as cu
 from layoutbridge.errors import BackendError, DeviceError
 
 __all__ = [
+    "RELAXED",
     "check",
     "context",
     "cu",
@@ -22,6 +23,8 @@ __all__ = [
     "on_device",
     "outside_capture",
 ]
+
+RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -88,8 +91,7 @@ def on_device(index: int, function: Callable[..., object], *arguments: Any) -> N
 @contextmanager
 def outside_capture() -> Iterator[None]:
     """Let this thread make set-up calls that would otherwise invalidate a graph capture."""
-    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    previous = check(cu.cuThreadExchangeStreamCaptureMode(relaxed))
+    previous = check(cu.cuThreadExchangeStreamCaptureMode(RELAXED))
     try:
         yield
     finally:

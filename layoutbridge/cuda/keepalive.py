@@ -8,10 +8,9 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from layoutbridge.cuda.driver import context, cu, entered, is_current, outside_capture
+from layoutbridge.cuda.driver import RELAXED, context, cu, entered, is_current, outside_capture
 from layoutbridge.cuda.streams import NOT_READY, PER_THREAD, Event, is_capturing, order
 
-_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _BARRED = cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
 _POLL_SECONDS = 0.002
 _MOST_HELD_BYTES = 256 << 20
@@ -101,7 +100,7 @@ class Loan:
         if capturing:
             return None
         # In the default mode, a query would invalidate a capture on any other stream.
-        mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
+        mode = cu.cuThreadExchangeStreamCaptureMode(RELAXED)[1]
         try:
             if borrowers == PER_THREAD or cu.cuStreamQuery(stream)[0] == NOT_READY:
                 self._keep(self._owner, stream)

@@ -10,7 +10,7 @@ from typing import Any
 
 from layoutbridge.cuda.driver import check, context, cu, outside_capture
 
-_NO_TIMING = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+NO_TIMING = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 # This handle names another stream in each thread. The legacy stream waits for all of them.
 PER_THREAD = 2
 NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
@@ -23,7 +23,7 @@ class Event:
 
     def __init__(self, stream: int) -> None:
         self._handle = None
-        self._handle = check(cu.cuEventCreate(_NO_TIMING))
+        self._handle = check(cu.cuEventCreate(NO_TIMING))
         check(cu.cuEventRecord(self._handle, stream))
 
     def precede(self, stream: int) -> None:
@@ -59,7 +59,7 @@ def order(first: int, then: int) -> None:
     try:
         event = spare.pop()
     except IndexError:
-        event = check(cu.cuEventCreate(_NO_TIMING))
+        event = check(cu.cuEventCreate(NO_TIMING))
     check(cu.cuEventRecord(event, first))
     check(cu.cuStreamWaitEvent(then, event, 0))
     spare.append(event)

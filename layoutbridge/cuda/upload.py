@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layoutbridge.core.integers import power_of_two
-from layoutbridge.cuda.driver import check, cu, outside_capture
-from layoutbridge.cuda.streams import Event, is_capturing
+from layoutbridge.core.memory import OCTETS, address_of
+from layoutbridge.cuda.driver import RELAXED, check, cu
+from layoutbridge.cuda.streams import NO_TIMING, NOT_READY, is_capturing
 
 _PAGE = 4096
 
@@ -42,36 +43,42 @@ def _give_to_graph(array: np.ndarray[Any, Any], stream: int) -> int:
 
 
 class _Staging(NamedTuple):
-    """Pinned host memory, which is free again once the device has passed ``read``."""
+    """Pinned host memory, which is free again once the device has passed the event ``read``."""
 
     address: int
-    read: Event
+    read: Any
 
 
-# By device and size, oldest first. The driver would make the host wait to free them.
+# By context and size, oldest first. The driver would make the host wait to free them.
 _staging: defaultdict[tuple[int, int], deque[_Staging]] = defaultdict(deque)
 
 
-def _pinned(queue: deque[_Staging], size: int) -> int:
-    with outside_capture():
+def _free_staging(queue: deque[_Staging], size: int) -> _Staging:
+    # In the default mode, these calls would invalidate a capture on any other stream.
+    mode = cu.cuThreadExchangeStreamCaptureMode(RELAXED)[1]
+    try:
         with suppress(IndexError):
             oldest = queue.popleft()
-            if not oldest.read.is_pending():
-                return oldest.address
+            if cu.cuEventQuery(oldest.read)[0] != NOT_READY:
+                return oldest
             queue.append(oldest)
-        return int(check(cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_PORTABLE)))
+        return _Staging(int(check(cu.cuMemHostAlloc(size, 0))), check(cu.cuEventCreate(NO_TIMING)))
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(mode)
 
 
-def upload(array: np.ndarray[Any, Any], destination: int, index: int, stream: int) -> None:
+def upload(array: np.ndarray[Any, Any], destination: int, stream: int) -> None:
     """Copy a compact array, which the caller may then drop. A graph copies it at each replay."""
+    nbytes = array.nbytes
     if is_capturing(stream):
-        source = _give_to_graph(array, stream)
-        check(cu.cuMemcpyHtoDAsync(destination, source, array.nbytes, stream))
+        check(cu.cuMemcpyHtoDAsync(destination, _give_to_graph(array, stream), nbytes, stream))
         return
     # From pageable memory, the driver waits for the stream whenever its own buffer is full.
-    size = max(power_of_two(array.nbytes), _PAGE)
-    queue = _staging[index, size]
-    source = _pinned(queue, size)
-    ctypes.memmove(source, array.ctypes.data, array.nbytes)
-    check(cu.cuMemcpyHtoDAsync(destination, source, array.nbytes, stream))
-    queue.append(_Staging(source, Event(stream)))
+    size = max(power_of_two(nbytes), _PAGE)
+    queue = _staging[int(cu.cuCtxGetCurrent()[1]), size]
+    source, read = staging = _free_staging(queue, size)
+    start = address_of(array)
+    OCTETS[source : source + nbytes] = OCTETS[start : start + nbytes]
+    check(cu.cuMemcpyHtoDAsync(destination, source, nbytes, stream))
+    check(cu.cuEventRecord(read, stream))
+    queue.append(staging)

@@ -57,7 +57,7 @@ def gemm(step: Gemm, index: int) -> Launch:
         )  # fmt: skip
 
     if tables:
-        return _through_tables(run, p, buffers, workspace, index)
+        return _through_tables(run, p, buffers, workspace)
     if not operation.pointers:
         return Launch(run if direct else looped(run, p.batch[:-1], buffers), workspace)
     tensors = [(x.slot, x.offset) for x in (*scales, bias) if x is not None]
@@ -74,7 +74,7 @@ def gemm(step: Gemm, index: int) -> Launch:
 
 
 def _through_tables(
-    run: Run, product: Product, buffers: list[tuple[Buffer, int]], workspace: int, index: int
+    run: Run, product: Product, buffers: list[tuple[Buffer, int]], workspace: int
 ) -> Launch:
     """Upload the address of every matrix to the end of the workspace, then run."""
     # Without a separate c, its table is that of out.
@@ -83,18 +83,14 @@ def _through_tables(
     steps = np.array([[axis.strides[at] * x.unit for axis in product.batch] for x, at in distinct])
     count, start = volume(product.batch), round_up(workspace, 256)
     tables = [start + 8 * count * distinct.index(buffer) for buffer in buffers]
+    tables.append(0)
     offsets = steps @ np.indices(extents).reshape(len(extents), count)
     offsets += np.array([[x.offset] for x, _ in distinct])
     slots = [x.slot for x, _ in distinct]
 
     def with_tables(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
         base = pointers[-1]
-        upload(
-            offsets + np.array([pointers[slot] for slot in slots])[:, None],
-            base + start,
-            index,
-            stream,
-        )
-        run([*(base + table for table in tables), base], scalars, stream)
+        upload(offsets + np.array([[pointers[slot]] for slot in slots]), base + start, stream)
+        run([base + table for table in tables], scalars, stream)
 
     return Launch(with_tables, start + offsets.nbytes, offsets.nbytes)

@@ -96,8 +96,12 @@ class Cublas(NamedTuple):
             )
         _require_narrow_layout(product, g)
         require_fusable(product, g, tables, self.device)
-        launches = 2 if tables else volume(product.batch[:-1])
-        seconds = launches * costs.CUBLAS_CALL_SECONDS + self._seconds(product, g)
+        launches = 1 if tables else volume(product.batch[:-1])
+        seconds = (
+            launches * costs.CUBLAS_CALL_SECONDS
+            + tables * costs.CUBLAS_TABLE_SECONDS
+            + self._seconds(product, g)
+        )
         return Gemm(product, arguments, tables, engine=CUBLAS, seconds=seconds)
 
     def _seconds(self, product: Product, g: GemmArgs) -> float:
