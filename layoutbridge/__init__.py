@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 from layoutbridge.api import einsum, elementwise, gemm_args, matmul, plan, tensordot
 from layoutbridge.calls.integration import Integration, register_integration
 from layoutbridge.calls.scopes import options, trace
-from layoutbridge.core.gemm_args import GemmArgs
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import Order
 from layoutbridge.errors import (
@@ -23,13 +22,14 @@ from layoutbridge.errors import (
     TransposedOutputError,
 )
 from layoutbridge.exchange.adapter import Adapter
-from layoutbridge.exchange.info import TensorInfo, inspect
 from layoutbridge.exchange.registry import register_adapter
 from layoutbridge.exchange.tensor import Tensor
 
 if TYPE_CHECKING:
     from layoutbridge.calls.plans import Plan
     from layoutbridge.conversion.convert import convert
+    from layoutbridge.core.gemm_args import GemmArgs
+    from layoutbridge.exchange.info import TensorInfo, inspect
     from layoutbridge.exchange.raw import from_pointer
 
 __version__ = "0.1.0"
@@ -71,6 +71,9 @@ __all__ = [
 
 # These load on first use, which keeps the import short.
 _LAZY = {
+    "GemmArgs": "layoutbridge.core.gemm_args",
+    "TensorInfo": "layoutbridge.exchange.info",
+    "inspect": "layoutbridge.exchange.info",
     "Plan": "layoutbridge.calls.plans",
     "convert": "layoutbridge.conversion.convert",
     "from_pointer": "layoutbridge.exchange.raw",
@@ -85,3 +88,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(load(_LAZY[name]), name)
     return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from layoutbridge.errors import OptionError, ShapeError
-from layoutbridge.exchange.info import look_at
-from layoutbridge.exchange.registry import adapter_of
+from layoutbridge.exchange.registry import adapter_of, look_at
 from layoutbridge.problem.equation import Shape
 from layoutbridge.problem.settings import Path
 from layoutbridge.problem.subscripts import (
@@ -33,9 +32,9 @@ _JAX_PRECISIONS = dict.fromkeys(("highest", "float32"), "full") | dict.fromkeys(
     "tf32",
 )
 # JAX's other algorithms, such as BF16_BF16_F32, are no more accurate than the operands' own type.
-_JAX_ALGORITHM = re.compile(r"(any_f8|[bt]?f\d\d)_\w+|dotalgorithm\(.*")
+_JAX_ALGORITHM = r"(any_f8|[bt]?f\d\d)_\w+|dotalgorithm\(.*"
 # The names of NumPy's, opt_einsum's and cotengra's searches for an order.
-_STRATEGY = re.compile(
+_STRATEGY = (
     r"(auto|branch|greedy|hyper|optimal|random|flowcutter|quickbb)(-[\w-]+)?"
     r"|dp|dynamic-programming|eager|edgesort|opportunistic"
 )
@@ -65,7 +64,7 @@ def read_precision(value: Any) -> str:
     name = _JAX_PRECISIONS.get(name, name)
     if name in PRECISIONS:
         return name
-    if _JAX_ALGORITHM.fullmatch(name):
+    if re.fullmatch(_JAX_ALGORITHM, name):
         return "full"
     raise OptionError(
         f"precision={value!r} is not valid. Choose from {', '.join(PRECISIONS)}, or use JAX's."
@@ -93,7 +92,7 @@ def read_path(optimize: Any) -> Path | None:
 
 
 def _is_strategy(name: Any) -> bool:
-    return isinstance(name, str) and _STRATEGY.fullmatch(name) is not None
+    return isinstance(name, str) and re.fullmatch(_STRATEGY, name) is not None
 
 
 def with_path(options: Any, optimize: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import threading
 from importlib import import_module
@@ -33,10 +34,17 @@ def load(name: str) -> Any:
 
     def run() -> None:
         with _importing:
+            # An import makes enough objects to start a full collection, which takes a tenth of a
+            # second once a framework is loaded.
+            collecting = gc.isenabled()
+            gc.disable()
             try:
                 _loaded[name] = import_module(name)
             except BaseException as error:
                 errors.append(error)
+            finally:
+                if collecting:
+                    gc.enable()
 
     thread = threading.Thread(target=run, name=_THREAD_NAME, daemon=False)
     try:

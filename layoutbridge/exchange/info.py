@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from layoutbridge.core.dtypes import DType
 from layoutbridge.core.layout import (
     Order,
-    TensorSpec,
     alignment_of,
     classify,
-    require_supported_device,
 )
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.adapter import EXPORTS_A_COPY
-from layoutbridge.exchange.registry import adapter_of
+from layoutbridge.exchange.registry import adapter_of, look_at
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,18 +50,6 @@ class TensorInfo:
             f"  strides {self.strides}: {order}; {', '.join(t for t in traits if traits[t])}\n"
             f"  address {self.address:#x}, aligned to {self.alignment} bytes"
         )
-
-
-def look_at(name: str, x: object, verb: str) -> tuple[TensorSpec, int, Any]:
-    """The layout, address and holder of a tensor that no result will depend on."""
-    adapter = adapter_of(x)
-    try:
-        key, address, held = adapter.probe(adapter.for_inspection(x))
-    except ExchangeError as error:
-        raise type(error)(f"Cannot {verb} {name}: {error}") from error
-    spec = adapter.describe(key)
-    require_supported_device(name, spec.device)
-    return spec, address, held
 
 
 def inspect(x: object) -> TensorInfo:

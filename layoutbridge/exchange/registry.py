@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from layoutbridge.core.imports import load
-from layoutbridge.errors import BackendError, OptionError
+from layoutbridge.core.layout import TensorSpec, require_supported_device
+from layoutbridge.errors import BackendError, ExchangeError, OptionError
 from layoutbridge.exchange.adapter import UNKNOWN, Adapter, CapsuleAdapter, Probe, TensorAdapter
 from layoutbridge.exchange.dlpack import CapsuleType
 from layoutbridge.exchange.numpy import array_like
@@ -57,6 +58,18 @@ def _find(cls: type) -> Adapter:
 
 def adapter_of(x: object) -> Adapter:
     return READERS[type(x)][0]
+
+
+def look_at(name: str, x: object, verb: str) -> tuple[TensorSpec, int, Any]:
+    """The layout, address and holder of a tensor that no result will depend on."""
+    adapter = adapter_of(x)
+    try:
+        key, address, held = adapter.probe(adapter.for_inspection(x))
+    except ExchangeError as error:
+        raise type(error)(f"Cannot {verb} {name}: {error}") from error
+    spec = adapter.describe(key)
+    require_supported_device(name, spec.device)
+    return spec, address, held
 
 
 def is_framework_tensor(x: object) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from layoutbridge.core import dtypes, memory
 from layoutbridge.core.layout import cuda_index
 from layoutbridge.errors import DTypeError
-from layoutbridge.exchange.info import look_at
+from layoutbridge.exchange.registry import look_at
 
 Array = np.ndarray[Any, Any]
 PYTHON_VALUES = (bool, int, float, complex, list, tuple)

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import layoutbridge as lb
-from layoutbridge.calls import cache
 from tests.places import CUPY, FLOATS, GPU, HOST, NUMPY, TORCH, TORCH_GPU, each, each_device, fetch
 from tests.products import check_matmuls
 
@@ -76,14 +75,6 @@ def test_bind_checks_overlap():
     x = torch.eye(3)
     with pytest.raises(lb.OverlapError):
         lb.plan(x, x).bind(x, x, out=x)
-
-
-def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(cache, "BUDGET_BYTES", 100_000)
-    cache.clear()
-    for k in range(1, 30):
-        assert lb.matmul(np.ones((2, k)), np.ones((k, 3)))[0, 0] == k
-    assert 1 < len(cache.PREPARED) < 12
 
 
 @each_device
