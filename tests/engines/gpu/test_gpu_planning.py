@@ -116,9 +116,13 @@ def test_cutensor_reads_only_its_last_input_from_memory_that_may_be_out(count):
     assert [x.may_be_out for x in last.inputs] == [False] * (count - 1) + [True]
 
 
-def test_capability_12_gets_no_zero_batch_stride():
+def test_capability_12_gets_no_batch_whose_matrices_overlap():
     a, b = spec((4, 8, 5), "float32", (80, 1, 16)), spec((5, 6), "float32")
-    (step,) = schedule_on(None, a, b, capability=(12, 0), has_cutensor=False).steps
+    device = {"capability": (12, 0), "has_cutensor": False, "has_triton": False}
+    (step,) = schedule_on(None, a, b, settings=Settings(copy=False), **device).steps
+    assert step.pointer_array
+    overlapping = spec((4, 8, 5), "float32", (5, 20, 1)), spec((4, 5, 6), "float32")
+    (step,) = schedule_on(None, *overlapping, settings=Settings(copy=False), **device).steps
     assert step.pointer_array
 
 

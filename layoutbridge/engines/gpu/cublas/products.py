@@ -83,6 +83,7 @@ def _through_tables(
     steps = np.array([[axis.strides[at] * x.unit for axis in product.batch] for x, at in distinct])
     count, start = volume(product.batch), round_up(workspace, 256)
     tables = [start + 8 * count * distinct.index(buffer) for buffer in buffers]
+    # The workspace itself comes last.
     tables.append(0)
     offsets = steps @ np.indices(extents).reshape(len(extents), count)
     offsets += np.array([[x.offset] for x, _ in distinct])
