@@ -12,9 +12,9 @@ from layoutbridge.problem.problem import Form
 # Their modules load when the first such tensor arrives.
 _BUILT_IN = {
     ("torch", "Tensor"): "torch.call",
-    ("jax", "Array"): "jax.primitive",
-    ("jax", "Tracer"): "jax.primitive",
-    ("jaxlib", "ArrayImpl"): "jax.primitive",
+    ("jax", "Array"): "jax.call",
+    ("jax", "Tracer"): "jax.call",
+    ("jaxlib", "ArrayImpl"): "jax.call",
     ("dask", "Array"): "dask",
 }
 _MAX_TYPES = 1024

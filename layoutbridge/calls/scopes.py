@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, TextIO
 
 from layoutbridge.calls.options import PlacementOptions, read_options
@@ -19,6 +20,8 @@ _DEFAULTABLE = frozenset({*PlacementOptions.__annotations__, "precision"})
 
 # The ids of all scopes alive. While there is none, a call need not even look for its own.
 LIVE: set[int] = set()
+# The same as one flag, on which torch.compile can guard.
+PROCESS = SimpleNamespace(has_no_scope=True)
 # The traces open in any thread, for the products that a framework runs on threads of its own.
 OPEN_TRACES: list[Any] = []
 
@@ -26,14 +29,17 @@ OPEN_TRACES: list[Any] = []
 class Scope:
     """It outlives its block if a task started there still holds it."""
 
-    __slots__ = ("defaults", "traces")
+    __slots__ = ("defaults", "observer", "traces")
 
     def __init__(self, defaults: Mapping[str, Any], traces: tuple[Any, ...]) -> None:
         self.defaults, self.traces = defaults, traces
+        self.observer = _recorder(traces, None)
         LIVE.add(id(self))
+        PROCESS.has_no_scope = False
 
-    def __del__(self, live: set[int] = LIVE) -> None:
+    def __del__(self, live: set[int] = LIVE, process: Any = PROCESS) -> None:
         live.discard(id(self))
+        process.has_no_scope = not live
 
 
 _scope: ContextVar[Scope | None] = ContextVar("layoutbridge scope", default=None)
@@ -54,23 +60,31 @@ def observer(site: Any = None, detached: bool = False) -> Observer | None:
 
     With ``detached``, this may be a framework's own thread, whose calls belong to every trace.
     """
-    traces = current_traces() or (OPEN_TRACES if detached else ())
+    scope = _scope.get()
+    if scope is not None and scope.traces:
+        return scope.observer if site is None else _recorder(scope.traces, site)
+    return _recorder(OPEN_TRACES, site) if detached else None
+
+
+def _recorder(traces: Sequence[Any], site: Any) -> Observer | None:
     return partial(load("layoutbridge.calls.tracing").record, traces, site) if traces else None
 
 
 def with_defaults(given: Mapping[str, Any], but: str = "") -> Mapping[str, Any]:
-    if (scope := _scope.get()) is None:
+    if (scope := _scope.get()) is None or not scope.defaults:
         return given
     return {**{name: value for name, value in scope.defaults.items() if name != but}, **given}
 
 
 @contextmanager
 def _entered(defaults: Mapping[str, Any], traces: tuple[Any, ...]) -> Iterator[None]:
-    token = _scope.set(Scope(defaults, traces))
-    try:
+    request = read_options(defaults, has_out=False)
+    with ExitStack() as stack:
+        stack.callback(_scope.reset, _scope.set(Scope(defaults, traces)))
+        if "jax" in sys.modules:
+            key = load("layoutbridge.exchange.jax.adapter").JIT_KEY
+            stack.enter_context(key((request.choices, request.stream, bool(traces))))
         yield
-    finally:
-        _scope.reset(token)
 
 
 @contextmanager
@@ -81,14 +95,7 @@ def options(**defaults: Any) -> Iterator[None]:
             f"lb.options cannot set {', '.join(sorted(unknown))}. "
             f"Choose from {', '.join(sorted(_DEFAULTABLE))}."
         )
-    merged = with_defaults(defaults)
-    request = read_options(merged, has_out=False)
-    with ExitStack() as stack:
-        stack.enter_context(_entered(merged, current_traces()))
-        if "jax" in sys.modules:
-            from layoutbridge.exchange.jax.adapter import JIT_KEY
-
-            stack.enter_context(JIT_KEY((request.choices, request.stream)))
+    with _entered(with_defaults(defaults), current_traces()):
         yield
 
 

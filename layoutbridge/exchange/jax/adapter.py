@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
-from jaxlib._jax import buffer_to_dlpack_managed_tensor, dlpack_managed_tensor_to_buffer
 
-from layoutbridge.core.dtypes import DType, to_numpy
+from layoutbridge.core.dtypes import DType, named, to_numpy
 from layoutbridge.core.layout import CPU, TensorSpec, cuda_index
 from layoutbridge.errors import DTypeError, ExchangeError, LayoutBridgeError
 from layoutbridge.exchange import dlpack, tensor
 from layoutbridge.exchange.adapter import Adapter, Allocator, Probe
+from layoutbridge.exchange.jax.private import export_array, import_array
 
-# jit traces again when this changes, so a block's defaults neither miss it nor stay behind in it.
+# jit traces again when this changes, so a block of ours neither misses it nor stays behind in it.
 JIT_KEY = jax.make_user_context()
 
 
@@ -28,6 +29,30 @@ def require_representable(dtype: DType) -> None:
             f"JAX would narrow {dtype} to 32 bits. Enable its 64-bit mode with "
             "jax.config.update('jax_enable_x64', True), or use a narrower dtype."
         )
+
+
+def promotion(operands: Sequence[Any]) -> tuple[DType | None, bool]:
+    """The type that JAX gives a product, if it takes such operands, and whether that is weak."""
+    types = []
+    for x in operands:
+        if type(x) in (bool, int, float, complex):
+            types.append((np.dtype(type(x)), True))
+        elif isinstance(x, np.ndarray | np.generic | jax.Array):
+            types.append((x.dtype, getattr(x, "weak_type", False)))
+        else:
+            return None, False
+    return _promotion(tuple(types), jax.config.jax_enable_x64)
+
+
+@lru_cache(maxsize=256)
+def _promotion(types: tuple[tuple[Any, bool], ...], has_64_bits: bool) -> tuple[DType | None, bool]:
+    known = [(named(dtype.name), is_weak) for dtype, is_weak in types]
+    if not known or any(dtype.is_float8 or dtype.kind == "?" for dtype, _ in known):
+        return None, False
+    examples = [jax.ShapeDtypeStruct((), to_numpy(x), weak_type=is_weak) for x, is_weak in known]
+    with jax.numpy_dtype_promotion("standard"):
+        dtype, is_weak = jax.dtypes.result_type(*examples, return_weak_type_flag=True)
+    return named(jax.dtypes.canonicalize_dtype(dtype).name), is_weak
 
 
 def _cuda_device(index: int) -> Any:
@@ -58,7 +83,7 @@ def _stream_of(sharding: Any) -> int | None:
     if others:
         raise ExchangeError(
             f"it is spread over {len(others) + 1} devices, and would have to be gathered. "
-            "Call layoutbridge inside jax.shard_map."
+            "Call layoutbridge inside jax.jit or jax.shard_map."
         )
     on_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version
     in_device = on_cuda and sharding.memory_kind != "pinned_host"
@@ -77,10 +102,7 @@ def importer(spec: TensorSpec) -> Callable[[int, object], Any]:
     export, index = dlpack.exporter(spec), cuda_index(spec.device)
     device = jax.local_devices(backend=CPU)[0] if index is None else _cuda_device(index)
     stream = None if index is None else entry_stream(index)
-    # from_dlpack ends in this call, after spending as long again on what is settled here.
-    return lambda address, owner: dlpack_managed_tensor_to_buffer(
-        export(address, owner), device, stream
-    )
+    return lambda address, owner: import_array(export(address, owner), device, stream)
 
 
 @lru_cache(maxsize=256)
@@ -107,9 +129,7 @@ class JaxAdapter(Adapter):
 
     def probe(self, x: Any) -> Probe:
         try:
-            # This is all that __dlpack__ does, in a third of its time.
-            stream = _stream_of(x.sharding)
-            capsule = buffer_to_dlpack_managed_tensor(x.addressable_data(0), stream)
+            capsule = export_array(x, _stream_of(x.sharding))
         except LayoutBridgeError:
             raise
         except Exception as error:

@@ -1,4 +1,4 @@
-"""How a compiled JAX program calls a product: on XLA's own buffers, and on its stream."""
+"""What a product becomes in a compiled JAX program: XLA's own, or a call on XLA's buffers."""
 
 from __future__ import annotations
 
@@ -19,9 +19,15 @@ from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange import dlpack
 from layoutbridge.exchange.adapter import Adapter, Probe
 from layoutbridge.exchange.registry import register_adapter
-from layoutbridge.integrations.product import Product, outline_of, problem_of, request_of, run
-from layoutbridge.planning.schedule import schedule
+from layoutbridge.integrations.arguments import compact_spec, outline_of
+from layoutbridge.integrations.execution import gains_clearly, problem_for, run
+from layoutbridge.integrations.expression import Expression
+from layoutbridge.integrations.jax import native
+from layoutbridge.planning.schedule import is_large, schedule
+from layoutbridge.problem.problem import Problem
 
+# For each platform that we compute on, the device that stands for its kind.
+_DEVICES = {CPU: CPU, "cuda": "cuda:0"}
 _callback = threading.local()
 
 
@@ -63,10 +69,53 @@ def borrowing(compute: Callable[[tuple[Any, ...], Any], Any]) -> Callable[..., N
     return callback
 
 
-def lower(context: Any, *values: Any, product: Product) -> Any:
-    _require_one_shard(context.module_context.axis_context)
-    inputs, types, operands = list(product.inputs), list(context.avals_in), list(values)
-    # XLA would copy a transposed operand for us, so its transpose moves into the subscripts.
+def lower(context: Any, *values: Any, expression: Expression) -> Any:
+    module = context.module_context
+    own = mlir.lower_fun(partial(native.composed, expression), multiple_results=False)
+    # XLA can neither partition nor save a callback.
+    if _is_sharded(module.axis_context):
+        if expression.needs_plan:
+            raise ExchangeError(
+                "This program runs on several devices, and our own plan would have to gather the "
+                "operands. Omit backend= and copy=False, or call inside jax.shard_map."
+            )
+        return own(context, *values)
+    if not expression.needs_plan and (
+        module.lowering_parameters.for_export or module.platforms[0] not in _DEVICES
+    ):
+        return own(context, *values)
+    folded, types, operands = _without_transposes(expression, context.avals_in, values)
+    device = _DEVICES.get(module.platforms[0], module.platforms[0])
+    problem = problem_for(folded, [compact_spec(outline_of(x), device) for x in types])
+    if expression.may_delegate and _xla_serves(folded, types, problem):
+        return own(context, *values)
+    if expression.needs_plan:
+        # From the callback, a refusal of the planner would arrive as XLA's error.
+        schedule(problem, model_of(device))
+    if device == CPU:
+        _finish_before_exit()
+    (result,) = context.avals_out
+    shape = jax.ShapeDtypeStruct(result.shape, result.dtype)
+    callback = buffer_callback(borrowing(partial(run, folded, detached=True)), shape)
+    rule = mlir.lower_fun(callback, multiple_results=False)
+    return rule(context.replace(avals_in=types), *operands)
+
+
+def _xla_serves(expression: Expression, types: Sequence[Any], problem: Problem) -> bool:
+    if problem.settings.extreme_factor:
+        return False
+    if not is_large(problem):
+        return True
+    # The prediction does not count the casts that XLA would make first.
+    read = native.reading_type(expression, types)
+    return all(x.spec.dtype == read for x in problem.factors) and not gains_clearly(problem)
+
+
+def _without_transposes(
+    expression: Expression, avals: Sequence[Any], values: Sequence[Any]
+) -> tuple[Expression, list[Any], list[Any]]:
+    """XLA would copy a transposed operand for us, so its transpose moves into the subscripts."""
+    inputs, types, operands = list(expression.inputs), list(avals), list(values)
     for slot, labels in enumerate(inputs):
         while getattr(maker := operands[slot].owner, "name", None) == "stablehlo.transpose":
             permutation = list(maker.attributes["permutation"])
@@ -74,16 +123,7 @@ def lower(context: Any, *values: Any, product: Product) -> Any:
             inputs[slot] = labels = "".join(labels[axis] for axis in back)
             types[slot] = types[slot].update(tuple(types[slot].shape[axis] for axis in back))
             operands[slot] = maker.operands[0]
-    product = product._replace(inputs=tuple(inputs))
-    platform = context.module_context.platforms[0]
-    _require_plannable(product, types, platform)
-    if platform == CPU:
-        _finish_before_exit()
-    (result,) = context.avals_out
-    shape = jax.ShapeDtypeStruct(result.shape, result.dtype)
-    callback = buffer_callback(borrowing(partial(run, product, detached=True)), shape)
-    rule = mlir.lower_fun(callback, multiple_results=False)
-    return rule(context.replace(avals_in=types), *operands)
+    return expression._replace(inputs=tuple(inputs)), types, operands
 
 
 @cache
@@ -97,26 +137,7 @@ def _finish_before_exit() -> None:
             jax.numpy.sin(jax.device_put(np.zeros(1 << 16, "float32"), device)).block_until_ready()
 
 
-def _require_one_shard(axes: Any) -> None:
-    """XLA cannot partition a callback, and would gather every operand on to every device."""
+def _is_sharded(axes: Any) -> bool:
     if hasattr(axes, "mesh"):
-        sharded = any(n > 1 for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
-    else:
-        sharded = getattr(axes, "num_devices", 1) > 1
-    if sharded:
-        raise ExchangeError(
-            "This program runs on several devices, and the operands would have to be gathered. "
-            "Call layoutbridge inside jax.shard_map, over every axis of the mesh."
-        )
-
-
-def _require_plannable(product: Product, types: Sequence[Any], platform: str) -> None:
-    """Raise a refusal of the planner now: from the callback it would arrive as XLA's error."""
-    form, request = request_of(product, types, has_out=True)
-    types = [*types[: len(product.inputs)], *request.extras]
-    settings = request.choices.settings
-    if not settings.copy or settings.backend is not None:
-        device = CPU if platform == CPU else "cuda:0"
-        schedule(
-            problem_of(form, [*map(outline_of, types)], request.choices, device), model_of(device)
-        )
+        return any(n > 1 for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
+    return getattr(axes, "num_devices", 1) > 1

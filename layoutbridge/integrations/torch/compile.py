@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-# Registers the operators, which a graph read from the compiler's cache needs as well.
-import layoutbridge.integrations.torch.call  # noqa: F401
+from layoutbridge.calls.scopes import PROCESS
+from layoutbridge.integrations.torch.call import MAY_DELEGATE
 
 
 def traced_call(path: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """What the compiler traces in place of the function at ``path``."""
-    result = graph_node(path, arguments, keywords)
+    # The compiler guards on this flag, so the graph for a block of ours holds our operators.
+    result = graph_node(path, arguments, keywords, PROCESS.has_no_scope)
     # Within its graph the compiler has made a tensor of each NumPy array.
     for example in (keywords.get("out"), keywords.get("like"), *arguments, keywords.get("a")):
         if isinstance(example, torch.Tensor):
@@ -26,9 +27,15 @@ def traced_call(path: str, arguments: tuple[Any, ...], keywords: dict[str, Any])
     return result
 
 
-def graph_node(path: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """The compiler runs this on fake tensors, which leaves one of our operators in the graph."""
-    return resolve_name(path)(*arguments, **keywords)
+def graph_node(
+    path: str, arguments: tuple[Any, ...], keywords: dict[str, Any], may_delegate: bool
+) -> Any:
+    """The compiler runs this on fake tensors, which leaves our operator or torch's in the graph."""
+    token = MAY_DELEGATE.set(may_delegate)
+    try:
+        return resolve_name(path)(*arguments, **keywords)
+    finally:
+        MAY_DELEGATE.reset(token)
 
 
 torch.compiler.allow_in_graph(graph_node)

@@ -9,8 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
 from layoutbridge.errors import ExchangeError
-from layoutbridge.integrations.product import ADDENDS
-from layoutbridge.integrations.torch import operator as torch_operator
+from layoutbridge.integrations.torch.operator import CONTRACT, decode
 
 
 def require_dtensors(named: Mapping[str, Any]) -> None:
@@ -24,25 +23,27 @@ def require_dtensors(named: Mapping[str, Any]) -> None:
 
 def _shardings(tensors: Any, operands: int, text: str) -> list[tuple[list[Any], list[Any]]]:
     """The placements of the result and of the tensors that work along one axis of a mesh."""
-    product = torch_operator.decode(text)
+    expression = decode(text)
     # The sum of bools is a logical or, and an epilogue applies to whole sums.
-    may_sum = product.dtype.kind != "b" and not product.activation
-    may_sum &= not set(product.extras) & set(ADDENDS)
-    choices = [(Replicate(), [Replicate()] * operands)]
-    for label in dict.fromkeys("".join(product.inputs)):
-        if any(labels.count(label) > 1 for labels in product.inputs):
+    may_sum = expression.dtype.kind != "b" and not expression.activation
+    may_sum &= expression.linear_slots == len(tensors)
+    # An extra that broadcasts along an axis is needed whole by every rank, as an operand is.
+    whole = expression._replace(inputs=expression.terms(tensors))
+    terms = whole.separated(tensors).inputs
+    choices = [(Replicate(), [Replicate()] * len(terms))]
+    for label in expression.extents(tensors):
+        if any(labels.count(label) > 1 for labels in terms):
             continue
-        split = [Shard(x.index(label)) if label in x else Replicate() for x in product.inputs]
-        if label in product.output and not any(name in ADDENDS for name in product.extras):
-            choices.append((Shard(product.output.index(label)), split))
+        split = [Shard(x.index(label)) if label in x else Replicate() for x in terms]
+        if label in expression.output:
+            choices.append((Shard(expression.output.index(label)), split))
         elif may_sum:
             choices.append((Partial(), split))
     for slot in range(operands * may_sum):
         choices.append(
-            (Partial(), [Partial() if i == slot else Replicate() for i in range(operands)])
+            (Partial(), [Partial() if i == slot else Replicate() for i in range(len(terms))])
         )
-    whole = [Replicate()] * len(product.extras)
-    return [([result], [*inputs, *whole]) for result, inputs in choices]
+    return [([result], inputs) for result, inputs in choices]
 
 
-register_sharding(torch_operator.CONTRACT)(_shardings)
+register_sharding(CONTRACT)(_shardings)

@@ -1,0 +1,37 @@
+"""What a torch tensor may carry besides its memory, and who may be watching a call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from layoutbridge.exchange.torch.private import (
+    dual_level,
+    jit_tracing,
+    modes_active,
+    proxy_mode_active,
+)
+
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+def has_tangent(x: Any) -> bool:
+    return dual_level() >= 0 and forward_ad.unpack_dual(x).tangent is not None
+
+
+def has_derivative(x: Any) -> bool:
+    """Whether a result computed from the memory of ``x`` alone would lose a derivative."""
+    return (x.requires_grad and torch.is_grad_enabled()) or has_tangent(x)
+
+
+def defines_operations(x: Any) -> bool:
+    """Whether ``x`` is a wrapper, such as a fake or distributed tensor, with no plain memory."""
+    return type(x).__torch_dispatch__ is not _PLAIN_DISPATCH
+
+
+def is_recording() -> bool:
+    """Whether torch is making a graph, which would miss whatever is done on memory."""
+    return jit_tracing() or bool(modes_active() and proxy_mode_active())

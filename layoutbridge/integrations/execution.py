@@ -1,0 +1,66 @@
+"""Compute an expression with our own plan, or predict whether that would be worth while."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from layoutbridge.calls import dispatch, scopes
+from layoutbridge.calls.gain import gain
+from layoutbridge.calls.options import Request, read_options
+from layoutbridge.calls.scalar_operands import fold_scalars
+from layoutbridge.core.layout import TensorSpec
+from layoutbridge.integrations.arguments import problem_of
+from layoutbridge.integrations.expression import Expression
+from layoutbridge.problem.problem import Problem, operand_names
+
+# Below this predicted gain, what a compiler could fuse with its own product is worth more.
+CLEAR_GAIN = 1.25
+
+
+def run(
+    expression: Expression, tensors: Sequence[Any], out: Any = None, *, detached: bool = False
+) -> Any:
+    """Compute on memory. ``detached`` says that this thread may not be the caller's."""
+    subscripts, request, slots = _request(expression, out is not None)
+    if slots:
+        extras = tuple([tensors[slot] for slot in slots])
+        request = Request(request.choices, request.scalars, extras)
+    observe = scopes.observer(expression.site, detached) if scopes.OPEN_TRACES else None
+    return dispatch.call(
+        subscripts, tuple(tensors[: len(expression.inputs)]), out, request, observe
+    )
+
+
+def problem_for(expression: Expression, specs: Sequence[TensorSpec]) -> Problem:
+    """What ``run`` would plan for tensors with these specs."""
+    subscripts, request, slots = _request(expression, False)
+    ordered = [*specs[: len(expression.inputs)], *(specs[slot] for slot in slots)]
+    return problem_of(subscripts, ordered, request.choices)
+
+
+def gains_clearly(problem: Problem) -> bool:
+    return gain(problem) >= CLEAR_GAIN
+
+
+@lru_cache(maxsize=1024)
+def _request(expression: Expression, has_out: bool) -> tuple[str, Request, tuple[int, ...]]:
+    """The subscripts, a request without its tensors, and the slots of those in its own order."""
+    subscripts, count = expression.subscripts, len(expression.inputs)
+    # The framework of the tensors is settled, and may be one that only stands in for the caller's.
+    options = dict(expression.without("like").options)
+    options |= {"alpha": expression.alpha, "beta": expression.beta, "dtype": expression.dtype}
+    marks = {name: [slot] for slot, name in enumerate(expression.extras, count)}
+    request = read_options(options | marks, has_out)
+    path = request.choices.settings.path
+    if expression.zero_operand:
+        with_zero = expression._replace(inputs=(*expression.inputs, "")).subscripts
+        zero = False if expression.dtype.kind == "b" else 0
+        request = fold_scalars(with_zero, (*expression.inputs, zero), request)[2]
+    names = operand_names(subscripts, count) + expression.extras
+    copied = tuple((names[slot], reason) for slot, reason in expression.copied)
+    choices = request.choices._replace(
+        settings=request.choices.settings._replace(path=path, copied=copied)
+    )
+    return subscripts, Request(choices, request.scalars), tuple(slot for (slot,) in request.extras)

@@ -1,0 +1,95 @@
+"""Small plain products under autograd or autocast, for which torch's own call is cheapest.
+
+It is taken only where it makes the one BLAS call that our plan would, and copies no operand.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import torch
+
+from layoutbridge.core.layout import Layout
+from layoutbridge.errors import ShapeError
+from layoutbridge.exchange.torch.private import autocast_active
+from layoutbridge.integrations.torch import autocast
+from layoutbridge.integrations.torch.native import is_matmul, sums_in_full
+from layoutbridge.planning.schedule import SMALL_BYTES, SMALL_FLOPS
+from layoutbridge.problem.equation import Shape
+from layoutbridge.problem.problem import Form, equation_of
+
+_STRIDED = torch.strided
+
+
+def small_product(form: Form, a: Any, b: Any, bias: Any = None) -> Any:
+    """The product of plain tensors by torch's own call, or ``None`` if that would not be ours."""
+    on_host, dtype, other = a.is_cpu, a.dtype, b.dtype
+    if not (on_host or a.is_cuda) or a.layout is not _STRIDED or b.layout is not _STRIDED:
+        return None
+    if autocast_active() and (narrow := autocast.target("cpu" if on_host else "cuda")):
+        if not (form is None or autocast.applies(form, (a, b), on_host)):
+            return None
+        if dtype in autocast.TYPES and other in autocast.TYPES:
+            dtype = other = narrow
+    if dtype is not other or not sums_in_full(dtype, on_host):
+        return None
+    if dtype.is_complex and (a.is_conj() or b.is_conj()):
+        return None
+    try:
+        multiply = _torch_call(form, a.shape, a.stride(), b.shape, b.stride(), dtype.itemsize)
+        if bias is None:
+            return multiply and multiply(a, b)
+        return torch.addmm(bias, a, b) if multiply is torch.mm else None
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        # The general path takes what torch refuses, or says in our words what is wrong.
+        return None
+
+
+@lru_cache(maxsize=4096)
+def _torch_call(
+    form: Form, a: Shape, a_strides: Shape, b: Shape, b_strides: Shape, itemsize: int
+) -> Callable[[Any, Any], Any] | None:
+    if len(a) < 2 or len(b) < 2:
+        return None
+    left, right = Layout(tuple(a), a_strides), Layout(tuple(b), b_strides)
+    if form is None:
+        return _matmul(left, right, itemsize)
+    try:
+        (x, y), output, _ = equation_of(form, (left.shape, right.shape))
+    except ShapeError:
+        return None
+    if is_matmul((x, y), output):
+        return _matmul(left, right, itemsize)
+    if is_matmul((x, _swapped(y)), output):
+        multiply = _matmul(left, Layout(_swapped(b), _swapped(b_strides)), itemsize)
+        return multiply and (lambda a, b: multiply(a, b.mT))
+    return None
+
+
+def _swapped(axes: Shape) -> Shape:
+    return (*axes[:-2], axes[-1], axes[-2])
+
+
+def _matmul(a: Layout, b: Layout, itemsize: int) -> Callable[[Any, Any], Any] | None:
+    (k, n), rows = b.shape[-2:], prod(a.shape[:-1])
+    nbytes = itemsize * (rows * (k + n) + prod(b.shape))
+    if a.shape[-1] != k or nbytes >= SMALL_BYTES or not 0 < 2 * rows * k * n < SMALL_FLOPS:
+        return None
+    if len(b.shape) == 2 and _has_blas_matrices(b):
+        if len(a.shape) == 2:
+            return torch.mm if _has_blas_matrices(a) else None
+        return torch.matmul if a.is_compact else None
+    stacks = a.shape[:-2] == b.shape[:-2] and all(
+        x.is_compact or Layout(_swapped(x.shape), _swapped(x.strides)).is_compact for x in (a, b)
+    )
+    return torch.matmul if stacks else None
+
+
+def _has_blas_matrices(x: Layout) -> bool:
+    (rows, columns), (down, across) = x.shape, x.strides
+    return (across == 1 and down >= columns) or (down == 1 and across >= rows)
