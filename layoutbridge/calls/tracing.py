@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -12,10 +13,12 @@ from layoutbridge.calls.options import Request
 from layoutbridge.calls.plans import Plan, plan_of
 from layoutbridge.calls.preparing import Prepared
 from layoutbridge.calls.scopes import OPEN_TRACES
+from layoutbridge.planning.schedule import Schedule
 from layoutbridge.problem.problem import Form
 
 # Frames of these packages only pass a call on.
 _GO_BETWEENS = ("layoutbridge", "torch", "jax", "dask", "opt_einsum", "concurrent", "threading")
+_Note = tuple[Form, Request, Schedule, tuple[Any, ...]]
 
 
 class Site(NamedTuple):
@@ -46,7 +49,9 @@ class Trace:
     """The calls made in a block, in order. It holds no tensor, and prints as a summary."""
 
     def __init__(self) -> None:
-        self._calls: list[Call] = []
+        # A call is only noted while the block runs, and becomes a Call when it is looked at.
+        self.notes: list[_Note] = []
+        self._read: list[Call] = []
         self._plans: dict[Any, Plan] = {}
 
     def __len__(self) -> int:
@@ -62,13 +67,15 @@ class Trace:
     def copied_bytes(self) -> int:
         return _copied(self._calls)
 
-    def add(self, form: Form, request: Request, prepared: Prepared, site: Site) -> None:
-        # The plan keeps the schedule alive, and with it the meaning of its id.
-        steps = prepared.schedule
-        key = id(steps), request.scalars, request.stream
-        if (plan := self._plans.get(key)) is None:
-            plan = self._plans[key] = plan_of(form, len(steps.problem.factors), request, steps)
-        self._calls.append(Call(plan, site))
+    @property
+    def _calls(self) -> list[Call]:
+        for form, request, steps, site in self.notes[len(self._read) :]:
+            # The notes keep the schedule alive, and with it the meaning of its id.
+            key = id(steps), request.scalars, request.stream
+            if (plan := self._plans.get(key)) is None:
+                plan = self._plans[key] = plan_of(form, len(steps.problem.factors), request, steps)
+            self._read.append(Call(plan, Site(*site)))
+        return self._read
 
     def __str__(self) -> str:
         by_site = defaultdict(list)
@@ -93,18 +100,30 @@ def _tally(calls: Sequence[Call]) -> str:
 
 def call_site() -> Site:
     """The innermost line of the user's own code on this thread."""
-    frame: FrameType | None = sys._getframe()
+    return Site(*_users_line(sys._getframe(1)))
+
+
+def _users_line(frame: FrameType | None) -> tuple[str, int]:
     while frame is not None:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _GO_BETWEENS:
-            return Site(frame.f_code.co_filename, frame.f_lineno)
+        if not _is_go_between(frame.f_globals.get("__name__")):
+            return frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
-    return Site("<a framework's thread>", 0)
+    return "<a framework's thread>", 0
+
+
+@lru_cache(maxsize=1024)
+def _is_go_between(module: str | None) -> bool:
+    return str(module).partition(".")[0] in _GO_BETWEENS
 
 
 def record(
     traces: Sequence[Trace], site: Site | None, form: Form, request: Request, prepared: Prepared
 ) -> None:
     """Add a call that has just run to those of ``traces`` whose block has not ended."""
+    if request.extras:
+        request = request._replace(extras=())
+    # The two frames above are ours on every path, and a frame that is looked at must be built.
+    note = form, request, prepared.schedule, site or _users_line(sys._getframe(3))
     for trace in tuple(traces):
         if trace in OPEN_TRACES:
-            trace.add(form, request, prepared, site or call_site())
+            trace.notes.append(note)

@@ -1,4 +1,4 @@
-"""Check the arguments of an intercepted call from shapes and types alone, and give its expression."""
+"""Check an intercepted call from shapes and types alone, and give its expression."""
 
 from __future__ import annotations
 

@@ -103,7 +103,7 @@ class Expression(NamedTuple):
 
     def separated(self, tensors: Sequence[Any]) -> Expression:
         """The same, with one extent for each label: an axis that broadcasts gets its own."""
-        if not any([is_one(extent) for x in tensors[: len(self.inputs)] for extent in x.shape]):
+        if 1 not in [n for x in tensors for n in x.shape if type(n) is int]:
             return self
         extents, fresh = self.extents(tensors), self.unused_labels()
         inputs = (

@@ -72,6 +72,29 @@ def test_dask_sums_blocks_as_one_product_would(da):
         np.testing.assert_array_equal(result, x @ x.T, strict=True)
 
 
+@pytest.mark.parametrize("inner_chunk", [3, -1])
+def test_dask_with_a_scale_for_each_row_and_column(inner_chunk, da):
+    rng = np.random.default_rng(0)
+    a, b, rows, columns = (rng.normal(size=x) for x in [(2, 5, 7), (7, 6), (2, 5, 1), (6,)])
+    left, scale = da.from_array(a, chunks=(1, 2, inner_chunk)), da.from_array(rows, chunks=3)
+    result = lb.matmul(left, da.from_array(b, chunks=(-1, 4)), scale_a=scale, scale_b=columns)
+    np.testing.assert_allclose(result.compute(), rows * (a @ b) * columns)
+
+
+@pytest.mark.parametrize("kept", [[], [2], [0, 5], [2, 3]])
+def test_dask_with_empty_chunks(kept, da):
+    values = np.arange(12.0).reshape(6, 2)
+    x = da.from_array(values, chunks=2)
+    x, rows = x[da.isin(x[:, 0], 2 * np.array(kept))].compute_chunk_sizes(), values[kept]
+    for ours, expected in [
+        (lb.matmul(x, values.T), rows @ values.T),
+        (lb.matmul(x.T, x), rows.T @ rows),
+        (lb.einsum("ij->j", x), rows.sum(0)),
+        (lb.matmul(rows, np.eye(2), beta=1, c=x), 2 * rows),
+    ]:
+        np.testing.assert_array_equal(ours.compute(), expected, strict=True)
+
+
 def test_a_dask_array_is_never_gathered(da):
     x = da.ones((4, 4), chunks=2)
     for call in (

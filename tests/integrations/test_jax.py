@@ -16,12 +16,7 @@ from tests.places import JAX, JAX_GPU, each
 from tests.test_package import python
 
 
-@pytest.fixture(autouse=True)
-def on_the_cpu_unless_marked(request):
-    with jax.default_device(
-        jax.devices("gpu" if request.node.get_closest_marker("gpu") else "cpu")[0]
-    ):
-        yield
+pytestmark = pytest.mark.usefixtures("jax_device")
 
 
 def arrays(shapes, dtype="float64", place=JAX):
@@ -48,6 +43,7 @@ def assert_like_jax(call, tensors):
 
 
 @each_case
+@pytest.mark.usefixtures("either_way")
 def test_values_and_gradients(case):
     assert_like_jax(case.call, arrays(case.shapes, "complex128"))
 
@@ -55,6 +51,7 @@ def test_values_and_gradients(case):
 @each_type
 @each([JAX, JAX_GPU])
 @pytest.mark.parametrize("name", ["conjugated", "broadcast"])
+@pytest.mark.usefixtures("our_plans")
 def test_check_grads(name, dtype, place):
     tensors = arrays(CASES[name].shapes, dtype, place)
     check_grads(jax.jit(partial(CASES[name].call, lb)), tensors, order=1 if place.is_gpu else 2)
@@ -70,6 +67,7 @@ def test_derivatives_without_jit():
 
 @each([JAX, JAX_GPU])
 @pytest.mark.parametrize("activation", EPILOGUES)
+@pytest.mark.usefixtures("either_way")
 def test_bias_and_activation(activation, place):
     def call(xp, a, b, c, bias):
         if xp is lb:
@@ -85,6 +83,7 @@ def test_bias_and_activation(activation, place):
 
 
 @each([JAX, JAX_GPU])
+@pytest.mark.usefixtures("either_way")
 def test_scales_under_jit_and_grad(place):
     def call(xp, a, b, scale, bias):
         if xp is lb:
@@ -98,12 +97,14 @@ def test_scales_under_jit_and_grad(place):
 
 
 @pytest.mark.parametrize("mapped", [(0, None), (None, 2), (1, 0)])
+@pytest.mark.usefixtures("either_way")
 def test_vmap(mapped):
     pairs = zip(arrays([(2, 3, 4), (4, 5)]), mapped, strict=True)
     tensors = [x if at is None else jnp.stack([x, x * x, -x], at) for x, at in pairs]
     assert_like_jax(lambda xp, a, b: jax.vmap(xp.matmul, mapped)(a, b), tensors)
 
 
+@pytest.mark.usefixtures("either_way")
 def test_hessian_scan_and_remat():
     def loss(xp, w):
         step = jax.checkpoint(lambda x, _: (jnp.tanh(xp.matmul(x, w)), None))
@@ -113,6 +114,7 @@ def test_hessian_scan_and_remat():
     assert_close(*(jax.jit(jax.hessian(partial(loss, xp)))(w) for xp in (lb, jnp)))
 
 
+@pytest.mark.usefixtures("either_way")
 def test_constants_scalars_and_integers():
     (x,), constant = arrays([(4, 5)], "float32"), np.arange(12, dtype="i1").reshape(3, 4)
     ours = with_gradients(lambda x: lb.einsum("ik,kj,", constant, x, 0.5), [x])
@@ -131,7 +133,8 @@ def test_nothing_is_copied_and_no_transpose_is_left_to_xla(place):
 
     tensors = arrays([(64, 32), (48, 64)], "float32", place)
     forward = jax.jit(partial(CASES["heads"].call, lb))
-    program = forward.lower(*arrays(CASES["heads"].shapes, place=place)).compile().as_text()
+    with lb.options(copy=False):
+        program = forward.lower(*arrays(CASES["heads"].shapes, place=place)).compile().as_text()
     assert " transpose(" not in program and " copy(" not in program
     with lb.trace(quiet=True) as calls:
         jax.block_until_ready(jax.jit(both)(*tensors))
@@ -180,6 +183,7 @@ def test_eager_results_return_to_the_pool_from_any_thread():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.usefixtures("our_plans")
 def test_products_are_ordered_among_xlas_own_kernels(dtype):
     def chain(x, shift):
         for _ in range(8):
@@ -220,8 +224,22 @@ def test_python_may_exit_with_products_still_queued():
     code = """import jax, layoutbridge as lb
 jax.config.update("jax_platforms", "cpu")
 x = jax.numpy.ones((1000, 1000))
-slow, ours = jax.jit(lambda x: x @ x @ x), jax.jit(lambda x: lb.matmul(x, x))
+slow, ours = jax.jit(lambda x: x @ x @ x), jax.jit(lambda x: lb.matmul(x, x, copy=False))
 for _ in range(4):
     ours(slow(x))
 print("queued")"""
     assert python("-c", code) == "queued\n"
+
+
+def test_a_foreign_operand_may_change_before_a_pullback():
+    foreign, w = np.full((1, 1), 5.0), jnp.ones((1, 1))
+    with lb.trace(quiet=True) as calls:
+        result, pull = jax.vjp(lambda w: lb.matmul(w, foreign), w)
+        result.block_until_ready()
+    foreign *= 7
+    assert pull(w)[0].item() == 5
+    assert calls.copied_bytes == foreign.nbytes
+    function = jax.grad(lambda w: lb.matmul(w, foreign, copy=False).sum())
+    with pytest.raises(lb.CopyRequiredError):
+        function(w)
+    assert jax.jit(function)(w).item() == 35

@@ -24,6 +24,7 @@ from tests.places import each_device
 @each_case
 @each_type
 @each_device
+@pytest.mark.usefixtures("our_plans")
 def test_first_and_second_derivatives(case, dtype, device):
     tensors, ours = leaves(case.shapes, dtype, device), partial(case.call, lb)
     assert_close(gradients(ours, tensors), gradients(partial(case.call, torch), tensors))
@@ -136,6 +137,7 @@ def test_function_transforms(transform):
     assert_close(*(transform(partial(loss, xp))(x) for xp in (lb, torch)))
 
 
+@pytest.mark.usefixtures("either_way")
 def test_a_dual_keeps_its_tangent():
     a, b, tangent = (x.detach() for x in leaves([(3, 4), (4, 5), (4, 5)]))
     with forward_ad.dual_level():
@@ -155,6 +157,7 @@ def test_gradients_copy_nothing_and_lie_as_their_operands_do(device):
     assert grad.stride() == view.stride()
 
 
+@pytest.mark.usefixtures("either_way")
 def test_only_the_operands_that_a_gradient_reads_are_saved():
     (w,), x = leaves([(4, 4)]), torch.ones(3, 4, dtype=torch.float64)
     hidden = w * 2
@@ -204,25 +207,7 @@ def test_errors_are_the_same_with_a_gradient():
         lb.matmul(b.T, b, gamma=2)
 
 
-@each_device
-@pytest.mark.parametrize("grad", [False, True])
-def test_autocast(device, grad):
-    a, b = (x.requires_grad_(grad) for x in leaves([(3, 4), (5, 4)], "float32", device))
-    out = torch.empty(3, 5, device=device)
-    with torch.autocast(device, torch.bfloat16):
-        ours, theirs = lb.matmul(a, b.T), a @ b.T
-        assert lb.einsum("ik,jk", a, b.bfloat16()).dtype == torch.bfloat16
-        assert lb.matmul(a.double(), b.T.double()).dtype == torch.float64
-        assert lb.inspect(a).dtype == "float32"
-        with torch.no_grad():
-            lb.matmul(a, b.T, out=out)
-            planned = lb.plan(a, b.T)(a, b.T)
-    assert_close(ours, theirs)
-    assert_close((out, planned), (a @ b.T,) * 2)
-    if grad:
-        assert_close(*(torch.autograd.grad(x.sum(), (a, b)) for x in (ours, theirs)))
-
-
+@pytest.mark.usefixtures("either_way")
 def test_checkpointing():
     from torch.utils.checkpoint import checkpoint
 

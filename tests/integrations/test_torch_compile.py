@@ -17,9 +17,7 @@ from tests.test_package import python
 compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
 
 
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 @each_type
@@ -36,6 +34,7 @@ def test_opcheck(name, dtype, device):
 
 
 @each_case
+@pytest.mark.usefixtures("either_way")
 def test_compiled_values_and_gradients(case):
     tensors = leaves(case.shapes, "complex128")
     ours = gradients(compiled(lambda *x: case.call(lb, *x)), tensors)
@@ -43,6 +42,7 @@ def test_compiled_values_and_gradients(case):
 
 
 @each_device
+@pytest.mark.usefixtures("either_way")
 def test_inductor_with_conjugated_operands(device):
     tensors = leaves([(2, 4, 3), (4, 5)], "complex64", device)
     ours = torch.compile(lambda a, b: lb.matmul(a.mH, b, alpha=2j), fullgraph=True)
@@ -50,6 +50,7 @@ def test_inductor_with_conjugated_operands(device):
 
 
 @pytest.mark.parametrize("activation", ["relu", "gelu"])
+@pytest.mark.usefixtures("either_way")
 def test_a_compiled_epilogue(activation):
     tensors = leaves([(3, 4), (5, 4), (5,)])
     ours = compiled(lambda a, b, bias: lb.matmul(a, b.T, bias=bias, activation=activation))
@@ -59,6 +60,7 @@ def test_a_compiled_epilogue(activation):
         assert_close(ours(*tensors), theirs[0])
 
 
+@pytest.mark.usefixtures("either_way")
 def test_dynamic_shapes_compile_once():
     function = compiled(lambda a, b: lb.matmul(a, b.mT, alpha=0.5), dynamic=True)
     for number, (batch, rows) in enumerate([(2, 3), (6, 7), (9, 5)]):
@@ -74,6 +76,7 @@ def test_a_factor_may_depend_on_a_dynamic_shape():
         assert_close(function(a), a @ a.T / a.shape[1] ** 0.5)
 
 
+@pytest.mark.usefixtures("either_way")
 def test_numpy_scalars_and_arrays_inside_a_compiled_function():
     tensors, beta = leaves([(3, 4), (4, 5), (5,)]), np.float64(3)
     ours = compiled(lambda a, b, c: lb.matmul(a, b, alpha=1 / np.sqrt(4), beta=beta, c=c))
@@ -90,6 +93,7 @@ def test_our_functions_themselves_compile():
     assert_close(compiled(lambda: lb.einsum(a, [..., 1], b, [1, 2]))(), a @ b)
 
 
+@pytest.mark.usefixtures("either_way")
 def test_transforms_and_autocast_inside_a_compiled_function():
     a, b = (x.detach() for x in leaves([(2, 3, 4), (4, 5)], "float32"))
 
@@ -114,6 +118,7 @@ def test_a_compiled_call_writes_and_guards_out():
 def test_defaults_and_traces_follow_each_run_of_a_compiled_function():
     a, b = (x.detach() for x in leaves([(3, 4), (4, 5)]))
     function = compiled(lambda: lb.matmul(a, b.float()))
+    function()
     with lb.options(copy=False), pytest.raises(lb.CopyRequiredError):
         function()
     with lb.trace(quiet=True) as calls:
@@ -123,6 +128,7 @@ def test_defaults_and_traces_follow_each_run_of_a_compiled_function():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("either_way")
 def test_exported_and_traced_programs_run_on_new_values():
     class Model(torch.nn.Module):
         def forward(self, a, b):

@@ -65,6 +65,19 @@ check(
     (a, b, c),
     summed,
 )
+scaled = [a, b, *leaves([(3, 5, 1), (9,)])]
+for placements in [
+    (Shard(1), Replicate(), Shard(1), Replicate()),
+    (Shard(0), Replicate(), Replicate(), Replicate()),
+    (Replicate(), Shard(1), Replicate(), Shard(0)),
+    (Shard(2), Shard(0), Replicate(), Replicate()),
+]:
+    check(
+        lambda a, b, rows, columns: lb.matmul(a, b, scale_a=rows, scale_b=columns),
+        lambda a, b, rows, columns: rows * (a @ b) * columns,
+        scaled,
+        placements,
+    )
 compiled = torch.compile(lambda a, b: lb.matmul(a, b), fullgraph=True, backend="aot_eager")
 check(compiled, torch.matmul, (a, b), (Shard(1), Replicate()))
 

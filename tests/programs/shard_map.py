@@ -21,6 +21,10 @@ def loss_and_gradients(product, *operands):
 
 
 def local(a, b):
+    return lb.matmul(a, b.T, copy=False)
+
+
+def handed_over(a, b):
     return lb.matmul(a, b.T)
 
 
@@ -29,6 +33,7 @@ for kind in (AxisType.Auto, AxisType.Explicit):
     mesh = jax.make_mesh((2, 2), ("x", "y"), (kind, kind))
     for function, in_specs, out_specs in [
         (local, (P("x"), P("y")), P("x", "y")),
+        (handed_over, (P("x"), P("y")), P("x", "y")),
         (lambda a, b: jax.lax.psum(local(a, b), "y"), (P("x", "y"), P(None, "y")), P("x")),
     ]:
         product = jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs)
@@ -45,4 +50,12 @@ for kind in (AxisType.Auto, AxisType.Explicit):
     for gathering in (lambda a, b: lb.einsum("ik,jk", a, b), jax.jit(local), jax.jit(partly)):
         with pytest.raises(lb.ExchangeError, match="shard_map"):
             gathering(*shards)
+
+    # Outside shard_map, XLA partitions its own product.
+    shards = jax.device_put((a, b), tuple(NamedSharding(mesh, P(axis)) for axis in "xy"))
+    with jax.set_mesh(mesh):
+        assert "all-gather" not in jax.jit(handed_over).lower(*shards).compile().as_text()
+        assert jax.jit(handed_over)(*shards).sharding.spec == P("x", "y")
+        ours = jax.jit(loss_and_gradients, static_argnums=0)(handed_over, *shards)
+    jax.tree.map(np.testing.assert_allclose, ours, expected)
 print("ok")

@@ -49,7 +49,7 @@ def _promotion(types: tuple[tuple[Any, bool], ...], has_64_bits: bool) -> tuple[
     known = [(named(dtype.name), is_weak) for dtype, is_weak in types]
     if not known or any(dtype.is_float8 or dtype.kind == "?" for dtype, _ in known):
         return None, False
-    examples = [jax.ShapeDtypeStruct((), to_numpy(x), weak_type=is_weak) for x, is_weak in known]
+    examples = [np.zeros((), to_numpy(x)).item() if weak else to_numpy(x) for x, weak in known]
     with jax.numpy_dtype_promotion("standard"):
         dtype, is_weak = jax.dtypes.result_type(*examples, return_weak_type_flag=True)
     return named(jax.dtypes.canonicalize_dtype(dtype).name), is_weak

@@ -54,7 +54,7 @@ class JaxIntegration(Integration):
     ) -> Any:
         options = scopes.with_defaults(options)
         values = (*operands, out, *[options[name] for name in options if name != "like"])
-        compute = _traced if any([isinstance(x, _Tracer) for x in values]) else _on_memory
+        compute = _traced if any(isinstance(x, _Tracer) for x in values) else _on_memory
         return compute(form, operands, out, options)
 
 

@@ -75,5 +75,7 @@ def composed(expression: Expression, *tensors: Any) -> Any:
     if read != work:
         precision = _Precision.DEFAULT
     else:
-        precision = _Precision.HIGH if expression.option("precision") == "tf32" else _Precision.HIGHEST
+        precision = (
+            _Precision.HIGH if expression.option("precision") == "tf32" else _Precision.HIGHEST
+        )
     return compose(expression, tensors, _Operations(precision, work), read, work)

@@ -61,13 +61,14 @@ class TorchIntegration(Integration):
         watched = modes_active() or transforms_active() or jit_tracing()
         if out is None and len(operands) == 2 and not (watched or _LIVE):
             a, b = operands
-            if type(a) in PLAIN_TYPES and type(b) in PLAIN_TYPES:
-                if not options:
-                    if (result := small_product(form, a, b)) is not None:
-                        return result
-                elif len(options) == 1 and type(bias := options.get("bias")) in PLAIN_TYPES:
-                    if (result := small_product(form, a, b, bias)) is not None:
-                        return result
+            bias = options.get("bias")
+            if (
+                type(a) in PLAIN_TYPES
+                and type(b) in PLAIN_TYPES
+                and (not options or (len(options) == 1 and type(bias) in PLAIN_TYPES))
+                and (result := small_product(form, a, b, bias)) is not None
+            ):
+                return result
         tensors = (*operands, out, *[options[name] for name in options if name != "like"])
         subclassed = [*filter(_is_subclassed, tensors)] if has_torch_function(tensors) else ()
         if subclassed and all(map(_only_keeps_subclass, subclassed)):
@@ -116,7 +117,7 @@ def _followed(
         options["dtype"] = out.dtype
     arguments, copied = read_arguments(form, operands, out, options), None
     named = arguments.tensors
-    all_torch = all([isinstance(x, _Tensor) for x in named.values()])
+    all_torch = all(isinstance(x, _Tensor) for x in named.values())
     if out is not None or arguments.request.choices.like or not all_torch:
         foreign.require_torch_result(arguments, out)
         copied = foreign.adopt(named)
@@ -131,7 +132,7 @@ def _followed(
         return contract(expression, tensors, out)
     if scopes.OPEN_TRACES:
         expression = expression._replace(site=call_site())
-    if any([foreign.is_distributed(x) and type(x).__name__ == "DTensor" for x in tensors]):
+    if any(foreign.is_distributed(x) and type(x).__name__ == "DTensor" for x in tensors):
         from layoutbridge.integrations.torch.dtensor import require_dtensors
 
         require_dtensors(named)

@@ -156,7 +156,9 @@ def _gradients(ctx: Any, grad: Any) -> list[Any]:
             value = spread(value, step.output, expression.inputs[slot], shape, torch, arange)
         else:
             value = _scaled(grad.sum_to_size(shape), expression.addend_scale(slot).conjugate())
-        gradients[slot] = value.real if value.is_complex() and saved.types[slot].kind != "c" else value
+        gradients[slot] = (
+            value.real if value.is_complex() and saved.types[slot].kind != "c" else value
+        )
     return gradients
 
 
@@ -184,7 +186,9 @@ def _tangent(ctx: Any, _: None, *tangents: Any) -> Any:
                 operands = *tensors[:slot], tangent, *tensors[slot + 1 : split]
                 terms.append(evaluate(linear_part(expression), operands))
             else:
-                term = tangent.to(getattr(torch, expression.dtype)).expand(expression.shape(tensors))
+                term = tangent.to(getattr(torch, expression.dtype)).expand(
+                    expression.shape(tensors)
+                )
                 terms.append(_scaled(term, expression.addend_scale(slot)).contiguous())
         return _through_activation(expression, tensors, result, sum(terms[1:], terms[0]))
 

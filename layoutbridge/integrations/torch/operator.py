@@ -50,7 +50,8 @@ def decode(text: str) -> Expression:
     for name in ("alpha", "beta"):
         if isinstance(fields[name], tuple):
             fields[name] = complex(*fields[name])
-    return Expression(**fields | {"dtype": dtypes.named(fields["dtype"])})
+    fields["dtype"] = dtypes.named(fields["dtype"])
+    return Expression(**fields)
 
 
 def decode_for(text: str, tensors: Sequence[Any]) -> Expression:
