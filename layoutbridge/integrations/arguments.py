@@ -7,9 +7,9 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
-import layoutbridge
 from layoutbridge.calls.options import Choices, Request
 from layoutbridge.calls.scalar_operands import read_call
+from layoutbridge.conversion.convert import convert
 from layoutbridge.core import dtypes
 from layoutbridge.core.dtypes import DType
 from layoutbridge.core.layout import CPU, TensorSpec, compact_strides
@@ -58,7 +58,7 @@ def require_new_result(framework: str, why: str, out: Any, request: Request) -> 
 def converted(name: str, x: Any, framework: str, **options: Any) -> Any:
     """An operand of another framework, as one of the framework that follows the call."""
     try:
-        return layoutbridge.convert(x, framework, **options)
+        return convert(x, framework, **options)
     except ExchangeError as error:
         raise ExchangeError(
             f"Cannot use {name} beside a differentiated, traced or distributed tensor. {error}"

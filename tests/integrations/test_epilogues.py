@@ -38,7 +38,10 @@ def scaled(xp, a, b, rows, columns):
 @each_shape
 @each_device
 def test_torch_scales(shapes, device):
-    tensors, ours, theirs = leaves(shapes, device=device), *(partial(scaled, x) for x in (lb, torch))
+    tensors, ours, theirs = (
+        leaves(shapes, device=device),
+        *(partial(scaled, x) for x in (lb, torch)),
+    )
     assert_close(gradients(ours, tensors), gradients(theirs, tensors))
     assert gradcheck(ours, tensors, check_forward_ad=True, fast_mode=True)
     assert gradgradcheck(ours, tensors, check_fwd_over_rev=True, fast_mode=True)

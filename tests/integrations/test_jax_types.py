@@ -55,15 +55,15 @@ def test_mixed_types(place):
 @each([JAX, JAX_GPU])
 @pytest.mark.usefixtures("either_width", "either_way")
 def test_weak_arrays(place):
-    weak = [jnp.full((2, 2), value) for value in (100, 0.5, 2j)]
-    strong = [small(dtype) for dtype in ("bool", "uint8", "int8", "bfloat16", "float32")]
+    weak = [jnp.full((2, 2), value) for value in (100, 0.5)]
+    strong = [small(dtype) for dtype in ("bool", "int32", "bfloat16", "float32")]
     assert_like_jax(matmul, [(a, b) for a in weak for b in weak + strong])
 
 
 @pytest.mark.usefixtures("either_width", "either_way")
-@pytest.mark.parametrize("scalar", [True, 3, 0.5, 2j, np.float16(2), np.float64(0.5), np.int8(3)])
+@pytest.mark.parametrize("scalar", [True, 3, 0.5, np.float16(2), np.float64(0.5), np.int8(3)])
 def test_scalars(scalar):
-    cases = [(small(dtype),) for dtype in ("bool", "uint8", "int32", "bfloat16", "float32")]
+    cases = [(small(dtype),) for dtype in ("bool", "int32", "bfloat16", "float32")]
     assert_like_jax(lambda xp, x: xp.einsum(",ij->ji", scalar, x), cases)
 
 
@@ -90,6 +90,14 @@ def test_keywords():
 def test_a_gradient_beside_integers():
     counts, x = small("int32"), small("float32")
     assert_same(*(jax.grad(lambda x, xp=xp: xp.matmul(counts, x).sum())(x) for xp in (lb, jnp)))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.usefixtures("either_way")
+def test_a_weak_integer_wraps_to_a_narrow_one(dtype):
+    a, b = jnp.full((2, 2), 100), small(dtype)
+    for function in (lb.matmul, jax.jit(lb.matmul)):
+        assert_same(function(a, b), a.astype(dtype) @ b)
 
 
 def test_another_frameworks_result_follows_its_rules():

@@ -21,8 +21,8 @@ def with_gradients(function, sample, tensors):
     result = function(sample.input, *sample.args, **sample.kwargs)
     if not result.requires_grad:
         return [result]
-    first = torch.autograd.grad(result, tensors, result.detach().cos(), create_graph=True)
-    total = sum((x.abs() ** 2).sum() for x in first) + sum(x.real.sum() for x in tensors)
+    first = torch.autograd.grad(result, tensors, result.detach(), create_graph=True)
+    total = sum((x * x).real.sum() for x in first) + sum(x.real.sum() for x in tensors)
     return [result, *first, *torch.autograd.grad(total, tensors)]
 
 

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.overrides import has_torch_function_unary
 
 from layoutbridge.core.dtypes import DType, named
 from layoutbridge.core.layout import CPU, Layout, TensorSpec, cuda_index
@@ -59,6 +60,7 @@ class TorchAdapter(TorchStreams, Adapter):
             type(x) is not _Tensor
             or x.requires_grad
             or modes_active()
+            or has_torch_function_unary(x)
             or jit_tracing()
             or dual_level() >= 0
         ):
@@ -109,7 +111,8 @@ class TorchAdapter(TorchStreams, Adapter):
                 same_metadata(x)
                 and address_now() == address
                 and not (requires_grad and has_derivative(x))
-                and not (modes_active() or jit_tracing() or dual_level() >= 0)
+                and not (modes_active() or has_torch_function_unary(x) or jit_tracing())
+                and dual_level() < 0
             ) or in_full()
 
         return is_unchanged

@@ -60,6 +60,14 @@ autocast_active: Callable[[], bool] = _find(
 modes_active: Callable[[], int] = _find(
     "_C._len_torch_dispatch_stack", lambda: torch.compiler.is_compiling() or proxy_mode_active()
 )
+_is_included = _find("_C._dispatch_tls_is_dispatch_key_included", None)
+_PRE_DISPATCH = _find("_C.DispatchKey.PreDispatch", None)
+# The modes of torch.export stand apart from those, and always come with a function mode.
+pre_dispatch_active: Callable[[], bool] = (
+    proxy_mode_active
+    if None in (_is_included, _PRE_DISPATCH)
+    else partial(_is_included, _PRE_DISPATCH)
+)
 transforms_active: Callable[[], bool] = _find(
     "_C._are_functorch_transforms_active", _transforms_active
 )

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.overrides import has_torch_function
 
 from layoutbridge.exchange.torch.private import (
     dual_level,
     jit_tracing,
     modes_active,
+    pre_dispatch_active,
     proxy_mode_active,
 )
 
@@ -32,6 +34,11 @@ def defines_operations(x: Any) -> bool:
     return type(x).__torch_dispatch__ is not _PLAIN_DISPATCH
 
 
+def has_modes() -> bool:
+    """Whether a dispatch mode, such as a compiler's or a profiler's, sees each operator."""
+    return bool(modes_active() or (has_torch_function((None,)) and pre_dispatch_active()))
+
+
 def is_recording() -> bool:
     """Whether torch is making a graph, which would miss whatever is done on memory."""
-    return jit_tracing() or bool(modes_active() and proxy_mode_active())
+    return jit_tracing() or (has_modes() and proxy_mode_active())

@@ -13,7 +13,7 @@ import torch
 
 from layoutbridge.errors import ShapeError
 from layoutbridge.exchange.torch import private
-from layoutbridge.exchange.torch.state import PLAIN_TYPES
+from layoutbridge.exchange.torch.state import PLAIN_TYPES, has_modes
 from layoutbridge.integrations.expression import ADDENDS
 from layoutbridge.problem.equation import Shape
 from layoutbridge.problem.problem import Form, equation_of
@@ -91,7 +91,7 @@ def _is_cached_weight(x: Any) -> bool:
         and type(x) in PLAIN_TYPES
         and private.base_of(x) is None
         and torch.is_autocast_cache_enabled()
-        and not (private.modes_active() or private.jit_tracing() or private.transforms_active())
+        and not (has_modes() or private.jit_tracing() or private.transforms_active())
         and not torch.is_inference_mode_enabled()
     )
 

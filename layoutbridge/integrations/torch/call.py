@@ -26,6 +26,7 @@ from layoutbridge.exchange.torch.state import (
     PLAIN_TYPES,
     defines_operations,
     has_derivative,
+    has_modes,
 )
 from layoutbridge.integrations.arguments import Outline, expression_of, read_arguments
 from layoutbridge.integrations.composite import finish
@@ -41,24 +42,27 @@ MAY_DELEGATE = ContextVar("layoutbridge may delegate", default=False)
 
 _Tensor, _LIVE = torch.Tensor, scopes.LIVE
 _KEEPS_SUBCLASS = _Tensor.__torch_function__.__func__
+_DISABLED = torch.nn.Parameter.__torch_function__
 
 
 class TorchIntegration(Integration):
     def intercepts(self, tensors: Sequence[Any]) -> bool:
         if autocast_active() or modes_active() or transforms_active() or jit_tracing():
             return True
+        if has_torch_function(tensors) and (has_modes() or any(map(_is_subclassed, tensors))):
+            return True
         for x in tensors:
             if type(x) in PLAIN_TYPES:
                 if x.requires_grad and has_derivative(x):
                     return True
-            elif isinstance(x, _Tensor) and (_is_subclassed(x) or foreign.why_more_than_memory(x)):
+            elif foreign.why_more_than_memory(x):
                 return True
         return dual_level() >= 0 and any(map(foreign.why_more_than_memory, tensors))
 
     def call(
         self, form: Form, operands: tuple[Any, ...], out: Any, options: Mapping[str, Any]
     ) -> Any:
-        watched = modes_active() or transforms_active() or jit_tracing()
+        watched = has_modes() or transforms_active() or jit_tracing()
         if out is None and len(operands) == 2 and not (watched or _LIVE):
             a, b = operands
             bias = options.get("bias")
@@ -87,13 +91,13 @@ def _is_subclassed(x: Any) -> bool:
         type(x) not in PLAIN_TYPES
         and isinstance(x, _Tensor)
         and has_torch_function((x,))
-        and hasattr(type(x).__torch_function__, "__func__")
+        and type(x).__torch_function__ is not _DISABLED
         and not defines_operations(x)
     )
 
 
 def _only_keeps_subclass(x: Any) -> bool:
-    return type(x).__torch_function__.__func__ is _KEEPS_SUBCLASS
+    return getattr(type(x).__torch_function__, "__func__", None) is _KEEPS_SUBCLASS
 
 
 def _followed(
@@ -104,7 +108,7 @@ def _followed(
     subclassed: Sequence[Any],
 ) -> Any:
     factors: dict[str, Any] = {}
-    if modes_active():
+    if has_modes():
         # A graph outlives the block, so its operator looks for defaults each time that it runs.
         operands, options = tuple(map(_number, operands)), {k: _number(given[k]) for k in given}
         # torch.compile makes a tensor of each NumPy scalar, whose value it then does not know.
@@ -139,7 +143,7 @@ def _followed(
         # Each rank would add c and the bias to its own partial sum.
         return _unfused(expression, tensors, **factors)
     if MAY_DELEGATE.get() or (torch.compiler.is_exporting() and not _LIVE):
-        expression = expression._replace(may_delegate=bool(modes_active()))
+        expression = expression._replace(may_delegate=has_modes())
     return _unfused(expression, tensors, **factors) if factors else evaluate(expression, tensors)
 
 

@@ -33,9 +33,14 @@ def graph_node(
     """The compiler runs this on fake tensors, which leaves our operator or torch's in the graph."""
     token = MAY_DELEGATE.set(may_delegate)
     try:
-        return resolve_name(path)(*arguments, **keywords)
+        return resolve_name(path)(*map(_as_given, arguments), **keywords)
     finally:
         MAY_DELEGATE.reset(token)
+
+
+def _as_given(argument: Any) -> Any:
+    """A graph holds each list as an instance of a class of its own."""
+    return list(argument) if isinstance(argument, list) else argument
 
 
 torch.compiler.allow_in_graph(graph_node)

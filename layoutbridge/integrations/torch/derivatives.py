@@ -15,10 +15,14 @@ from layoutbridge.exchange.torch.adapter import dtype_of
 from layoutbridge.exchange.torch.private import (
     dual_level,
     jit_tracing,
-    modes_active,
     transforms_active,
 )
-from layoutbridge.exchange.torch.state import defines_operations, has_derivative, has_tangent
+from layoutbridge.exchange.torch.state import (
+    defines_operations,
+    has_derivative,
+    has_modes,
+    has_tangent,
+)
 from layoutbridge.integrations.execution import run
 from layoutbridge.integrations.expression import Expression
 from layoutbridge.integrations.torch import native
@@ -70,17 +74,26 @@ def _transformed(expression: Expression, tensors: Sequence[Any]) -> Any:
 def _why_no_tangent() -> str | None:
     if private.set_forward_mode is None:
         return "this release of torch lets no other library nest tangents"
-    return "torch is tracing in forward mode" if modes_active() else None
+    return "torch is tracing in forward mode" if has_modes() else None
 
 
 def _is_memory(tensors: Sequence[Any]) -> bool:
-    return not (modes_active() or jit_tracing() or any(map(defines_operations, tensors)))
+    return not (has_modes() or jit_tracing() or any(map(defines_operations, tensors)))
 
 
 def _forward(expression: Expression, *tensors: Any) -> Any:
-    if _is_memory(tensors):
-        return run(expression, tensors, detached=expression.derived)
+    derived = expression.derived
+    if _is_memory(tensors) and (not derived or all(map(_has_storage, tensors))):
+        return run(expression, tensors, detached=derived)
     return contract(expression, tensors)
+
+
+def _has_storage(x: Any) -> bool:
+    """Autograd passes on lazy zeros and the wrappers of ended transforms. An operator takes both."""
+    try:
+        return x.untyped_storage().data_ptr() != 0 or x.numel() == 0
+    except RuntimeError:
+        return False
 
 
 class _Saved(NamedTuple):
