@@ -43,7 +43,11 @@ def _as_dask(name: str, x: Any) -> Any:
     if any(map(isnan, x.shape)):
         raise ShapeError(f"{name} has unknown chunk sizes. Call its compute_chunk_sizes() first.")
     # Dask takes an axis of extent 1 for one block, and would broadcast it along empty ones.
-    return x.rechunk(tuple(tuple(filter(None, sizes)) or (0,) for sizes in x.chunks))
+    for axis, sizes in enumerate(x.chunks):
+        if 0 in sizes:
+            kept = [block for block, size in enumerate(sizes) if size] or [0]
+            x = x.blocks[(*(slice(None),) * axis, kept)]
+    return x
 
 
 def _by_blocks(expression: Expression, arrays: list[Any]) -> Any:

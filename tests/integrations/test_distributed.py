@@ -42,6 +42,15 @@ def da():
             yield dask.array
 
 
+@pytest.fixture
+def in_this_thread():
+    """A cluster can confuse the tasks of a graph with those of the same names in the last one."""
+    import dask
+
+    with dask.config.set(scheduler="synchronous"):
+        yield
+
+
 @each_case
 def test_dask_blocks(case, da):
     rng = np.random.default_rng(0)
@@ -82,6 +91,7 @@ def test_dask_with_a_scale_for_each_row_and_column(inner_chunk, da):
 
 
 @pytest.mark.parametrize("kept", [[], [2], [0, 5], [2, 3]])
+@pytest.mark.usefixtures("in_this_thread")
 def test_dask_with_empty_chunks(kept, da):
     values = np.arange(12.0).reshape(6, 2)
     x = da.from_array(values, chunks=2)

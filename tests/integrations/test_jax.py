@@ -15,7 +15,6 @@ from tests.differentiable import CASES, EPILOGUES, each_case, each_type
 from tests.places import JAX, JAX_GPU, each
 from tests.test_package import python
 
-
 pytestmark = pytest.mark.usefixtures("jax_device")
 
 

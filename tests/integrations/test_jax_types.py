@@ -56,14 +56,14 @@ def test_mixed_types(place):
 @pytest.mark.usefixtures("either_width", "either_way")
 def test_weak_arrays(place):
     weak = [jnp.full((2, 2), value) for value in (100, 0.5)]
-    strong = [small(dtype) for dtype in ("bool", "int32", "bfloat16", "float32")]
+    strong = [small(dtype) for dtype in ("bool", int, "bfloat16", "float32")]
     assert_like_jax(matmul, [(a, b) for a in weak for b in weak + strong])
 
 
 @pytest.mark.usefixtures("either_width", "either_way")
 @pytest.mark.parametrize("scalar", [True, 3, 0.5, np.float16(2), np.float64(0.5), np.int8(3)])
 def test_scalars(scalar):
-    cases = [(small(dtype),) for dtype in ("bool", "int32", "bfloat16", "float32")]
+    cases = [(small(dtype),) for dtype in ("bool", int, "bfloat16", "float32")]
     assert_like_jax(lambda xp, x: xp.einsum(",ij->ji", scalar, x), cases)
 
 

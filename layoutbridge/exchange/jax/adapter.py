@@ -129,7 +129,7 @@ class JaxAdapter(Adapter):
 
     def probe(self, x: Any) -> Probe:
         try:
-            capsule = export_array(x, _stream_of(x.sharding))
+            capsule = export_array(x.addressable_data(0), _stream_of(x.sharding))
         except LayoutBridgeError:
             raise
         except Exception as error:

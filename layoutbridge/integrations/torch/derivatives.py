@@ -89,7 +89,7 @@ def _forward(expression: Expression, *tensors: Any) -> Any:
 
 
 def _has_storage(x: Any) -> bool:
-    """Autograd passes on lazy zeros and the wrappers of ended transforms. An operator takes both."""
+    """Autograd passes on lazy zeros and the wrappers of ended transforms, as operators allow."""
     try:
         return x.untyped_storage().data_ptr() != 0 or x.numel() == 0
     except RuntimeError:
