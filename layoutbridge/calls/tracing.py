@@ -13,12 +13,11 @@ from layoutbridge.calls.options import Request
 from layoutbridge.calls.plans import Plan, plan_of
 from layoutbridge.calls.preparing import Prepared
 from layoutbridge.calls.scopes import OPEN_TRACES
-from layoutbridge.planning.schedule import Schedule
 from layoutbridge.problem.problem import Form
 
 # Frames of these packages only pass a call on.
 _GO_BETWEENS = ("layoutbridge", "torch", "jax", "dask", "opt_einsum", "concurrent", "threading")
-_Note = tuple[Form, Request, Schedule, tuple[Any, ...]]
+_Note = tuple[Form, Request, Prepared, tuple[Any, ...]]
 
 
 class Site(NamedTuple):
@@ -69,10 +68,11 @@ class Trace:
 
     @property
     def _calls(self) -> list[Call]:
-        for form, request, steps, site in self.notes[len(self._read) :]:
-            # The notes keep the schedule alive, and with it the meaning of its id.
-            key = id(steps), request.scalars, request.stream
+        for form, request, prepared, site in self.notes[len(self._read) :]:
+            # The notes keep it alive, and with it the meaning of its id.
+            key = id(prepared), request.scalars, request.stream
             if (plan := self._plans.get(key)) is None:
+                steps = prepared.schedule
                 plan = self._plans[key] = plan_of(form, len(steps.problem.factors), request, steps)
             self._read.append(Call(plan, Site(*site)))
         return self._read
@@ -123,7 +123,7 @@ def record(
     if request.extras:
         request = request._replace(extras=())
     # The two frames above are ours on every path, and a frame that is looked at must be built.
-    note = form, request, prepared.schedule, site or _users_line(sys._getframe(3))
+    note = form, request, prepared, site or _users_line(sys._getframe(3))
     for trace in tuple(traces):
         if trace in OPEN_TRACES:
             trace.notes.append(note)

@@ -13,10 +13,14 @@ from layoutbridge.calls.scalar_operands import fold_scalars
 from layoutbridge.core.layout import TensorSpec
 from layoutbridge.integrations.arguments import problem_of
 from layoutbridge.integrations.expression import Expression
+from layoutbridge.planning.schedule import size_of
 from layoutbridge.problem.problem import Problem, operand_names
 
 # Below this predicted gain, what a compiler could fuse with its own product is worth more.
-CLEAR_GAIN = 1.25
+_CLEAR_GAIN = 1.25
+# Small work must also pay for the way from a compiled program into Python, and back.
+_CLEAR_SMALL_GAIN = 3
+_SMALL_BYTES, _SMALL_FLOPS = 4 << 20, 1 << 28
 
 
 def run(
@@ -40,8 +44,15 @@ def problem_for(expression: Expression, specs: Sequence[TensorSpec]) -> Problem:
     return problem_of(subscripts, ordered, request.choices)
 
 
-def gains_clearly(problem: Problem) -> bool:
-    return gain(problem) >= CLEAR_GAIN
+def is_small(nbytes: int, flops: int) -> bool:
+    return nbytes < _SMALL_BYTES and flops < _SMALL_FLOPS
+
+
+def is_worth_our_plan(problem: Problem, framework_is_hampered: bool) -> bool:
+    """A framework is hampered by what the prediction does not count, such as its casts."""
+    if is_small(*size_of(problem)):
+        return gain(problem) >= _CLEAR_SMALL_GAIN
+    return framework_is_hampered or gain(problem) >= _CLEAR_GAIN
 
 
 @lru_cache(maxsize=1024)

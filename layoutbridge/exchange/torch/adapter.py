@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.overrides import has_torch_function_unary
 
 from layoutbridge.core.dtypes import DType, named
-from layoutbridge.core.layout import CPU, Layout, TensorSpec, cuda_index
+from layoutbridge.core.layout import CPU, Layout, TensorSpec
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.adapter import Adapter, Allocator, Probe, transposes
 from layoutbridge.exchange.torch import private
@@ -19,6 +19,8 @@ from layoutbridge.exchange.torch.state import defines_operations, has_derivative
 from layoutbridge.exchange.torch.streams import TorchStreams
 
 _Tensor = torch.Tensor
+# The last fields of a spec, which are the same for every torch tensor.
+_REGULAR = TensorSpec((), (), named("bool"), CPU)[6:]
 _INSPECTED = "_layoutbridge_inspected"
 
 
@@ -27,6 +29,7 @@ def dtype_of(dtype: Any) -> DType:
     return named(str(dtype).removeprefix("torch."))
 
 
+@cache
 def device_name(device: Any) -> str:
     # ROCm builds call their devices "cuda" too.
     if device.type == "cuda" and torch.version.hip:
@@ -86,10 +89,10 @@ class TorchAdapter(TorchStreams, Adapter):
 
     def describe(self, key: Any) -> TensorSpec:
         shape, strides, dtype, place, conjugated, negated = key
-        if any(type(extent) is not int for extent in shape):
-            raise ExchangeError("torch is tracing this tensor, and would not see the call.")
         device = CPU if place is True else device_name(place)
-        return TensorSpec(tuple(shape), strides, dtype_of(dtype), device, conjugated, negated)
+        # This runs for each new shape, and the class's own constructor takes as long as the rest.
+        fields = tuple(shape), strides, dtype_of(dtype), device, conjugated, negated, *_REGULAR
+        return tuple.__new__(TensorSpec, fields)
 
     def why_unwritable(self, x: Any, held: Any) -> str | None:
         return None
@@ -122,21 +125,7 @@ class TorchAdapter(TorchStreams, Adapter):
         return base is not None and transposes(layout, Layout(tuple(base.shape), base.stride()))
 
     def allocator(self, spec: TensorSpec) -> Allocator:
-        shape, strides = spec.layout
-        dtype, index = getattr(torch, spec.dtype), cuda_index(spec.device)
-        if index is not None:
-            torch.cuda.init()
-        anywhere = index is None or torch.cuda.device_count() == 1
-        empty = private.empty_on_host if index is None else private.empty_on_cuda
-
-        def allocate(stream: int) -> tuple[Any, int]:
-            if anywhere or private.current_device() == index:
-                result = empty(shape, strides, dtype)
-            else:
-                result = torch.empty_strided(shape, strides, dtype=dtype, device=index)
-            return result, result.data_ptr()
-
-        return allocate
+        return partial(self.quick_allocator(spec.dtype, spec.device), spec.shape, spec.strides)
 
     def publish(self, result: Any, stream: int | None) -> Any:
         return result

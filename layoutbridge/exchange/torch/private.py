@@ -77,6 +77,7 @@ dual_level: Callable[[], int] = partial(getattr, forward_ad, "_current_level", 0
 increment_versions = _find("_C._increment_version", torch.autograd.graph.increment_version)
 fp32_precision: Callable[[str, str], str] = _find("_C._get_fp32_precision_getter", _fp32_precision)
 current_device: Callable[[], int] = _find("_C._cuda_getDevice", torch.cuda.current_device)
+# The public route builds a Stream object, at twenty times the cost.
 current_stream: Callable[[int], int] = _find(
     "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )

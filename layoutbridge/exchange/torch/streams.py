@@ -12,16 +12,12 @@ import torch
 from layoutbridge.core.dtypes import UINT8, DType
 from layoutbridge.core.layout import cuda_index
 from layoutbridge.exchange.stream_rules import Keeper, StreamRules
-
-
-def _current_stream(index: int) -> int:
-    return int(torch.cuda.current_stream(index).cuda_stream)
+from layoutbridge.exchange.torch import private
 
 
 class TorchStreams(StreamRules):
     can_capture = True
-    # The public route builds a Stream object, at twenty times the cost.
-    current_stream = staticmethod(getattr(torch._C, "_cuda_getCurrentRawStream", _current_stream))
+    current_stream = staticmethod(private.current_stream)
 
     @staticmethod
     def permuted(x: Any, order: tuple[int, ...]) -> tuple[Any, int]:
@@ -32,14 +28,14 @@ class TorchStreams(StreamRules):
     def quick_allocator(self, dtype: DType, device: str) -> Callable[..., tuple[Any, int]]:
         native, index = getattr(torch, dtype), cuda_index(device)
         if index is None:
-            empty = torch._C._dynamo.guards._empty_strided_cpu
+            empty = private.empty_on_host
         else:
             torch.cuda.init()
-            empty = torch._C._dynamo.guards._empty_strided_cuda
+            empty = private.empty_on_cuda
         anywhere = index is None or torch.cuda.device_count() == 1
 
         def allocate(shape: Any, strides: Any, stream: int) -> tuple[Any, int]:
-            if anywhere or torch.cuda.current_device() == index:
+            if anywhere or private.current_device() == index:
                 result = empty(shape, strides, native)
             else:
                 result = torch.empty_strided(shape, strides, dtype=native, device=index)

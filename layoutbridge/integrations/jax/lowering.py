@@ -14,16 +14,16 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.interpreters import mlir
 
 from layoutbridge.core.layout import CPU
+from layoutbridge.engines import rules
 from layoutbridge.engines.models import model_of
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange import dlpack
 from layoutbridge.exchange.adapter import Adapter, Probe
 from layoutbridge.exchange.registry import register_adapter
 from layoutbridge.integrations.arguments import compact_spec, outline_of
-from layoutbridge.integrations.execution import gains_clearly, problem_for, run
+from layoutbridge.integrations.execution import is_worth_our_plan, problem_for, run
 from layoutbridge.integrations.expression import Expression
 from layoutbridge.integrations.jax import native
-from layoutbridge.planning.schedule import is_large, schedule
 from layoutbridge.problem.problem import Problem
 
 # For each platform that we compute on, the device that stands for its kind.
@@ -91,7 +91,7 @@ def lower(context: Any, *values: Any, expression: Expression) -> Any:
         return own(context, *values)
     if expression.needs_plan:
         # From the callback, a refusal of the planner would arrive as XLA's error.
-        schedule(problem, model_of(device))
+        rules.plan(problem, model_of(device))
     if device == CPU:
         _finish_before_exit()
     (result,) = context.avals_out
@@ -104,11 +104,8 @@ def lower(context: Any, *values: Any, expression: Expression) -> Any:
 def _xla_serves(expression: Expression, types: Sequence[Any], problem: Problem) -> bool:
     if problem.settings.extreme_factor:
         return False
-    if not is_large(problem):
-        return True
-    # The prediction does not count the casts that XLA would make first.
     read = native.reading_type(expression, types)
-    return all(x.spec.dtype == read for x in problem.factors) and not gains_clearly(problem)
+    return not is_worth_our_plan(problem, any(x.spec.dtype != read for x in problem.factors))
 
 
 def _without_transposes(

@@ -17,9 +17,8 @@ from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.torch import private
 from layoutbridge.exchange.torch.adapter import device_name, dtype_of
 from layoutbridge.integrations.composite import compose, is_one_product
-from layoutbridge.integrations.execution import gains_clearly, problem_for
+from layoutbridge.integrations.execution import is_worth_our_plan, problem_for
 from layoutbridge.integrations.expression import Expression
-from layoutbridge.planning.schedule import is_large
 from layoutbridge.problem.epilogue import ACTIVATIONS
 
 # torch runs these in one pass. Any other activation follows its formula.
@@ -96,12 +95,8 @@ def delegated(expression: Expression, tensors: Sequence[Any]) -> Any:
     work = _working_type(expression, tensors, problem.work)
     if problem.work.is_exact or not _is_accurate(work, expression, device == CPU):
         return None
-    if is_large(problem) and (
-        # The prediction counts neither torch's casts nor the tensor cores that it would leave idle.
-        any(x.spec.dtype != work for x in problem.factors)
-        or problem.settings.precision != "full"
-        or gains_clearly(problem)
-    ):
+    casts = any(x.spec.dtype != work for x in problem.factors)
+    if is_worth_our_plan(problem, casts or problem.settings.precision != "full"):
         return None
     return _composed(expression, tensors, work)
 

@@ -15,9 +15,9 @@ import torch
 from layoutbridge.core.layout import Layout
 from layoutbridge.errors import ShapeError
 from layoutbridge.exchange.torch.private import autocast_active
+from layoutbridge.integrations.execution import is_small
 from layoutbridge.integrations.torch import autocast
 from layoutbridge.integrations.torch.native import is_matmul, sums_in_full
-from layoutbridge.planning.schedule import SMALL_BYTES, SMALL_FLOPS
 from layoutbridge.problem.equation import Shape
 from layoutbridge.problem.problem import Form, equation_of
 
@@ -78,7 +78,7 @@ def _swapped(axes: Shape) -> Shape:
 def _matmul(a: Layout, b: Layout, itemsize: int) -> Callable[[Any, Any], Any] | None:
     (k, n), rows = b.shape[-2:], prod(a.shape[:-1])
     nbytes = itemsize * (rows * (k + n) + prod(b.shape))
-    if a.shape[-1] != k or nbytes >= SMALL_BYTES or not 0 < 2 * rows * k * n < SMALL_FLOPS:
+    if a.shape[-1] != k or not is_small(nbytes, 2 * rows * k * n):
         return None
     if len(b.shape) == 2 and _has_blas_matrices(b):
         if len(a.shape) == 2:
