@@ -17,7 +17,7 @@ from layoutbridge.exchange.torch import private
 
 class TorchStreams(StreamRules):
     can_capture = True
-    current_stream = staticmethod(private.current_stream)
+    current_stream: Any = staticmethod(private.current_stream)
 
     @staticmethod
     def permuted(x: Any, order: tuple[int, ...]) -> tuple[Any, int]:

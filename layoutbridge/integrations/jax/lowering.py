@@ -14,8 +14,8 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.interpreters import mlir
 
 from layoutbridge.core.layout import CPU
-from layoutbridge.engines import rules
 from layoutbridge.engines.models import model_of
+from layoutbridge.engines.rule_steps import plan
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange import dlpack
 from layoutbridge.exchange.adapter import Adapter, Probe
@@ -91,7 +91,7 @@ def lower(context: Any, *values: Any, expression: Expression) -> Any:
         return own(context, *values)
     if expression.needs_plan:
         # From the callback, a refusal of the planner would arrive as XLA's error.
-        rules.plan(problem, model_of(device))
+        plan(problem, model_of(device))
     if device == CPU:
         _finish_before_exit()
     (result,) = context.avals_out
