@@ -11,10 +11,10 @@ from layoutbridge.problem.problem import Form
 
 # Their modules load when the first such tensor arrives.
 _BUILT_IN = {
-    ("torch", "Tensor"): "torch.call",
-    ("jax", "Array"): "jax.call",
-    ("jax", "Tracer"): "jax.call",
-    ("jaxlib", "ArrayImpl"): "jax.call",
+    ("torch", "Tensor"): "intercept.torch",
+    ("jax", "Array"): "intercept.jax",
+    ("jax", "Tracer"): "intercept.jax",
+    ("jaxlib", "ArrayImpl"): "intercept.jax",
     ("dask", "Array"): "dask",
 }
 _MAX_TYPES = 1024

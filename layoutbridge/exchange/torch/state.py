@@ -18,6 +18,7 @@ from layoutbridge.exchange.torch.private import (
 
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+_NO_FUNCTION = torch.nn.Parameter.__torch_function__
 
 
 def has_tangent(x: Any) -> bool:
@@ -32,6 +33,29 @@ def has_derivative(x: Any) -> bool:
 def defines_operations(x: Any) -> bool:
     """Whether ``x`` is a wrapper, such as a fake or distributed tensor, with no plain memory."""
     return type(x).__torch_dispatch__ is not _PLAIN_DISPATCH
+
+
+def is_subclassed(x: Any) -> bool:
+    """Whether the class of ``x`` expects to see each call through ``__torch_function__``."""
+    return (
+        type(x) not in PLAIN_TYPES
+        and isinstance(x, torch.Tensor)
+        and type(x).__torch_function__ is not _NO_FUNCTION
+        and has_torch_function((x,))
+        and not defines_operations(x)
+    )
+
+
+def is_distributed(x: Any) -> bool:
+    return type(x) not in PLAIN_TYPES and type(x).__module__.startswith("torch.distributed.")
+
+
+def why_more_than_memory(x: Any) -> str | None:
+    if not isinstance(x, torch.Tensor):
+        return None
+    if has_derivative(x):
+        return "has a derivative, which would be lost"
+    return "is distributed, and would have to be gathered" if is_distributed(x) else None
 
 
 def has_modes() -> bool:

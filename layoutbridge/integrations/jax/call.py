@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from layoutbridge.calls import dispatch, scopes
-from layoutbridge.calls.integration import Integration
 from layoutbridge.calls.options import Request
 from layoutbridge.calls.reading import home_of
-from layoutbridge.calls.scalar_operands import SCALAR_TYPES, read_call
+from layoutbridge.calls.scalar_operands import read_call
 from layoutbridge.calls.tracing import call_site
 from layoutbridge.core import dtypes
 from layoutbridge.errors import CopyRequiredError
@@ -31,31 +30,13 @@ from layoutbridge.integrations.jax.primitive import bind
 from layoutbridge.problem.problem import Form
 
 _Tracer = jax.core.Tracer
-_OPERANDS = (np.ndarray, *SCALAR_TYPES)
 
 
-class JaxIntegration(Integration):
-    def intercepts(self, tensors: Sequence[Any]) -> bool:
-        dtype = None
-        for x in tensors:
-            if (aval := getattr(x, "aval", None)) is None:
-                if isinstance(x, _OPERANDS):
-                    return True
-            elif isinstance(x, _Tracer) or aval.weak_type:
-                return True
-            elif dtype is None:
-                dtype = aval.dtype
-            elif aval.dtype != dtype:
-                return True
-        return False
-
-    def call(
-        self, form: Form, operands: tuple[Any, ...], out: Any, options: Mapping[str, Any]
-    ) -> Any:
-        options = scopes.with_defaults(options)
-        values = (*operands, out, *[options[name] for name in options if name != "like"])
-        compute = _traced if any(isinstance(x, _Tracer) for x in values) else _on_memory
-        return compute(form, operands, out, options)
+def call(form: Form, operands: tuple[Any, ...], out: Any, options: Mapping[str, Any]) -> Any:
+    options = scopes.with_defaults(options)
+    values = (*operands, out, *[options[name] for name in options if name != "like"])
+    compute = _traced if any(isinstance(x, _Tracer) for x in values) else _on_memory
+    return compute(form, operands, out, options)
 
 
 def _on_memory(form: Form, given: tuple[Any, ...], out: Any, options: Mapping[str, Any]) -> Any:
@@ -112,6 +93,3 @@ def _snapshot(name: str, x: Any) -> Any:
 def _is_compiling() -> bool:
     """Under ``jit`` even an operation on constants gives a tracer."""
     return isinstance(jax.lax.iota("int32", 1), _Tracer)
-
-
-INTEGRATION = JaxIntegration()

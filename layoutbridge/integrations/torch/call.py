@@ -10,23 +10,21 @@ import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
 from layoutbridge.calls import entry, scopes
-from layoutbridge.calls.integration import Integration
 from layoutbridge.calls.tracing import call_site
 from layoutbridge.errors import DeviceError, DTypeError, ExchangeError
 from layoutbridge.exchange.torch.adapter import dtype_of
 from layoutbridge.exchange.torch.private import (
     autocast_active,
-    dual_level,
     estimate,
     jit_tracing,
-    modes_active,
     transforms_active,
 )
 from layoutbridge.exchange.torch.state import (
     PLAIN_TYPES,
-    defines_operations,
-    has_derivative,
     has_modes,
+    is_distributed,
+    is_subclassed,
+    why_more_than_memory,
 )
 from layoutbridge.integrations.arguments import Outline, expression_of, read_arguments
 from layoutbridge.integrations.composite import finish
@@ -42,58 +40,30 @@ MAY_DELEGATE = ContextVar("layoutbridge may delegate", default=False)
 
 _Tensor, _LIVE = torch.Tensor, scopes.LIVE
 _KEEPS_SUBCLASS = _Tensor.__torch_function__.__func__
-_DISABLED = torch.nn.Parameter.__torch_function__
 
 
-class TorchIntegration(Integration):
-    def intercepts(self, tensors: Sequence[Any]) -> bool:
-        if autocast_active() or modes_active() or transforms_active() or jit_tracing():
-            return True
-        if has_torch_function(tensors) and (has_modes() or any(map(_is_subclassed, tensors))):
-            return True
-        for x in tensors:
-            if type(x) in PLAIN_TYPES:
-                if x.requires_grad and has_derivative(x):
-                    return True
-            elif foreign.why_more_than_memory(x):
-                return True
-        return dual_level() >= 0 and any(map(foreign.why_more_than_memory, tensors))
-
-    def call(
-        self, form: Form, operands: tuple[Any, ...], out: Any, options: Mapping[str, Any]
-    ) -> Any:
-        watched = has_modes() or transforms_active() or jit_tracing()
-        if out is None and len(operands) == 2 and not (watched or _LIVE):
-            a, b = operands
-            bias = options.get("bias")
-            if (
-                type(a) in PLAIN_TYPES
-                and type(b) in PLAIN_TYPES
-                and (not options or (len(options) == 1 and type(bias) in PLAIN_TYPES))
-                and (result := small_product(form, a, b, bias)) is not None
-            ):
-                return result
-        tensors = (*operands, out, *[options[name] for name in options if name != "like"])
-        subclassed = [*filter(_is_subclassed, tensors)] if has_torch_function(tensors) else ()
-        if subclassed and all(map(_only_keeps_subclass, subclassed)):
-            # That method calls us again, with itself turned off, and gives the result its class.
-            return handle_torch_function(entry.route, subclassed, form, operands, out, options)
-        if out is None and autocast_active():
-            operands, options = autocast.narrowed(form, operands, options)
-        if watched or subclassed or any(map(foreign.why_more_than_memory, tensors)):
-            return _followed(form, operands, out, options, subclassed)
-        return entry.on_memory(form, operands, out, options)
-
-
-def _is_subclassed(x: Any) -> bool:
-    """Whether the class of ``x`` expects to see each call through ``__torch_function__``."""
-    return (
-        type(x) not in PLAIN_TYPES
-        and isinstance(x, _Tensor)
-        and has_torch_function((x,))
-        and type(x).__torch_function__ is not _DISABLED
-        and not defines_operations(x)
-    )
+def call(form: Form, operands: tuple[Any, ...], out: Any, options: Mapping[str, Any]) -> Any:
+    watched = has_modes() or transforms_active() or jit_tracing()
+    if out is None and len(operands) == 2 and not (watched or _LIVE):
+        a, b = operands
+        bias = options.get("bias")
+        if (
+            type(a) in PLAIN_TYPES
+            and type(b) in PLAIN_TYPES
+            and (not options or (len(options) == 1 and type(bias) in PLAIN_TYPES))
+            and (result := small_product(form, a, b, bias)) is not None
+        ):
+            return result
+    tensors = (*operands, out, *[options[name] for name in options if name != "like"])
+    subclassed = [*filter(is_subclassed, tensors)] if has_torch_function(tensors) else ()
+    if subclassed and all(map(_only_keeps_subclass, subclassed)):
+        # That method calls us again, with itself turned off, and gives the result its class.
+        return handle_torch_function(entry.route, subclassed, form, operands, out, options)
+    if out is None and autocast_active():
+        operands, options = autocast.narrowed(form, operands, options)
+    if watched or subclassed or any(map(why_more_than_memory, tensors)):
+        return _followed(form, operands, out, options, subclassed)
+    return entry.on_memory(form, operands, out, options)
 
 
 def _only_keeps_subclass(x: Any) -> bool:
@@ -136,7 +106,7 @@ def _followed(
         return contract(expression, tensors, out)
     if scopes.OPEN_TRACES:
         expression = expression._replace(site=call_site())
-    if any(foreign.is_distributed(x) and type(x).__name__ == "DTensor" for x in tensors):
+    if any(is_distributed(x) and type(x).__name__ == "DTensor" for x in tensors):
         from layoutbridge.integrations.torch.dtensor import require_dtensors
 
         require_dtensors(named)
@@ -195,6 +165,3 @@ def _require_one_device(named: Mapping[str, Any]) -> None:
     for name, other in others:
         if other != device:
             raise DeviceError(f"{first} is on {device} but {name} is on {other}. Move one first.")
-
-
-INTEGRATION = TorchIntegration()

@@ -10,21 +10,9 @@ from layoutbridge.calls.reading import home_of
 from layoutbridge.errors import CopyRequiredError, ExchangeError
 from layoutbridge.exchange.registry import adapter_of
 from layoutbridge.exchange.torch.private import transforms_active
-from layoutbridge.exchange.torch.state import PLAIN_TYPES, has_derivative
+from layoutbridge.exchange.torch.state import why_more_than_memory
 from layoutbridge.integrations.arguments import Arguments, converted, require_new_result
 from layoutbridge.integrations.expression import ADDENDS
-
-
-def is_distributed(x: Any) -> bool:
-    return type(x) not in PLAIN_TYPES and type(x).__module__.startswith("torch.distributed.")
-
-
-def why_more_than_memory(x: Any) -> str | None:
-    if not isinstance(x, torch.Tensor):
-        return None
-    if has_derivative(x):
-        return "has a derivative, which would be lost"
-    return "is distributed, and would have to be gathered" if is_distributed(x) else None
 
 
 def require_torch_result(arguments: Arguments, out: Any) -> None:
