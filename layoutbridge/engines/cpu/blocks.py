@@ -1,19 +1,63 @@
-"""Choose the blocks of a product or a copy, by growing whatever wastes the most traffic."""
+"""Cut a product or a pass into blocks, by growing whatever wastes the most traffic."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from layoutbridge.engines.cpu.steps import GROUPS, GROUPS_OF, REVISITED_BY, Cut
-from layoutbridge.planning.product import Product
+from layoutbridge.core.integers import ceil_div, round_up
+from layoutbridge.engines.cpu.machine import LINE_BYTES
+from layoutbridge.planning.product import OUT, Product
+from layoutbridge.planning.step import Step
+
+GROUPS = ("batch", "m", "n", "k")
+# The groups along which each of a, b and out can move.
+GROUPS_OF = (("batch", "m", "k"), ("batch", "k", "n"), ("batch", "m", "n"))
+# The group whose blocks each visit the same block of a, b or out again.
+REVISITED_BY = ("n", "m", "k")
 
 # Starting a new run of addresses costs as much as streaming this many bytes.
 _RUN_BYTES = 256
-_LINE_BYTES = 64
 # A tensor up to this size stays in cache, however it is walked.
 _CACHED_BYTES = 256 << 10
+
+
+class Cut(NamedTuple):
+    """An axis cut into blocks. Strides count bytes, in ``a``, ``b``, ``out`` and any others."""
+
+    group: str
+    extent: int
+    strides: tuple[int, ...]
+    block: int = 1
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return ceil_div(self.extent, self.block)
+
+
+def block_sizes(cuts: Iterable[Cut]) -> dict[str, int]:
+    sizes = dict.fromkeys(GROUPS, 1)
+    for cut in cuts:
+        sizes[cut.group] *= cut.block
+    return sizes
+
+
+def block_count(cuts: Iterable[Cut], *groups: str) -> int:
+    return prod([cut.count for cut in cuts if cut.group in groups])
+
+
+def spelled_blocks(cuts: Iterable[Cut]) -> str:
+    sizes = block_sizes(cuts).items()
+    return ", ".join(f"{group}={size}" for group, size in sizes if size > 1) or "1"
+
+
+def spelled_threads(threads: int) -> str:
+    return f", on up to {threads} threads" * (threads > 1)
+
+
+def spelled_staging(step: Step) -> str:
+    return f"; copies {step.copied_bytes:,} bytes block by block: {step.reason}" * bool(step.reason)
 
 
 class Limits(NamedTuple):
@@ -31,9 +75,9 @@ class Limits(NamedTuple):
 
 
 def cuts_of(product: Product) -> list[Cut]:
-    units = [buffer.unit for buffer in product.matrices]
+    units = [buffer.unit for buffer in product.strided]
     return [
-        Cut(group, extent, tuple(s * unit for s, unit in zip(strides, units, strict=False)))
+        Cut(group, extent, tuple([s * unit for s, unit in zip(strides, units, strict=True)]))
         for group in GROUPS
         for extent, strides in getattr(product, group)
     ]
@@ -66,14 +110,14 @@ class _Grower:
         self.open = {i for i, cut in enumerate(cuts) if self.blocks[i] < cut.extent}
 
     def _count(self, group: str) -> int:
-        return prod([-(-self.cuts[i].extent // self.blocks[i]) for i in self.members[group]])
+        return prod([ceil_div(self.cuts[i].extent, self.blocks[i]) for i in self.members[group]])
 
     def run(self, position: int) -> tuple[int, float, int | None]:
         """A block's runs in one tensor: bytes, the share in use, and the cut that adds more."""
         used = span = self.limits.itemsizes[position]
         for i in self.orders[position]:
             stride = abs(self.cuts[i].strides[position])
-            if stride > span + _LINE_BYTES:
+            if stride > span + LINE_BYTES:
                 break
             span, used = span + (self.blocks[i] - 1) * stride, used * self.blocks[i]
             if self.blocks[i] < self.cuts[i].extent:
@@ -91,7 +135,7 @@ class _Grower:
             size, visits = self.sizes[position], self.counts[group]
             span, density, cut = self.run(position)
             cached = size <= _CACHED_BYTES
-            passes = 1 if position == 2 else visits
+            passes = 1 if position == OUT else visits
             wastes.append(
                 (
                     size * (visits - 1) * (0.25 if cached else 1),
@@ -112,9 +156,8 @@ class _Grower:
         """Halve the number of a cut's blocks, or close the cut if that would pass a limit."""
         cut, old, limits = self.cuts[i], self.blocks[i], self.limits
         # Blocks stay as nearly equal as they can be, in multiples of the first.
-        count = -(-cut.extent // old)
-        size = -(-cut.extent // -(-count // 2))
-        self.blocks[i] = min(max(size + -size % cut.block, old + cut.block), cut.extent)
+        size = ceil_div(cut.extent, ceil_div(ceil_div(cut.extent, old), 2))
+        self.blocks[i] = min(max(round_up(size, cut.block), old + cut.block), cut.extent)
         volumes = self.volumes | {cut.group: self.volumes[cut.group] // old * self.blocks[i]}
         counts = self.counts | {cut.group: self._count(cut.group)}
         fits = volumes[cut.group] <= limits.entries[cut.group] and all(
@@ -130,6 +173,16 @@ class _Grower:
             self.blocks[i] = old
         if self.blocks[i] in (old, cut.extent):
             self.open.discard(i)
+
+
+def resized(cuts: Sequence[Cut], pattern: Sequence[Cut]) -> tuple[Cut, ...]:
+    """Multiples of the given blocks, about as many as similar work has and no larger."""
+    blocks = []
+    for cut, like in zip(cuts, pattern, strict=True):
+        count = max(like.count, ceil_div(cut.extent, like.block))
+        block = min(round_up(ceil_div(cut.extent, count), cut.block), cut.extent)
+        blocks.append(Cut(cut.group, cut.extent, cut.strides, block))
+    return tuple(blocks)
 
 
 def grow(cuts: Sequence[Cut], limits: Limits) -> tuple[tuple[Cut, ...], float]:

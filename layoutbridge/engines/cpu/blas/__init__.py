@@ -1,4 +1,4 @@
-"""Products and passes by NumPy's BLAS and ufuncs, or by torch's BLAS."""
+"""Products and passes by NumPy's BLAS and ufuncs, or by torch's."""
 
 from layoutbridge.planning.step import Engine
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from layoutbridge.engines.cpu.blas.views import Array, Matmul
+from layoutbridge.engines.cpu.blas.views import Array, Matmul, cast
 
 # Every integer below two to these powers is a float32, or a float64.
 _FLOAT32_BITS, _FLOAT64_BITS = 24, 53
@@ -34,7 +34,7 @@ def exact_matmul(x: Array, y: Array, out: Array, matmul: Matmul) -> Array:
                     total = part
                 else:
                     total += np.left_shift(part, shift, out=part)
-    np.copyto(out, total, casting="unsafe")  # type: ignore[arg-type]
+    cast(out, total)
     return out
 
 

@@ -12,13 +12,15 @@ import numpy as np
 
 from layoutbridge.core import dtypes
 from layoutbridge.engines.cpu.blas.blocked import blocked_gemm
+from layoutbridge.engines.cpu.blas.epilogue import activate
 from layoutbridge.engines.cpu.blas.gemm import gemm
-from layoutbridge.engines.cpu.blas.views import blocks, viewer
-from layoutbridge.engines.cpu.steps import BlockedGemm, SpreadGemm
+from layoutbridge.engines.cpu.blas.passes import is_plain
+from layoutbridge.engines.cpu.blas.steps import BlockedGemm, HostGemm
+from layoutbridge.engines.cpu.blas.sums import total
+from layoutbridge.engines.cpu.blas.views import blocks, cast, viewer
 from layoutbridge.engines.registry import Launch, Run
 from layoutbridge.planning.loops import ONE
 from layoutbridge.planning.step import Combine, Fill, Gemm, Reduce, Step
-from layoutbridge.problem.epilogue import ACTIVATIONS
 
 # Elements in one block of workspace.
 _ELEMENTWISE_BLOCK = 1 << 16
@@ -34,7 +36,7 @@ _OPERATIONS: dict[str, np.ufunc] = {
 def prepare(step: Step, index: None) -> Launch:
     makers: dict[type, Callable[[Any], Run]] = {
         Gemm: gemm,
-        SpreadGemm: gemm,
+        HostGemm: gemm,
         BlockedGemm: blocked_gemm,
         Combine: _combine,
         Reduce: _reduce,
@@ -48,20 +50,12 @@ def _fill(step: Fill) -> Run:
     return lambda pointers, scalars, stream: out(pointers).fill(step.value)
 
 
-def _activate(x: Any, activation: str) -> Any:
-    return ACTIVATIONS[activation].formula(
-        x, lambda y: np.maximum(y, y.dtype.type(0)), lambda y: 1 / (1 + np.exp(-y))
-    )
-
-
 def _combine(step: Combine) -> Run:
     *inputs, out = (viewer(buffer, step.axes, i) for i, buffer in enumerate(step.buffers))
     work, operation = dtypes.to_numpy(step.work), _OPERATIONS[step.op]
-    plain = set(step.scales) == {ONE} and not any(buffer.conjugated for buffer in step.buffers)
-    plain = plain and step.activation is None
 
     def copy(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
-        np.copyto(out(pointers), inputs[0](pointers), casting="unsafe")
+        cast(out(pointers), inputs[0](pointers))
 
     def pair(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
         x, y = (view(pointers) for view in inputs)
@@ -70,19 +64,19 @@ def _combine(step: Combine) -> Run:
     def in_blocks(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
         arrays, target = [view(pointers) for view in inputs], out(pointers)
         for block in blocks(target.shape, _ELEMENTWISE_BLOCK):
-            total = None
+            result: Any = None
             for array, buffer, scale in zip(arrays, step.inputs, step.scales, strict=True):
                 value = array[block].astype(work)
                 if buffer.conjugated:
                     np.conjugate(value, out=value)
                 if scale != ONE:
                     value *= dtypes.scalar(scale.value(scalars), step.work)
-                total = value if total is None else operation(total, value, out=total)
+                result = value if result is None else operation(result, value, out=result)
             if step.activation is not None:
-                total = _activate(total, step.activation)
-            target[block] = np.conjugate(total) if step.out.conjugated else total  # type: ignore[arg-type]
+                result = activate(result, step.activation)
+            cast(target[block], np.conjugate(result) if step.out.conjugated else result)
 
-    return {1: copy, 2: pair}.get(len(inputs), in_blocks) if plain else in_blocks
+    return {1: copy, 2: pair}[len(inputs)] if is_plain(step) else in_blocks
 
 
 def _reduce(step: Reduce) -> Run:
@@ -94,11 +88,11 @@ def _reduce(step: Reduce) -> Run:
     def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
         values, target = source(pointers), out(pointers)
         for block in blocks(target.shape, _ELEMENTWISE_BLOCK):
-            total = np.asarray(np.add.reduce(values[block[1:]], axis=summed, dtype=work))
+            sums = total(values[(*block[1:], ...)], summed, work).reshape(target[block].shape)
             if step.source.conjugated:
-                np.conjugate(total, out=total)
+                np.conjugate(sums, out=sums)
             if step.scale != ONE:
-                total *= dtypes.scalar(step.scale.value(scalars), step.work)
-            target[block] = np.conjugate(total) if step.out.conjugated else total
+                sums *= dtypes.scalar(step.scale.value(scalars), step.work)
+            cast(target[block], np.conjugate(sums) if step.out.conjugated else sums)
 
     return run

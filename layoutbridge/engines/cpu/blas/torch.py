@@ -1,39 +1,147 @@
-"""The host's GEMM steps on torch's BLAS.
-
-After a product, the threads of each BLAS spin for milliseconds and hold up any other's. So the
-products of torch's tensors, which come between torch's own, use its pool and not NumPy's.
-"""
+"""The host's steps on torch's BLAS and on its threaded passes."""
 
 from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
-from layoutbridge.engines.cpu import threads
+from layoutbridge.core.dtypes import BFLOAT16
+from layoutbridge.core.memory import FIRST_PROCESS
 from layoutbridge.engines.cpu.blas.blocked import blocked_gemm
-from layoutbridge.engines.cpu.blas.gemm import gemm
-from layoutbridge.engines.cpu.blas.views import Array
-from layoutbridge.engines.cpu.steps import BlockedGemm
-from layoutbridge.engines.registry import Launch
-from layoutbridge.planning.step import Gemm
+from layoutbridge.engines.cpu.blas.gemm import gemm, matrix_views
+from layoutbridge.engines.cpu.blas.spread import spread
+from layoutbridge.engines.cpu.blas.steps import LEAST_EXPONENT, BlockedGemm, HostGemm, torch_copies
+from layoutbridge.engines.cpu.blas.views import Array, blocks, cast, type_of, viewer
+from layoutbridge.engines.registry import Launch, Run
+from layoutbridge.exchange.numpy.adapter import address_of
+from layoutbridge.planning.step import Combine, Reduce, Step
+
+_OPERATIONS = {
+    "add": torch.add,
+    "multiply": torch.mul,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+# Elements that are searched for tiny numbers at once.
+_SEARCHED = 1 << 22
+# Twice the bits of a bfloat16 have no sign. Adding this makes zero the largest int16, and the
+# least nonzero magnitude the smallest.
+_SHIFT = torch.tensor(2**15 - 2, dtype=torch.int16, device="cpu")
+_LEAST_SHIFTED = ((127 + LEAST_EXPONENT) << 8) - 2 - 2**15
 
 
-def prepare(step: Gemm | BlockedGemm, index: None) -> Launch:
-    return Launch(
-        blocked_gemm(step, matmul) if isinstance(step, BlockedGemm) else gemm(step, matmul)
-    )
+def prepare(step: Step, index: None) -> Launch:
+    makers: dict[type, Callable[[Any], Run]] = {
+        HostGemm: _gemm,
+        BlockedGemm: partial(blocked_gemm, matmul=_matmul, copy=_copy),
+        Combine: _combine,
+        Reduce: _reduce,
+    }
+    work = makers[type(step)](step)
+
+    def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
+        if os.getpid() == FIRST_PROCESS or torch.get_num_threads() == 1:
+            work(pointers, scalars, stream)
+        else:
+            # In a forked child, the thread that forked would wait for its parent's OpenMP team.
+            # Any other thread starts a team of its own.
+            spread(lambda _: work(pointers, scalars, stream), [None], 1)
+
+    return Launch(run)
 
 
-def matmul(a: Array, b: Array, out: Array) -> Array:
+def _tensor(array: Array) -> Any:
+    if array.dtype.kind == "V":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _matmul(a: Array, b: Array, out: Array, conjugated: tuple[bool, ...] = ()) -> Array:
     """``numpy.matmul`` for stacks of equal shape. With ``out=``, autocast does not apply."""
-    rounds = torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee")
-    # One thread has no pool to mind, and OpenMP's pool hangs in a forked child.
-    if (rounds and a.dtype == np.float32) or threads.is_forked() or threads.thread_limit(2) == 1:
+    if a.dtype.char == "f" and torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee"):
         return np.matmul(a, b, out)
     x, y, z = torch.from_numpy(a), torch.from_numpy(b), torch.from_numpy(out)
-    if out.ndim == 2:
-        torch.mm(x, y, out=z)
+    if any(conjugated):
+        x, y = (v.conj() if flag else v for v, flag in zip((x, y), conjugated, strict=True))
+    # ``bmm`` would copy a conjugated stack.
+    rank = 2 if any(conjugated) else min(out.ndim, 3)
+    multiply = torch.mm if rank == 2 else torch.bmm
+    if out.ndim == rank:
+        multiply(x, y, out=z)
         return out
-    for index in np.ndindex(out.shape[:-3]):
-        torch.bmm(x[index], y[index], out=z[index])
+    for index in np.ndindex(out.shape[:-rank]):
+        multiply(x[index], y[index], out=z[index])
     return out
+
+
+def _gemm(step: HostGemm) -> Run:
+    p = step.product
+    if p.a.dtype == BFLOAT16:
+        return _on_matrix_units(step)
+    return gemm(step, partial(_matmul, conjugated=(p.a.conjugated, p.b.conjugated)))
+
+
+def _has_tiny(values: Array) -> bool:
+    bits = values.view(np.int16)
+    bits = bits[tuple(slice(None if stride else 1) for stride in bits.strides)]
+    parts = [bits] if bits.size <= _SEARCHED else [bits[x] for x in blocks(bits.shape, _SEARCHED)]
+    shifted = (torch.add(_SHIFT, torch.from_numpy(part), alpha=2) for part in parts)
+    return any(x.amin().item() < _LEAST_SHIFTED for x in shifted)
+
+
+def _on_matrix_units(step: HostGemm) -> Run:
+    """torch sums bfloat16 in float32, adds ``c`` there, and rounds once."""
+    p = step.product
+    views = matrix_views(p)
+
+    def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
+        a, b, out, c = (view(pointers[x.slot]) for view, x in views)
+        exactly = _has_tiny(a) or _has_tiny(b)
+        beta = 0 if p.c is None else p.beta.value(scalars).real
+        multiply = torch.addmm if out.ndim == 2 else torch.baddbmm
+        for index in np.ndindex(out.shape[:-3]):
+            x, y, z = _tensor(a[index]), _tensor(b[index]), _tensor(out[index])
+            addend = z if address_of(c) == address_of(out) else _tensor(c[index])
+            if exactly:
+                wide = [v.double() for v in (addend, x, y)]
+                z.copy_(multiply(*wide, beta=beta).float())
+            else:
+                multiply(addend, x, y, beta=beta, out=z)
+
+    return run
+
+
+def _copy(target: Array, source: Array) -> None:
+    arrays = source, target
+    plain = all(
+        x.dtype.isnative and x.flags.aligned and min(x.strides, default=0) >= 0 for x in arrays
+    )
+    if plain and torch_copies(type_of(source.dtype), type_of(target.dtype)):
+        _tensor(target).copy_(_tensor(source))
+    else:
+        cast(target, source)
+
+
+def _combine(step: Combine) -> Run:
+    views = [viewer(buffer, step.axes, i) for i, buffer in enumerate(step.buffers)]
+
+    def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
+        *inputs, out = (_tensor(view(pointers)) for view in views)
+        out.copy_(*inputs) if len(inputs) == 1 else _OPERATIONS[step.op](*inputs, out=out)
+
+    return run
+
+
+def _reduce(step: Reduce) -> Run:
+    source, out = viewer(step.source, (*step.kept, *step.summed), 0), viewer(step.out, step.kept, 1)
+    summed = list(range(-len(step.summed), 0))
+
+    def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
+        torch.sum(_tensor(source(pointers)), summed, out=_tensor(out(pointers)))
+
+    return run

@@ -50,6 +50,16 @@ def viewer(buffer: Buffer, axes: Axes, position: int) -> Viewer:
     return lambda pointers: view(pointers[slot])
 
 
+@lru_cache(maxsize=64)
+def type_of(dtype: np.dtype[Any]) -> dtypes.DType:
+    return dtypes.named(dtype.name)
+
+
+def cast(target: Array, source: Any) -> None:
+    """Assigning a lone number would refuse one that overflows, where an array wraps round."""
+    np.copyto(target, np.asarray(source), casting="unsafe")
+
+
 def blocks(shape: Sequence[int], size: int, width: int | None = None) -> Iterator[tuple[Any, ...]]:
     """Indices that cover a shape in blocks of at most ``size`` elements and ``width`` columns."""
     cuts: list[list[slice]] = []

@@ -1,23 +1,44 @@
-"""The tables of offsets from which the CPU kernels learn a block's extents and strides."""
+"""The tables of offsets from which the kernels learn a block's extents and strides."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
+from struct import pack as pack_words
 from typing import Any
 
 import numpy as np
 
-from layoutbridge.engines.cpu.simd.kernels.frame import ENTRY
-from layoutbridge.engines.cpu.steps import GROUPS, GROUPS_OF, Cut, Pack, TiledProduct
+from layoutbridge.core.integers import ceil_div, round_up
+from layoutbridge.engines.cpu.blocks import GROUPS, GROUPS_OF, Cut
+from layoutbridge.engines.cpu.machine import LINE_BYTES
+from layoutbridge.engines.cpu.simd.steps import Pack, TiledProduct
+from layoutbridge.engines.cpu.simd.threads import runtime
 from layoutbridge.exchange.numpy.adapter import address_of
+from layoutbridge.planning.product import OUT, A, B
 
-Array = np.ndarray[Any, Any]
-# How many steps a loop takes, and what each adds to the words of a row.
-Loop = tuple[int, tuple[int, ...]]
+# How many steps a loop takes, then what each adds to the words of a row.
+Loop = tuple[int, ...]
+# A group's cuts, fastest first.
+Walks = dict[str, list[int]]
+_NO_CEILING = 1 << 62
+# About what Python takes to keep an array.
+_ARRAY_BYTES = 400
 
 
-def packed_strides(step: TiledProduct, position: int) -> tuple[list[int], int]:
+def walks_of(step: TiledProduct) -> Walks:
+    """Each group is walked in the order of the largest tensor that is used in place."""
+    cuts, walks = step.cuts, Walks()
+    ranks = [(i == OUT or not step.packs[i], step.product.elements(i)) for i in (A, B, OUT)]
+    for group in GROUPS:
+        members = walks[group] = [i for i, cut in enumerate(cuts) if cut.group == group]
+        if len(members) > 1:
+            leader = max((i for i in (A, B, OUT) if group in GROUPS_OF[i]), key=ranks.__getitem__)
+            members.sort(key=lambda i: (i != step.lane, abs(cuts[i].strides[leader])))
+    return walks
+
+
+def packed_strides(step: TiledProduct, position: int, walks: Walks) -> tuple[list[int], int]:
     """The stride of each cut in an operand's packed block, and the bytes of that block.
 
     Along the lanes, the stride is that between vectors. Then k runs fastest, so that each row or
@@ -25,115 +46,106 @@ def packed_strides(step: TiledProduct, position: int) -> tuple[list[int], int]:
     """
     pack, cuts = step.packs[position], step.cuts
     if pack is None:
-        return [cut.strides[position] for cut in cuts], 0
-    lanes = pack.mover.lanes
-    moving = [i for i, cut in enumerate(cuts) if cut.strides[position]]
-    strides, size = [0] * len(cuts), lanes * pack.mover.work.itemsize
-    depth = [i for i in walk(step, "k") if i in moving]
-    if pack.lane in depth:
-        depth.sort(key=lambda i: i != pack.lane)
-    for i in depth:
-        strides[i], size = size, size * -(-cuts[i].block // (lanes if i == pack.lane else 1))
-    # Streams a multiple of 1 KiB apart would compete for a few cache sets.
-    size += 64 * (size % 1024 == 0)
-    for i in (i for name in ("n", "m", "batch") for i in walk(step, name) if i in moving):
-        strides[i], size = size, size * -(-cuts[i].block // (lanes if i == pack.lane else 1))
+        return [], 0
+    lanes = pack.kernel.lanes
+    strides, size = [0] * len(cuts), lanes * pack.kernel.work.itemsize
+    for group in ("k", "n", "m", "batch"):
+        for i in sorted(walks[group], key=lambda i: group != "k" or i != pack.lane):
+            if cuts[i].strides[position]:
+                strides[i] = size
+                size *= ceil_div(cuts[i].block, lanes if i == pack.lane else 1)
+        # Streams a multiple of 1 KiB apart would compete for a few cache sets.
+        size += LINE_BYTES * (group == "k" and size % 1024 == 0)
     return strides, size
 
 
-def walk(step: TiledProduct, group: str) -> list[int]:
-    """A group's cuts, fastest first, in the order of the largest tensor that is used in place."""
-    cuts = step.cuts
-    holders = [i for i in range(3) if group in GROUPS_OF[i]]
-    leader = max(holders, key=lambda i: (i == 2 or not step.packs[i], step.product.elements(i)))
-    members = [i for i, cut in enumerate(cuts) if cut.group == group]
-    return sorted(members, key=lambda i: (i != step.lane, abs(cuts[i].strides[leader])))
-
-
 class Tables:
-    """Makes headers, and keeps alive what they point to. Equal tables are made once."""
+    """Makes tables and headers, and keeps them alive. Equal ones are made once."""
 
     def __init__(self) -> None:
-        self._made: dict[Any, Array] = {}
+        self._made: dict[Any, tuple[int, int]] = {}
+        self._arrays: list[Any] = []
+
+    @property
+    def nbytes(self) -> int:
+        return sum([array.nbytes + _ARRAY_BYTES for array in self._arrays])
+
+    def record(self, *words: int) -> int:
+        """The address of these words."""
+        if words not in self._made:
+            self._arrays.append(array := np.array(words, np.int64))
+            self._made[words] = address_of(array), 0
+        return self._made[words][0]
 
     def _span(
         self,
-        start: tuple[int, ...],
+        start: Sequence[int],
         loops: Sequence[Loop],
         multiple: int = 1,
-        most: int | None = None,
+        ceiling: int = _NO_CEILING,
     ) -> tuple[int, int]:
         """The addresses that bound a table. ``loops`` run fastest first."""
-        key = start, tuple(loops), multiple, most
-        if key not in self._made:
-            table = np.array([start], np.int64)
-            for count, steps in loops:
-                if count > 1:
-                    moves = np.arange(count)[:, None, None] * np.array(steps, np.int64)
-                    table = (moves + table).reshape(-1, ENTRY)
-            if most is not None:
-                np.minimum(table[:, -1], most, out=table[:, -1])
-            end = len(table) + -len(table) % multiple
-            self._made[key] = table.take(np.arange(end + multiple), axis=0, mode="clip")[:end]
-        table = self._made[key]
-        return address_of(table), address_of(table) + table.nbytes
+        width, rows = len(start), round_up(prod([loop[0] for loop in loops]), multiple)
+        words = width, len(loops), rows + multiple, ceiling, *start, *sum(loops, ())
+        recipe = pack_words(f"{len(words)}q", *words)
+        if (key := (recipe, rows)) not in self._made:
+            self._arrays.append(table := np.empty((rows + multiple) * width, np.int64))
+            runtime().fill(address := address_of(table), recipe)
+            self._made[key] = address, address + 8 * width * rows
+        return self._made[key]
 
-    def _header(self, *words: int) -> int:
-        return address_of(self._made.setdefault(words, np.array(words, np.int64)))
-
-    def copy(
+    def combine(
         self,
         cuts: Sequence[Cut],
         extents: Sequence[int],
-        position: int,
         pack: Pack,
+        positions: Sequence[int],
         targets: Sequence[int],
     ) -> int:
         """The header for a block with these extents. ``targets`` are like packed strides."""
-        lanes, loops = pack.mover.lanes, list[Loop]()
+        lanes, loops = pack.kernel.lanes, list[Loop]()
         for i, (cut, extent, target) in enumerate(zip(cuts, extents, targets, strict=True)):
-            source, squares = cut.strides[position], -(-extent // lanes)
-            if i == pack.lane:
-                loops.append((squares, (source * lanes, target, -lanes, 0)))
-            elif i == pack.across:
-                loops.append((squares, (source * lanes, target * lanes, 0, -lanes)))
-            elif target:
-                loops.append((extent, (source, target, 0, 0)))
-        # The source is read in its own order, which is what its prefetcher can follow.
-        loops.sort(key=lambda loop: abs(loop[1][0]))
+            if i in (pack.lane, pack.across):
+                moves = (-lanes, 0, target) if i == pack.lane else (0, -lanes, target * lanes)
+                sources = [cut.strides[position] * lanes for position in positions]
+                loops.append((ceil_div(extent, lanes), *moves, *sources))
+            elif target and extent > 1:
+                loops.append((extent, 0, 0, target, *[cut.strides[x] for x in positions]))
+        # Sources are read in their own order, which is what their prefetcher can follow.
+        loops.sort(key=lambda loop: sum(map(abs, loop[-len(positions) :])))
         # The inner table's span is also how far ahead the kernel prefetches.
-        fewest = 32 if pack.across is None else 4
-        inner = next(
-            (i for i in range(1, len(loops)) if prod(count for count, _ in loops[:i]) >= fewest),
-            len(loops),
-        )
-        rows, row_stride = (
-            (0, 0) if pack.across is None else (extents[pack.across], targets[pack.across])
-        )
-        return self._header(
-            *self._span((0, 0, extents[pack.lane], rows), loops[inner:]),
-            *self._span((0,) * ENTRY, loops[:inner]),
-            cuts[pack.lane].strides[position],
-            row_stride,
+        inner, steps = 0, 1
+        while inner < len(loops) and steps < (32 if pack.across is None else 4):
+            inner, steps = inner + 1, steps * loops[inner][0]
+        across = pack.lane if pack.across is None else pack.across
+        origin = [0] * (1 + len(positions))
+        return self.record(
+            *self._span([extents[pack.lane], extents[across], *origin], loops[inner:]),
+            *self._span([0, 0, *origin], loops[:inner]),
+            *(0, targets[across]),
+            *[cuts[i].strides[position] for position in positions for i in (pack.lane, across)],
         )
 
     def tile(
         self,
         step: TiledProduct,
         extents: Sequence[int],
-        walks: Sequence[Sequence[int]],
-        strides: Sequence[tuple[int, ...]],
+        walks: Walks,
+        strides: Sequence[Sequence[int]],
     ) -> int:
         """The header for a block with these extents. Along the lanes, ``strides`` step a vector."""
-        tile, words = step.tile, list[int]()
-        for group, cuts in zip(GROUPS, walks, strict=True):
-            loops = [
-                (-(-extents[i] // tile.lanes), (*strides[i], -tile.lanes))
-                if i == step.lane
-                else (extents[i], (*strides[i], 0))
-                for i in cuts
-            ]
-            start = (0, 0, 0, extents[step.lane] if step.lane in cuts else 0)
-            multiple = {"m": tile.rows, "n": tile.columns}.get(group, 1)
-            words += self._span(start, loops, multiple, tile.lanes)
-        return self._header(*words, step.cuts[step.lane].strides[2])
+        tile, words, lane = step.tile, list[int](), step.lane
+        multiples, origin = {"m": tile.rows, "n": tile.columns}, [0] * len(strides[lane])
+        for group, cuts in walks.items():
+            key = group, *[extents[i] for i in cuts]
+            if key not in self._made:
+                loops = [
+                    (ceil_div(extents[i], tile.lanes), -tile.lanes, *strides[i])
+                    if i == lane
+                    else (extents[i], 0, *strides[i])
+                    for i in cuts
+                ]
+                start = extents[lane] if lane in cuts else 0, *origin
+                self._made[key] = self._span(start, loops, multiples.get(group, 1), tile.lanes)
+            words += self._made[key]
+        return self.record(*words, *step.cuts[lane].strides)

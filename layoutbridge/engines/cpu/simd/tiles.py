@@ -7,22 +7,21 @@ from itertools import product as combinations
 from math import prod
 from typing import NamedTuple
 
-from layoutbridge.engines.cpu.blocks import by_stride, cuts_of
-from layoutbridge.engines.cpu.machine import (
-    Machine,
+from layoutbridge.core.integers import ceil_div
+from layoutbridge.engines.cpu import costs
+from layoutbridge.engines.cpu.blocks import GROUPS, REVISITED_BY, Cut, by_stride, cuts_of
+from layoutbridge.engines.cpu.machine import LINE_BYTES, Machine
+from layoutbridge.engines.cpu.simd.access import (
+    extra_cycles,
+    lanes_for,
+    pack_cycles,
+    pack_for,
+    use_of,
 )
-from layoutbridge.engines.cpu.simd.copies import lanes_for, pack_cycles, pack_for
-from layoutbridge.engines.cpu.steps import (
-    GROUPS,
-    REVISITED_BY,
-    Cut,
-    Pack,
-    lane_type,
-)
-from layoutbridge.planning.product import Product
+from layoutbridge.engines.cpu.simd.steps import Access, Pack, lane_type
+from layoutbridge.planning.product import EPILOGUE, OUT, A, B, Product
 
-# Bytes in one block of an operand, which must share the second-level cache, and its steps along k.
-OPERAND_BYTES = 512 << 10
+# The most steps along k in one block.
 K_ROWS = 384
 # Rows this far apart compete for the same cache sets, and each needs a prefetch stream.
 _FAR_BYTES = 2048
@@ -35,17 +34,22 @@ _TILES = {
 }
 
 
+def operand_bytes(machine: Machine) -> int:
+    """Bytes in one block of an operand, which must share the second-level cache."""
+    return min(machine.cache_bytes // 2, 512 << 10)
+
+
 class Shape(NamedTuple):
     """A way to vectorise a product, before its blocks are chosen. ``cycles`` is an estimate."""
 
     cycles: float
     product: Product
+    swapped: bool
     cuts: list[Cut]
     lane: int
     lanes: int
     rows: int
     columns: int
-    depth: int
     packs: tuple[Pack | None, ...]
     pack_cycles: tuple[float, ...]
     far: bool
@@ -55,22 +59,22 @@ class Shape(NamedTuple):
         return self.cycles + sum(self.pack_cycles)
 
 
-def shapes_of(product: Product, machine: Machine, repack: bool) -> Iterator[Shape]:
-    work = lane_type(product.work)
-    for p in (product, product.swapped()):
-        # The last cut gives lanes of one element, with which any strides will do.
-        cuts = [*cuts_of(p), Cut("n", 1, (0, 0, 0))]
-        candidates = {order[0] for i in range(3) if (order := by_stride(cuts, i))}
+def lane_cuts(product: Product) -> list[Cut]:
+    """The last cut gives lanes of one element, with which any strides will do."""
+    return [*cuts_of(product), Cut("n", 1, (0,) * len(product.strided))]
+
+
+def shapes_of(product: Product, machine: Machine) -> Iterator[Shape]:
+    for swapped, p in ((False, product), (True, product.swapped())):
+        cuts = lane_cuts(p)
+        candidates = {order[0] for i in (A, B, OUT) if (order := by_stride(cuts, i))}
         longest = max(range(len(cuts)), key=lambda i: (cuts[i].group == "n", cuts[i].extent))
         for lane in sorted({*candidates, longest, len(cuts) - 1}):
             along = cuts[lane].group
-            if along == "m" or (along != "n" and p is not product):
+            if along == "m" or (along != "n" and swapped):
                 continue
-            lanes = lanes_for(cuts[lane].extent, work, machine)
-            options = [_packs(p, cuts, position, lane, lanes, machine) for position in (0, 1)]
-            for packs in combinations(*options):
-                if any(packs) == repack:
-                    yield _shape(p, cuts, lane, lanes, packs, machine)
+            for packs in combinations(*(_packs(p, cuts, i, lane, machine) for i in (A, B))):
+                yield _shape(p, swapped, cuts, lane, packs, machine)
 
 
 def _is_far(cuts: Sequence[Cut], position: int) -> bool:
@@ -80,89 +84,95 @@ def _is_far(cuts: Sequence[Cut], position: int) -> bool:
     return bool(steps) and min(steps)[0] >= _FAR_BYTES and prod(n for _, n in steps) > 2 * FAR_ROWS
 
 
-def _in_place_slowdown(p: Product, cuts: Sequence[Cut], position: int, lane: int) -> float:
+def _in_place_slowdown(
+    p: Product, cuts: Sequence[Cut], position: int, lane: int, machine: Machine
+) -> float:
     """Unlike a packed block, a scattered one does not stay in cache while many tiles reuse it."""
     uses = prod(cut.extent for cut in cuts if cut.group == REVISITED_BY[position])
-    itemsize, order = (p.a, p.b)[position].dtype.itemsize, by_stride(cuts, position)
-    if uses <= 64 or p.elements(position) * itemsize <= OPERAND_BYTES // 8:
+    nbytes = p.elements(position) * p.factors[position].dtype.itemsize
+    if uses <= 64 or nbytes <= operand_bytes(machine) // 8:
         return 1
     if cuts[lane].strides[position]:
-        return 1.15 if uses <= 256 else 1.4
-    return 1 if cuts[order[0]].group == "k" or uses <= 256 else 1.25
+        return costs.REREAD_SLOWDOWN if uses <= 256 else costs.OFTEN_REREAD_SLOWDOWN
+    along_k = cuts[by_stride(cuts, position)[0]].group == "k"
+    return 1 if along_k or uses <= 256 else costs.OFTEN_BROADCAST_SLOWDOWN
 
 
 def _packs(
-    p: Product, cuts: list[Cut], position: int, lane: int, lanes: int, machine: Machine
+    p: Product, cuts: list[Cut], position: int, lane: int, machine: Machine
 ) -> list[Pack | None]:
     """The ways to read an operand that are worth trying. ``None`` reads it in place."""
-    dtype, stride = (p.a, p.b)[position].dtype, cuts[lane].strides[position]
-    awkward = dtype != lane_type(p.work) or _is_far(cuts, position)
-    awkward = awkward or _in_place_slowdown(p, cuts, position, lane) > 1
+    buffer, stride = p.factors[position], cuts[lane].strides[position]
+    awkward = buffer.dtype != lane_type(p.work) or buffer.conjugated or _is_far(cuts, position)
+    awkward = awkward or _in_place_slowdown(p, cuts, position, lane, machine) != 1
     if stride:
-        pack = pack_for(cuts, position, lane, lanes, dtype, p.work)
-        return [pack] if stride != dtype.itemsize else [None, pack] if awkward else [None]
+        pack = pack_for(cuts, position, buffer, lane, p.work, machine)
+        access = use_of(buffer, stride, machine).access
+        if access == Access.STRIDED:
+            return [pack]
+        return [None, pack] if awkward or access == Access.STEPPED else [None]
     # An operand that is broadcast to the lanes is repacked so that k runs fastest.
     inner = [i for i in by_stride(cuts, position) if cuts[i].group == "k"]
-    if not inner or not awkward or cuts[lane].group != "n" or position:
+    if not inner or not awkward or cuts[lane].group != "n" or position == B:
         return [None]
-    lanes = lanes_for(cuts[inner[0]].extent, lane_type(p.work), machine)
-    return [None, pack_for(cuts, position, inner[0], lanes, dtype, p.work)]
+    return [None, pack_for(cuts, position, buffer, inner[0], p.work, machine)]
 
 
 def _shape(
     p: Product,
+    swapped: bool,
     cuts: list[Cut],
     lane: int,
-    lanes: int,
     packs: tuple[Pack | None, ...],
     machine: Machine,
 ) -> Shape:
-    along, extent, strides, _ = cuts[lane]
-    steps = dict(zip(GROUPS, p.sizes, strict=True))
-    steps[along] = steps[along] // extent * -(-extent // lanes)
-    work = lane_type(p.work)
-    masking = machine.masked_cycles if extent % lanes else 0
+    (along, extent, strides, _), work = cuts[lane], lane_type(p.work)
+    lanes, steps = lanes_for(extent, work, machine), dict(zip(GROUPS, p.sizes, strict=True))
+    steps[along] = steps[along] // extent * ceil_div(extent, lanes)
+    masking = costs.MASKED_CYCLES[machine.instructions] if extent % lanes else 0
     far = any(not pack and _is_far(cuts, i) for i, pack in enumerate(packs))
-    # Cycles to read each operand: an element from the first cache, or a vector from the second.
-    fetch = 0.5 + lanes * work.itemsize / 80
-    x, y = (
-        (fetch if stride else 0.5) + (not pack) * (masking + 1.5 * (buffer.dtype != work))
-        for pack, stride, buffer in zip(packs, strides, (p.a, p.b), strict=False)
-    )
-    multiply = {"int32": 0.75, "int64": 2}.get(work, 1 if work.kind == "c" else 0.5)
+
+    def reading(position: int) -> float:
+        """An element comes from the first cache, and a vector from the second."""
+        buffer, stride = p.strided[position], strides[position]
+        cycles = costs.LOAD_CYCLES
+        cycles += bool(stride) * lanes * work.itemsize / costs.CACHE_BYTES_PER_CYCLE
+        if position < OUT and packs[position]:
+            return cycles
+        cycles += masking + costs.WIDEN_CYCLES * (buffer.dtype != work or buffer.conjugated)
+        return cycles + extra_cycles(use_of(buffer, stride, machine), lanes)
+
+    if along == "k":
+        store = costs.TOTAL_CYCLES
+    elif lanes > 1 and strides[OUT] != p.out.dtype.itemsize:
+        near = abs(strides[OUT]) <= LINE_BYTES
+        store = 4 + lanes * (costs.SCATTER_NEAR_CYCLES if near else costs.SCATTER_FAR_CYCLES)
+    else:
+        store = costs.STORE_CYCLES + masking
+    store += costs.CARRY_CYCLES * (steps["k"] // (FAR_ROWS if far else K_ROWS))
+    store += sum(reading(i) for i in range(EPILOGUE, len(strides)))
+    store += costs.LOGISTIC_CYCLES * bool(p.epilogue.activation)
+    multiply = costs.MULTIPLY_CYCLES * costs.MULTIPLY_SLOWDOWN.get(work, 1)
     # A complex tile holds each column twice.
     registers = machine.registers // (2 if work.kind == "c" else 1)
-    scattered = along != "k" and lanes > 1 and strides[2] != p.out.dtype.itemsize
-    spread = 1.5 if abs(strides[2]) <= 64 else 3
-    store = 3 if along == "k" else 4 + spread * lanes if scattered else 1.5 + masking
-    store += 2 * (steps["k"] // (FAR_ROWS if far else K_ROWS))
-    options = []
+    x, y, options = reading(A), reading(B), []
     for rows, columns in _tiles(steps["m"], steps["n"], registers):
         loads = 1 + rows * x + columns * y
         # A sum waits for the one before it, unless it is short enough for tiles to overlap.
         step = max(multiply * rows * columns + 0.04 * loads, loads, min(4, steps["k"] / 8))
-        tile = steps["k"] * step + rows * columns * store + rows + columns + 8
-        options.append((tile * -(-steps["m"] // rows) * -(-steps["n"] // columns), rows, columns))
+        tile = steps["k"] * step + rows * columns * store + rows + columns + costs.TILE_CYCLES
+        count = ceil_div(steps["m"], rows) * ceil_div(steps["n"], columns)
+        options.append((tile * count, rows, columns))
     cycles, rows, columns = min(options)
-    cycles *= prod(_in_place_slowdown(p, cuts, i, lane) for i in (0, 1) if not packs[i])
+    cycles *= prod(_in_place_slowdown(p, cuts, i, lane, machine) for i in (A, B) if not packs[i])
     packing = tuple(pack_cycles(cuts, i, pack) if pack else 0 for i, pack in enumerate(packs))
-    return Shape(
-        steps["batch"] * cycles,
-        p,
-        cuts,
-        lane,
-        lanes,
-        rows,
-        columns,
-        steps["k"],
-        packs,
-        packing,
-        far,
-    )
+    cycles *= steps["batch"]
+    return Shape(cycles, p, swapped, cuts, lane, lanes, rows, columns, packs, packing, far)
 
 
 def _tiles(m: int, n: int, registers: int) -> set[tuple[int, int]]:
     """Tiles that fill the registers, shrunk so that they divide the block as evenly as they can."""
     return {
-        (-(-m // -(-m // rows)), -(-n // -(-n // columns))) for rows, columns in _TILES[registers]
+        (ceil_div(m, ceil_div(m, rows)), ceil_div(n, ceil_div(n, columns)))
+        for rows, columns in _TILES[registers]
     }

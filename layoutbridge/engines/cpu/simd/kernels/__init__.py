@@ -1,1 +1,1 @@
-"""The code of the kernels. Their inner loops are explicit vectors."""
+"""The code of the kernels, as LLVM's IR. It is imported only to build one that is not on disk."""

@@ -1,105 +1,89 @@
-"""The loop over blocks that every thread runs, without the GIL, until no task is left."""
+"""The loop over a step's blocks, and the filling of the tables that describe them."""
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
-import numba
-from llvmlite import ir
-from numba.extending import intrinsic
-
-from layoutbridge.engines.cpu.simd.kernels.compiler import KERNEL, compiled
-from layoutbridge.engines.cpu.simd.kernels.frame import FIRST, FRAME_WORDS, LAST, PARTIAL
-
-# A call's state: the next task, the tasks done, the addresses of x, y and out, and a frame.
-NEXT, DONE, X, Y, OUT, FRAME = range(6)
-STATE_WORDS = FRAME + FRAME_WORDS
-# About a tenth of a millisecond, which is what falling asleep and waking would cost.
-_SPINS = 1 << 18
-
-
-@intrinsic
-def _call(context: Any, function: Any, header: Any, x: Any, y: Any, out: Any, frame: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments[1:]])
-        builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), arguments[1:])
-
-    return numba.void(numba.int64, *KERNEL.args), generate
+from layoutbridge.engines.cpu.simd.kernels.words import Function, Word
+from layoutbridge.engines.cpu.simd.records import (
+    TENSORS,
+    Frame,
+    Grid,
+    GridAxis,
+    Job,
+    Program,
+    Table,
+)
+from layoutbridge.planning.product import OUT, A, B
 
 
-@intrinsic
-def _fetch_add(context: Any, address: Any, amount: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = builder.inttoptr(arguments[0], arguments[1].type.as_pointer())
-        return builder.atomic_rmw("add", pointer, arguments[1], "seq_cst")
-
-    return numba.int64(numba.int64, numba.int64), generate
-
-
-@intrinsic
-def _fetch(context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = builder.inttoptr(arguments[0], arguments[0].type.as_pointer())
-        return builder.load_atomic(pointer, "acquire", 8)
-
-    return numba.int64(numba.int64), generate
-
-
-def _run_blocks(
-    grid: Any, programs: Any, sizes: Any, state: Any, workspace: Any, wait: bool
-) -> bool:
-    """Take tasks in turn. Returns whether all of them are done, which others may be doing.
-
-    ``grid`` has a row for each axis that is cut, fastest first, with those of k before the rest:
-    its number of blocks, a block's step in x, y and out, and the bit that its last block sets in
-    the index of ``programs``. A program is a kernel and its header for packing x, for packing y,
-    and for the block itself. A task is one block of out and one share of the blocks of k.
-    """
-    tasks, depth, shares, share_step = sizes[0], sizes[1], sizes[2], sizes[3]
-    shared, frame = numba.int64(state.ctypes.data), numba.int64(workspace.ctypes.data)
-    for i in range(FRAME_WORDS):
-        workspace[i] = state[FRAME + i]
-    packed_x, packed_y, workspace[PARTIAL] = frame + sizes[4], frame + sizes[5], frame + sizes[6]
-    held_x = held_y = (0, 0)
-    for _ in range(tasks):
-        task = _fetch_add(shared + 8 * NEXT, 1)
-        if task >= tasks:
-            break
+def emit_run(module: Any) -> None:
+    """``run(job, frame, first, end, fresh)`` does these tasks. A fresh frame has nothing packed."""
+    f = Function(module, "run", 5)
+    job, frame, first_task, end_task, fresh = f.arguments
+    grid = job[Job.GRID]
+    depth, shares = grid[Grid.DEPTH], grid[Grid.SHARES]
+    with f.when(fresh.differs(0)):
+        frame[Frame.JOB], frame[Frame.PARTIAL] = job, frame + grid[Grid.PARTIAL_ROOM]
+        for position in (A, B):
+            frame[Frame.HELD + 2 * position] = 0
+    with f.range(first_task, end_task) as task:
         block, share = task // shares, task % shares
         first, end = share * depth // shares, (share + 1) * depth // shares
-        for step in range(first, end):
-            x, y, out = state[X], state[Y], state[OUT] + share * share_step
-            rest, edges = block * depth + step, 0
-            for axis in range(grid.shape[0]):
-                count = grid[axis, 0]
-                rest, index = rest // count, rest % count
-                x += index * grid[axis, 1]
-                y += index * grid[axis, 2]
-                out += index * grid[axis, 3]
-                edges |= grid[axis, 4] if index == count - 1 else 0
-            workspace[FIRST], workspace[LAST] = step == first, step == end - 1
-            if programs[edges, 0]:
-                if held_x != (x, programs[edges, 1]):
-                    _call(programs[edges, 0], programs[edges, 1], x, 0, packed_x, frame)
-                held_x, x = (x, programs[edges, 1]), packed_x
-            if programs[edges, 2]:
-                if held_y != (y, programs[edges, 3]):
-                    _call(programs[edges, 2], programs[edges, 3], y, 0, packed_y, frame)
-                held_y, y = (y, programs[edges, 3]), packed_y
-            _call(programs[edges, 4], programs[edges, 5], x, y, out, frame)
-        _fetch_add(shared + 8 * DONE, 1)
-    spins = _SPINS if wait else 0
-    while spins and _fetch(shared + 8 * DONE) != tasks:
-        spins -= 1
-    return spins > 0
+        with f.range(first, end) as step:
+            addresses, program = _locate(f, job, block * depth + step)
+            addresses[OUT] += share * grid[Grid.SHARE_BYTES]
+            frame[Frame.FIRST] = step.equals(first).choose(1, 0)
+            frame[Frame.LAST] = step.equals(end - 1).choose(1, 0)
+            for position in (A, B):
+                addresses[position] = _packed(f, frame, program, position, addresses[position])
+            for position, address in enumerate(addresses):
+                frame[Frame.ADDRESSES + position] = address
+            program[Program.KERNEL](program[Program.HEADER], frame)
+    f.give()
 
 
-_TABLE, _ROW = numba.int64[:, ::1], numba.int64[::1]
-run_blocks = compiled(
-    partial(numba.njit, numba.boolean(_TABLE, _TABLE, _ROW, _ROW, _ROW, numba.boolean)),
-    _run_blocks,
-    "blocks",
-    nogil=True,
-    error_model="numpy",
-)
+def _locate(f: Function, job: Word, number: Word) -> tuple[list[Word], Word]:
+    """Where a block starts in each tensor, and its program. The axes of k count fastest."""
+    grid, rest, edges = job[Job.GRID], f.variable(number), f.variable(0)
+    addresses = [f.variable(job[Job.ADDRESSES + i]) for i in range(TENSORS)]
+    with f.range(grid[Grid.AXES], grid[Grid.AXES_END], 8 * GridAxis.WORDS) as axis:
+        count = axis[GridAxis.COUNT]
+        index = rest % count
+        rest.set(rest // count)
+        for i, address in enumerate(addresses):
+            address.set(address + index * axis[GridAxis.STEPS + i])
+        edges.set(edges | index.equals(count - 1).choose(axis[GridAxis.EDGE], 0))
+    return [*addresses], grid[Grid.PROGRAMS].at(edges * Program.WORDS)
+
+
+def _packed(f: Function, frame: Word, program: Word, position: int, source: Word) -> Word:
+    """Where to read an operand's block, having packed it unless that was done for the last task."""
+    pack, held = program.at(Program.PACKS + 2 * position), frame.at(Frame.HELD + 2 * position)
+    kernel, header = pack[0], pack[1]
+    room = frame + frame[Frame.JOB][Job.GRID][Grid.PACKED_ROOMS + position]
+    with f.when(kernel.differs(0) & (held[0].differs(source) | held[1].differs(header))):
+        held[0], held[1] = source, header
+        frame[Frame.ADDRESSES + A], frame[Frame.ADDRESSES + OUT] = source, room
+        kernel(header, frame)
+    return kernel.differs(0).choose(room, source)
+
+
+def emit_fill(module: Any) -> None:
+    """``fill(table, recipe)`` writes a row for each step of some nested loops, fastest first."""
+    f = Function(module, "fill", 2)
+    table, recipe = f.arguments
+    width = recipe[Table.WIDTH]
+    with f.range(0, width) as i:
+        table[i] = recipe[i + Table.START]
+    size = f.variable(width)
+    with f.range(0, recipe[Table.LOOPS]) as number:
+        loop = recipe.at(number * (width + 1) + width + Table.START)
+        with f.range(size, size * loop[0], width) as row, f.range(0, width) as i:
+            table[row + i] = table[row + i - size] + loop[i + 1]
+        size.set(size * loop[0])
+    with f.range(0, size, width) as row:
+        table[row] = table[row].at_most(recipe[Table.CEILING])
+    with f.range(size, recipe[Table.ROWS] * width) as i:
+        table[i] = table[i - width]
+    f.give()

@@ -1,4 +1,4 @@
-"""Vector loads, stores and loops, for the Numba intrinsics that the kernels are made of.
+"""Vector loads, stores, arithmetic and loops, which the kernels are made of.
 
 Addresses are 64-bit integers. LLVM lowers any vector width to what the processor has.
 """
@@ -11,13 +11,13 @@ from functools import partial
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from layoutbridge.core.dtypes import BFLOAT16, BOOL, DType
-from layoutbridge.engines.cpu.steps import lane_type
+from layoutbridge.core.integers import power_of_two
+from layoutbridge.engines.cpu.simd.kernels.words import WORD, Function, Value
+from layoutbridge.engines.cpu.simd.records import SCALAR_WORDS, Frame, Job
+from layoutbridge.engines.cpu.simd.steps import Access, Use, lane_type
 
-Value = Any
-WORD = ir.IntType(64)
 _INT32 = ir.IntType(32)
 _FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
 
@@ -43,20 +43,85 @@ class Vectors:
     is two neighbouring elements.
     """
 
-    def __init__(self, builder: Any, work: DType, lanes: int) -> None:
-        self.builder, self.work, self.lanes = builder, lane_type(work), lanes
-        self.logical = work == BOOL
+    def __init__(self, function: Function, work: DType, lanes: int) -> None:
+        self.function, self.builder, self.lanes = function, function.builder, lanes
+        self.meant, self.work, self.logical = work, lane_type(work), work == BOOL
+        self.header, self.frame = (argument.value for argument in function.arguments)
+        self._invariant = self.builder.module.add_metadata([])
         self.type = self._vector(self.work)
         self.zero = self.type(None)
 
     def word(self, address: Value, index: int = 0) -> Value:
         """A word of a table or a frame. None changes while a kernel runs, so loads can move."""
         value = self.builder.load(self._pointer(self.at(address, 8 * index), WORD))
-        value.set_metadata("invariant.load", self.builder.module.add_metadata([]))
+        value.set_metadata("invariant.load", self._invariant)
         return value
 
     def at(self, address: Value, offset: Value | int) -> Value:
-        return self.builder.add(address, WORD(offset) if isinstance(offset, int) else offset)
+        if isinstance(offset, int):
+            return self.builder.add(address, WORD(int(offset))) if offset else address
+        return self.builder.add(address, offset)
+
+    def start(self, position: int) -> Value:
+        """Where the block starts in one tensor."""
+        return self.word(self.frame, Frame.ADDRESSES + position)
+
+    def scalar(self, number: int) -> Value:
+        """One of the job's scalars, in every lane."""
+        place = 8 * (Job.SCALARS + number * SCALAR_WORDS)
+        return self.broadcast(self.at(self.word(self.frame, Frame.JOB), place), self.work)
+
+    def constant(self, number: float) -> Value:
+        """A real number in every lane."""
+        number = int(number) if self.work.is_exact else float(number)
+        return self.type([number, 0.0][: _parts(self.work)] * self.lanes)
+
+    def read(self, use: Use, address: Value, count: Value, stride: Value = None) -> Value:
+        """A vector of a tensor. Lanes from ``count`` on are zero, unless they are gathered."""
+        if use.access == Access.ONES:
+            value = self._first(self.constant(1), count)
+        elif use.access == Access.BROADCAST:
+            value = self._first(self.broadcast(address, use.dtype), count)
+        elif use.access == Access.STRIDED:
+            value = self.gather(address, use.dtype, stride, count)
+        elif use.access == Access.STEPPED:
+            value = self._stepped(address, use, count)
+        else:
+            value = self.load(address, use.dtype, count)
+        return self.conjugate(value) if use.conjugated else value
+
+    def write(self, use: Use, value: Value, address: Value, count: Value, stride: Value) -> None:
+        value = self.conjugate(value) if use.conjugated else value
+        if use.access == Access.STRIDED:
+            self.scatter(value, address, use.dtype, stride, count)
+        else:
+            self.store(value, address, use.dtype, None if use.access == Access.PADDED else count)
+
+    def conjugate(self, value: Value) -> Value:
+        if self.work.kind != "c":
+            return value
+        size = self.type.count
+        return self._pick(value, self.builder.fneg(value), [i + i % 2 * size for i in range(size)])
+
+    def _first(self, value: Value, count: Value) -> Value:
+        if count is None:
+            return value
+        return self.builder.select(self._mask(count, self.work), value, self.zero)
+
+    def _stepped(self, address: Value, use: Use, count: Value) -> Value:
+        """Load all that lies from the first lane to the last, and pick the lanes out of it."""
+        builder, parts = self.builder, _parts(use.dtype)
+        size = power_of_two(self.lanes * use.step) * parts
+        whole = ir.VectorType(_element(use.dtype), size)
+        last = builder.sub(WORD(self.lanes) if count is None else count, WORD(1))
+        wanted = self.at(builder.mul(last, WORD(use.step * parts)), parts)
+        value = self._masked_load(address, whole, self._bits(wanted, size))
+        places = [i * use.step * parts + part for i in range(self.lanes) for part in range(parts)]
+        return self._widen(self._pick(value, value, places), use.dtype)
+
+    def _masked_load(self, address: Value, vector: Any, mask: Value) -> Value:
+        name, pointer = f"llvm.masked.load.{_name(vector)}.p0", self._pointer(address, vector)
+        return self._call(name, vector, pointer, _INT32(1), mask, vector(None))
 
     @contextmanager
     def loop(self, start: Value, end: Value, step: int) -> Iterator[Value]:
@@ -76,7 +141,7 @@ class Vectors:
 
     def variable(self) -> Value:
         """Room for one vector, set to zero here. LLVM keeps it in a register."""
-        slot = cgutils.alloca_once(self.builder, self.type)
+        slot = self.function.room(self.type)
         self.builder.store(self.zero, slot)
         return slot
 
@@ -85,22 +150,17 @@ class Vectors:
         parts = _parts(self.work)
         return self._pick(x, y, [lane * parts + i for lane in lanes for i in range(parts)])
 
-    def broadcast(self, address: Value, dtype: DType, count: Value = None) -> Value:
-        """One number in every lane. Lanes from ``count`` on are zero."""
+    def broadcast(self, address: Value, dtype: DType) -> Value:
+        """One number in every lane."""
         number = self._assemble([address], dtype)
-        value = self._widen(self._pick(number, number, [*range(_parts(dtype))] * self.lanes), dtype)
-        if count is None:
-            return value
-        return self.builder.select(self._mask(count, self.work), value, self.zero)
+        return self._widen(self._pick(number, number, [*range(_parts(dtype))] * self.lanes), dtype)
 
     def load(self, address: Value, dtype: DType, count: Value = None) -> Value:
         """Adjacent numbers. Lanes from ``count`` on are not read, and are zero."""
         vector = self._vector(dtype)
-        pointer = self._pointer(address, vector)
         if count is None:
-            return self._widen(self.builder.load(pointer, align=1), dtype)
-        name, mask = f"llvm.masked.load.{_name(vector)}.p0", self._mask(count, dtype)
-        return self._widen(self._call(name, vector, pointer, _INT32(1), mask, vector(None)), dtype)
+            return self._widen(self.builder.load(self._pointer(address, vector), align=1), dtype)
+        return self._widen(self._masked_load(address, vector, self._mask(count, dtype)), dtype)
 
     def gather(self, address: Value, dtype: DType, stride: Value, count: Value) -> Value:
         """Numbers ``stride`` bytes apart. Lanes from ``count`` on repeat the last of them."""
@@ -166,6 +226,17 @@ class Vectors:
         turned = self.builder.fmul(self._pick(y, y, [i ^ 1 for i in size]), signs)
         return fused(imaginary, turned, fused(real, y, z))
 
+    def extreme(self, sign: str, x: Value, y: Value) -> Value:
+        """The maximum for ``">"`` and the minimum for ``"<"``. Either keeps a NaN."""
+        builder = self.builder
+        if not self.work.is_exact:
+            wins = builder.fcmp_ordered(sign, x, y)
+            return builder.select(builder.or_(wins, builder.fcmp_unordered("uno", x, x)), x, y)
+        # Narrow integers are compared as they would be after wrapping round.
+        x, y = (self._widen(self._narrow(value, self.meant), self.meant) for value in (x, y))
+        compare = builder.icmp_signed if self.meant.kind == "i" else builder.icmp_unsigned
+        return builder.select(compare(sign, x, y), x, y)
+
     def totals(self, values: Sequence[Value]) -> Value:
         """A vector whose lane ``i`` is the sum of all the lanes of ``values[i]``."""
         lanes, level = self.lanes, list(values)
@@ -199,9 +270,13 @@ class Vectors:
         return self.builder.shuffle_vector(x, y, ir.VectorType(_INT32, len(elements))(elements))
 
     def _mask(self, count: Value, dtype: DType) -> Value:
-        builder, size = self.builder, self.lanes * _parts(dtype)
-        ones = builder.sub(builder.shl(WORD(1), builder.mul(count, WORD(_parts(dtype)))), WORD(1))
-        bits = builder.trunc(ones, ir.IntType(size))
+        parts = _parts(dtype)
+        return self._bits(self.builder.mul(count, WORD(parts)), self.lanes * parts)
+
+    def _bits(self, count: Value, size: int) -> Value:
+        """A mask of ``size`` elements whose first ``count``, fewer than 64, are set."""
+        builder = self.builder
+        bits = builder.trunc(builder.sub(builder.shl(WORD(1), count), WORD(1)), ir.IntType(size))
         return builder.bitcast(bits, ir.VectorType(ir.IntType(1), size))
 
     def _assemble(self, addresses: list[Value], dtype: DType) -> Value:
@@ -219,9 +294,7 @@ class Vectors:
         return self.builder.inttoptr(address, pointee.as_pointer())
 
     def _call(self, name: str, result: Any, *arguments: Value) -> Value:
-        kind = ir.FunctionType(result, [argument.type for argument in arguments])
-        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
-        return self.builder.call(function, arguments)
+        return self.function.intrinsic(name, result, *arguments)
 
     def _integers(self, value: int) -> Value:
         return ir.VectorType(_INT32, self.lanes)([value] * self.lanes)
@@ -238,6 +311,8 @@ class Vectors:
             signed = dtype.kind == "i"
             if not dtype.is_exact:
                 value = builder.fpext(value, wide)
+            elif dtype.itemsize > work.itemsize and work.is_exact:
+                value = builder.trunc(value, wide)
             elif work.is_exact:
                 value = (builder.sext if signed else builder.zext)(value, wide)
             else:

@@ -1,0 +1,78 @@
+"""Elementwise passes and sums by NumPy, or by torch where that has threads to offer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from layoutbridge.core.dtypes import FLOAT16
+from layoutbridge.engines.cpu import costs
+from layoutbridge.engines.cpu.blas import NUMPY, TORCH
+from layoutbridge.engines.cpu.blas.steps import has_blas, torch_copies
+from layoutbridge.engines.cpu.machine import Machine
+from layoutbridge.planning.builder import PlanBuilder
+from layoutbridge.planning.contraction import reduction
+from layoutbridge.planning.loops import ONE, Axes, Axis, Buffer, volume
+from layoutbridge.planning.modes import Contraction, axes_of
+from layoutbridge.planning.step import Combine
+
+
+def is_plain(step: Combine) -> bool:
+    """Whether one call of a library does it, with no temporary."""
+    conjugated = any(buffer.conjugated for buffer in step.buffers)
+    scaled = any(scale != ONE for scale in step.scales)
+    return len(step.inputs) <= 2 and not (scaled or conjugated or step.activation)
+
+
+def _seconds(axes: Axes, buffers: Sequence[Buffer], machine: Machine, on_torch: bool) -> float:
+    """One pass, whose inner loop is the last axis."""
+    count, inner = volume(axes), axes[-1] if axes else Axis(1, (1,))
+    nbytes: float = count * sum([buffer.dtype.itemsize for buffer in buffers])
+    if any(abs(stride) > 1 for stride in inner.strides):
+        nbytes *= costs.UFUNC_STRIDED_SLOWDOWN
+    looping = count * costs.UFUNC_LOOP_SECONDS / inner.extent
+    if on_torch:
+        threads = min(machine.cores, count // costs.TORCH_GRAIN)
+        return costs.TORCH_CALL_SECONDS + machine.streaming(nbytes, threads) + looping / threads
+    types = {buffer.dtype for buffer in buffers}
+    casting = count * costs.FLOAT16_CAST_SECONDS * (FLOAT16 in types and len(types) > 1)
+    return costs.STEP_SECONDS + machine.streaming(nbytes) + looping + casting
+
+
+def _suits_torch(builder: PlanBuilder, axes: Axes, buffers: Sequence[Buffer]) -> bool:
+    return (
+        builder.settings.rules == "torch"
+        and volume(axes) >= costs.TORCH_GRAIN
+        and all(stride >= 0 for axis in axes for stride in axis.strides)
+        and not any(buffer.irregularity or buffer.conjugated for buffer in buffers)
+    )
+
+
+def library_pass(builder: PlanBuilder, step: Combine, machine: Machine) -> Combine:
+    buffers, plain, out = step.buffers, is_plain(step), step.out.dtype
+    on_torch = plain and _suits_torch(builder, step.axes, buffers)
+    if len(step.inputs) == 1:
+        on_torch = on_torch and torch_copies(step.inputs[0].dtype, out)
+    else:
+        alike = all(x.dtype == out for x in buffers) and step.work == out.accumulator
+        on_torch = on_torch and alike and out.kind in "fc"
+    seconds = _seconds(step.axes, buffers, machine, on_torch)
+    if not plain:
+        seconds *= costs.UFUNC_PASS_SLOWDOWN * len(buffers)
+        seconds += volume(step.axes) * costs.UFUNC_LOGISTIC_SECONDS * bool(step.activation)
+    return replace(step, engine=TORCH if on_torch else NUMPY, seconds=seconds)
+
+
+def add_combine(builder: PlanBuilder, step: Combine, machine: Machine) -> None:
+    builder.steps.append(library_pass(builder, step, machine))
+
+
+def add_reduce(builder: PlanBuilder, work: Contraction, machine: Machine) -> None:
+    step, a = reduction(builder, work), work.a
+    alike = step.source.dtype == step.out.dtype == step.work and has_blas(step.work)
+    on_torch = alike and step.scale == ONE and bool(step.summed)
+    on_torch = on_torch and _suits_torch(builder, (*step.kept, *step.summed), step.buffers)
+    axes = axes_of(a.strides, [a], builder.extents)
+    seconds = _seconds(axes, [a.buffer, a.buffer._replace(dtype=step.work)], machine, on_torch)
+    engine = TORCH if on_torch else NUMPY
+    builder.steps.append(replace(step, engine=engine, seconds=2 * costs.STEP_SECONDS + seconds))

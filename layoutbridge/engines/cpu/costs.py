@@ -1,0 +1,86 @@
+"""The constants of the CPU's cost model. Rates are those of one core.
+
+``python -m benchmarks regret`` shows how well they choose, and refits those that are floats.
+"""
+
+CYCLE_SECONDS = 2.9e-10
+BYTES_PER_SECOND = 2.5e10
+# More cores than this add no memory bandwidth.
+STREAMING_CORES = 12
+
+# NumPy's ufuncs
+STEP_SECONDS = 2e-6
+UFUNC_STRIDED_SLOWDOWN = 3.0
+UFUNC_LOOP_SECONDS = 5e-9
+FLOAT16_CAST_SECONDS = 1e-9
+# For each element and each pass through a temporary block.
+UFUNC_PASS_SLOWDOWN = 1.5
+UFUNC_LOGISTIC_SECONDS = 2e-9
+
+# torch's own operations
+TORCH_CALL_SECONDS = 1.5e-5
+TORCH_LOOP_SECONDS = 8e-6
+# It gives a thread at least this many elements of a pass.
+TORCH_GRAIN = 1 << 15
+
+# BLAS
+BLAS_CALL_SECONDS = 3.5e-8
+BLAS_THREADED_CALL_SECONDS = 1.6e-5
+BLAS_VECTOR_CYCLES = 0.5
+BLAS_COMPLEX_VECTOR_CYCLES = 2.0
+BLAS_THIN_MOVING = 1.4
+BLAS_MOVING = 0.9
+BLAS_GEMV_MOVING = 0.75
+# Rows or columns that each of its threads needs.
+BLAS_THREAD_ROWS = 16
+# How much faster than float32 each kind of unit multiplies bfloat16.
+BFLOAT16_SPEEDUP = {"tiles": 6, "dots": 2}
+BFLOAT16_CALL_SECONDS = 5e-5
+# One term of a sum in NumPy's own loops, for the types that BLAS lacks.
+LOOP_TERM_SECONDS = 5e-10
+LOOP_FLOAT16_SLOWDOWN = 6.0
+# Python's threads: starting them, the work that is worth one, and the shortest GEMM that does not
+# queue for the lock round BLAS's buffers.
+SPREAD_SECONDS = 8e-5
+SPREAD_THREAD_SECONDS = 1.5e-4
+UNCONTENDED_SECONDS = 8e-7
+BLOCK_SECONDS = 1e-5
+BLOCK_STAGING_PASSES = 4.0
+BLOCK_INTEGER_SECONDS = 5e-10
+
+# Our kernels
+KERNEL_SECONDS = 5e-6
+KERNEL_MOVING = 0.8
+# The share of the shorter of computing and moving that the longer does not hide.
+UNHIDDEN_SHARE = 0.2
+# Starting the helpers, and the work that is worth one of them.
+WAKE_SECONDS = 4e-6
+THREAD_SECONDS = 8e-6
+# What leaving some lanes out adds to a load or a store.
+MASKED_CYCLES = {"avx512": 0.1, "avx2": 1, "neon": 4, "plain": 4}
+MULTIPLY_CYCLES = 0.5
+# Slowdowns of a multiplication, by the kind and size of the lanes.
+MULTIPLY_SLOWDOWN = {"int32": 1.5, "int64": 4, "complex64": 2, "complex128": 2}
+LOAD_CYCLES = 0.5
+CACHE_BYTES_PER_CYCLE = 80.0
+WIDEN_CYCLES = 1.5
+STORE_CYCLES = 1.5
+TOTAL_CYCLES = 3.0
+SCATTER_NEAR_CYCLES = 1.5
+SCATTER_FAR_CYCLES = 3.0
+TILE_CYCLES = 8.0
+CARRY_CYCLES = 2.0
+LOGISTIC_CYCLES = 16.0
+# Operands that many tiles read in place, by how often and how.
+REREAD_SLOWDOWN = 1.15
+OFTEN_REREAD_SLOWDOWN = 1.4
+OFTEN_BROADCAST_SLOWDOWN = 1.25
+MOVE_CYCLES = 4.0
+SHUFFLE_CYCLES = 1.0
+GATHER_CYCLES = 1.5
+
+# Work below both of these never weighs a kernel. Above them, a kernel must save this much time,
+# because it may have to be compiled and takes longer to prepare.
+KERNEL_LEAST_BYTES = 128 << 10
+KERNEL_LEAST_FLOPS = 1 << 22
+KERNEL_LEAST_GAIN_MICROSECONDS = 25

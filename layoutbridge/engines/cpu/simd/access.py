@@ -1,0 +1,101 @@
+"""How vectors are read from a tensor, what that costs, and how long a whole kernel takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from layoutbridge.core.dtypes import DType
+from layoutbridge.core.integers import power_of_two, round_up
+from layoutbridge.engines.cpu import costs
+from layoutbridge.engines.cpu.blocks import Cut
+from layoutbridge.engines.cpu.machine import Machine
+from layoutbridge.engines.cpu.simd.steps import Access, Combiner, Pack, Use, lane_type
+from layoutbridge.planning.loops import Buffer
+
+# Lanes up to this many elements apart are picked from whole vectors.
+_LONGEST_STEP = 4
+
+
+def lanes_for(extent: int, work: DType, machine: Machine) -> int:
+    return min(machine.vector_bytes // work.itemsize, power_of_two(extent))
+
+
+def use_of(buffer: Buffer, stride: int, machine: Machine) -> Use:
+    """How to read lanes that are so many bytes apart, one vector at a time."""
+    dtype, (step, rest) = buffer.dtype, divmod(stride, buffer.dtype.itemsize)
+    masks = machine.instructions == "avx512" or (
+        machine.instructions == "avx2" and dtype.itemsize >= 4
+    )
+    if masks and not rest and 1 < step <= _LONGEST_STEP:
+        return Use(dtype, Access.STEPPED, buffer.conjugated, step)
+    near = {0: Access.BROADCAST, dtype.itemsize: Access.ADJACENT}
+    return Use(dtype, near.get(stride, Access.STRIDED), buffer.conjugated)
+
+
+def structure(cuts: Sequence[Cut], buffers: Sequence[Buffer]) -> list[object]:
+    """All about some cuts that a kernel depends on."""
+    reach = [_LONGEST_STEP * buffer.dtype.itemsize for buffer in buffers]
+    return [
+        (cut.group, [s if 0 <= s <= x else None for s, x in zip(cut.strides, reach, strict=True)])
+        for cut in cuts
+    ]
+
+
+def uses_and_across(
+    cuts: Sequence[Cut], sources: dict[int, Buffer], lane: int, lanes: int, machine: Machine
+) -> tuple[tuple[Use, ...], int | None]:
+    """How to read the tensors at some positions, and the cut along which any are transposed."""
+    uses, across = [], None
+    for position, buffer in sources.items():
+        use = use_of(buffer, cuts[lane].strides[position], machine)
+        if use.access == Access.STRIDED:
+            size = buffer.dtype.itemsize
+            for i, cut in enumerate(cuts):
+                if cut.strides[position] == size and 4 * cut.extent > lanes and across in (None, i):
+                    use, across = use._replace(access=Access.TRANSPOSED), i
+        uses.append(use)
+    return tuple(uses), across
+
+
+def pack_for(
+    cuts: Sequence[Cut], position: int, buffer: Buffer, lane: int, work: DType, machine: Machine
+) -> Pack:
+    """How to turn a tensor's elements along cut ``lane`` into padded vectors."""
+    wide = lane_type(work)
+    lanes = lanes_for(cuts[lane].extent, wide, machine)
+    uses, across = uses_and_across(cuts, {position: buffer}, lane, lanes, machine)
+    return Pack(Combiner(uses, Use(wide, Access.PADDED), wide, lanes), lane, across)
+
+
+def extra_cycles(use: Use, lanes: int) -> float:
+    """What it adds to the reading of a vector that its lanes are not adjacent."""
+    if use.access == Access.TRANSPOSED:
+        return costs.SHUFFLE_CYCLES * (lanes.bit_length() - 1)
+    if use.access == Access.STRIDED:
+        return costs.GATHER_CYCLES * lanes
+    return costs.SHUFFLE_CYCLES * use.step
+
+
+def pack_cycles(cuts: Sequence[Cut], position: int, pack: Pack) -> float:
+    """The cost of one pass over a tensor whose memory is in cache."""
+    kernel = pack.kernel
+    elements = prod(
+        round_up(cut.extent, kernel.lanes) if i in (pack.lane, pack.across) else cut.extent
+        for i, cut in enumerate(cuts)
+        if cut.strides[position]
+    )
+    cycles = costs.MOVE_CYCLES + sum(extra_cycles(use, kernel.lanes) for use in kernel.sources)
+    return elements / kernel.lanes * (cycles + costs.LOGISTIC_CYCLES * bool(kernel.activation))
+
+
+def threads_for(cycles: float, nbytes: float, machine: Machine) -> int:
+    seconds = cycles * costs.CYCLE_SECONDS + machine.streaming(nbytes)
+    return max(1, min(machine.cores, int(seconds / costs.THREAD_SECONDS)))
+
+
+def kernel_seconds(cycles: float, traffic: float, threads: int, machine: Machine) -> float:
+    computing = cycles * costs.CYCLE_SECONDS / threads
+    shorter, longer = sorted((computing, costs.KERNEL_MOVING * machine.streaming(traffic, threads)))
+    starting = costs.KERNEL_SECONDS + costs.WAKE_SECONDS * (threads > 1)
+    return starting + longer + costs.UNHIDDEN_SHARE * shorter

@@ -1,0 +1,153 @@
+"""Share a job's tasks among threads that never hold the GIL.
+
+The tasks are grouped into units, and each seat gets a range of those. A thread takes from the front
+of its own range, so that it meets the same memory call after call, and then from the back of the
+others. The caller has seat 0. It waits only for units that were taken, so a helper that has no core
+delays nothing.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+
+from layoutbridge.engines.cpu.simd.kernels.words import Function, Word
+from layoutbridge.engines.cpu.simd.records import RANGE_WORDS, Grid, Job, Pool
+
+# A range is one word: its first unit, its end, and how many seats its job has.
+_FIELD_BITS = 20
+_FIELD = (1 << _FIELD_BITS) - 1
+_UNITS_PER_SEAT = 16
+# An idle helper looks for work this often between giving way, and sleeps after so many rounds,
+# which is a few hundred microseconds.
+_LOOKS = 64
+_ROUNDS = 100
+# Waking a thread is a system call, so each that is awake wakes only a few.
+_WAKES = 4
+
+
+def emit(module: Any) -> None:
+    for function in (_wake, _work, _member, _share, _serve):
+        function(module)
+
+
+def _range(seat: Word) -> Word:
+    return seat * RANGE_WORDS + Pool.RANGES
+
+
+def _fields(word: Word) -> tuple[Word, Word, Word]:
+    return word & _FIELD, word >> _FIELD_BITS & _FIELD, word >> 2 * _FIELD_BITS
+
+
+def _is_open(word: Word) -> Word:
+    first, end, _ = _fields(word)
+    return first < end
+
+
+def _rest(f: Function, pool: Word, looks: Word) -> None:
+    """Wait a moment, and now and then let any other thread have the core."""
+    if f.builder.module.triple.startswith("x86"):
+        f.intrinsic("llvm.x86.sse2.pause", ir.VoidType())
+    with f.when((looks % _LOOKS).equals(_LOOKS - 1)):
+        pool[Pool.YIELD]()
+
+
+def _wake(module: Any) -> None:
+    f = Function(module, "wake", 2)
+    (pool, seats), woken = f.arguments, f.variable(0)
+    with f.range(1, seats) as seat:
+        asleep = seat + Pool.ASLEEP
+        hopeful = pool.watch(asleep).differs(0) & (woken < _WAKES)
+        with f.when(hopeful), f.when(pool.swap(asleep, 0).differs(0)):
+            pool[Pool.RELEASE](pool[seat + Pool.LOCKS])
+            woken.set(woken + 1)
+    f.give()
+
+
+def _work(module: Any) -> None:
+    """``work(pool, seat)`` does units until none is left. A job is read only under a taken unit."""
+    f = Function(module, "work", 2)
+    (pool, seat), serial = f.arguments, f.variable(0)
+    seats = _fields(pool.watch(_range(seat)))[2]
+    with f.range(0, seats) as distance, f.forever() as leave:
+        place, own = _range((seat + distance) % seats), distance.equals(0)
+        word = pool.watch(place)
+        first, end, allowed = _fields(word)
+        leave((first >= end) | (seat >= allowed))
+        with f.when(pool.replace(place, word, own.choose(word + 1, word - (1 << _FIELD_BITS)))):
+            unit, job, units = own.choose(first, end - 1), pool[Pool.JOB], pool[Pool.UNITS]
+            tasks = job[Job.GRID][Grid.TASKS]
+            space = job[Job.SPACES] + (seat - 1) * job[Job.SPACE_BYTES]
+            frame = seat.equals(0).choose(job[Job.WORKSPACE], space)
+            fresh = pool[Pool.SERIAL] - serial
+            serial.set(pool[Pool.SERIAL])
+            span = unit * tasks // units, (unit + 1) * tasks // units
+            f.address_of("run")(job, frame, *span, fresh)
+            pool.increase(Pool.DONE, 1)
+    f.give()
+
+
+def _member(module: Any) -> None:
+    """What each thread of an OpenMP team runs."""
+    f = Function(module, "member", 1)
+    (pool,) = f.arguments
+    seat = pool[Pool.NUMBER]() & _FIELD
+    with f.when(seat < pool[Pool.JOB][Job.SEATS]):
+        f.address_of("work")(pool, seat)
+    f.give()
+
+
+def _share(module: Any) -> None:
+    """``share(pool, job)`` returns when the job is done. A busy pool leaves it to the caller."""
+    f = Function(module, "share", 2)
+    pool, job = f.arguments
+    tasks, seats = job[Job.GRID][Grid.TASKS], job[Job.SEATS]
+    with f.when(seats > 1), f.when(pool.replace(Pool.TAKEN, 0, 1)):
+        units = tasks.at_most(seats * _UNITS_PER_SEAT)
+        pool[Pool.JOB], pool[Pool.UNITS], pool[Pool.DONE] = job, units, 0
+        pool[Pool.SERIAL] += 1
+        with f.range(0, seats) as seat:
+            first, end = seat * units // seats, (seat + 1) * units // seats
+            pool.swap(_range(seat), first | end << _FIELD_BITS | seats << 2 * _FIELD_BITS)
+        with f.builder.if_else(pool[Pool.PARALLEL].differs(0).value) as (on_team, on_helpers):
+            with on_team:
+                # A team of any other size than the usual would make OpenMP end or start threads.
+                pool[Pool.PARALLEL](f.address_of("member"), pool, 0, 0)
+            with on_helpers:
+                f.address_of("wake")(pool, seats)
+                f.address_of("work")(pool, 0)
+        looks = f.variable(0)
+        with f.forever() as leave:
+            leave(pool.watch(Pool.DONE).equals(units))
+            _rest(f, pool, looks)
+            looks.set(looks + 1)
+        pool.swap(Pool.TAKEN, 0)
+        f.give()
+    f.address_of("run")(job, job[Job.WORKSPACE], 0, tasks, 1)
+    f.give()
+
+
+def _serve(module: Any) -> None:
+    """``serve(pool, seat)`` is a helper's whole life."""
+    f = Function(module, "serve", 2)
+    (pool, seat), looks = f.arguments, f.variable(0)
+    asleep = seat + Pool.ASLEEP
+    with f.forever():
+        word = pool.watch(_range(seat))
+        with f.when(_is_open(word)):
+            f.address_of("wake")(pool, _fields(word)[2])
+            f.address_of("work")(pool, seat)
+            looks.set(0)
+        _rest(f, pool, looks)
+        looks.set(looks + 1)
+        with f.when(looks >= _LOOKS * _ROUNDS):
+            pool.swap(asleep, 1)
+            # Whoever else clears the mark also releases the lock, which must then be taken.
+            sleeps = f.variable(1)
+            with f.when(_is_open(pool.watch(_range(seat)))):
+                sleeps.set(pool.swap(asleep, 0).equals(0).choose(1, 0))
+            with f.when(sleeps.differs(0)):
+                pool[Pool.ACQUIRE](pool[seat + Pool.LOCKS], 1)
+            looks.set(0)
+    f.give()

@@ -1,0 +1,237 @@
+"""The step for one way to vectorise a product: its blocks, its loops and its cost."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+from typing import NamedTuple
+
+from layoutbridge.core.integers import ceil_div
+from layoutbridge.engines.cpu.blocks import (
+    GROUPS,
+    GROUPS_OF,
+    REVISITED_BY,
+    Cut,
+    Limits,
+    block_count,
+    by_stride,
+    grow,
+    resized,
+    tensor_bytes,
+)
+from layoutbridge.engines.cpu.machine import Machine
+from layoutbridge.engines.cpu.simd import SIMD
+from layoutbridge.engines.cpu.simd.access import kernel_seconds, structure, threads_for, use_of
+from layoutbridge.engines.cpu.simd.steps import (
+    Access,
+    Ahead,
+    Carry,
+    Pack,
+    Tile,
+    TiledProduct,
+    Use,
+    lane_type,
+)
+from layoutbridge.engines.cpu.simd.tiles import FAR_ROWS, K_ROWS, Shape, lane_cuts, operand_bytes
+from layoutbridge.planning.loops import ONE, volume
+from layoutbridge.planning.product import EPILOGUE, OUT, A, B, Product
+from layoutbridge.planning.split_k import Shares
+from layoutbridge.problem.epilogue import Epilogue
+
+# Bytes in one block of the result, and rows in one of a kernel's tables.
+_RESULT_BYTES = 2 << 20
+_TABLE_ROWS = 2048
+# A sum of up to this many steps is unrolled.
+_UNROLLED = 4
+_BLOCK_OVERHEAD = 4096
+TASKS_PER_THREAD = 4
+# The most terms that a plain sum adds one after another. Those of a product may be ``K_ROWS``.
+_SUM_ROWS = 64
+
+
+class Task(NamedTuple):
+    """A product to plan. With ``sums``, its ``b`` is not read and stands for ones."""
+
+    product: Product
+    machine: Machine
+    shares: Shares
+    sums: bool
+    on_torch: bool
+
+
+def tiled_product(task: Task, shape: Shape) -> TiledProduct:
+    p, machine, lane, lanes = shape.product, task.machine, shape.lane, shape.lanes
+    work, along = lane_type(p.work), shape.cuts[lane].group
+    sizes = [tensor_bytes(shape.cuts, i, x.dtype.itemsize) for i, x in enumerate(p.matrices)]
+    threads = threads_for(shape.hope, sum(sizes), machine)
+    cuts = _seeded(p, shape.cuts, lane, lanes, (shape.rows, shape.columns), shape.packs)
+    entries, used = dict.fromkeys(GROUPS, _TABLE_ROWS), min(lanes, cuts[lane].extent)
+    entries["k"] = FAR_ROWS if shape.far else _SUM_ROWS if task.sums else K_ROWS
+    entries[along] *= used
+    entries["k"] = min(entries["k"], task.shares.length)
+    # Spare lanes take room as well.
+    room, most = work.itemsize * lanes // used, operand_bytes(machine)
+    limits = Limits(
+        itemsizes=tuple(buffer.dtype.itemsize for buffer in p.matrices),
+        elements=(most // work.itemsize, most // room, _RESULT_BYTES // room),
+        entries=entries,
+        overhead=_BLOCK_OVERHEAD,
+        tasks=1 if threads == 1 else ceil_div(TASKS_PER_THREAD * threads, task.shares.number),
+    )
+    blocks, traffic = grow(cuts, limits)
+    step = TiledProduct(
+        *(p, blocks, lane, _tile(task, shape, blocks, sizes), shape.packs, threads),
+        swapped=shape.swapped,
+        on_torch=task.on_torch,
+        engine=SIMD,
+    )
+    step, repeats = _fitted(task, step, p, blocks, 0)
+    cycles = shape.cycles + sum(x * n for x, n in zip(shape.pack_cycles, repeats, strict=True))
+    return replace(step, seconds=kernel_seconds(cycles, traffic, step.threads, machine))
+
+
+def product_like(task: Task, pattern: TiledProduct) -> TiledProduct | None:
+    """The step of a product of about the same size, fitted to this one if its kernels will do."""
+    p, tile = task.product.swapped() if pattern.swapped else task.product, pattern.tile
+    cuts = lane_cuts(p)
+    alike = len(p.strided) == len(pattern.product.strided) and (tile.adds, tile.scaled) == (
+        p.c is not None,
+        p.alpha != ONE,
+    )
+    if not alike or structure(cuts, p.strided) != structure(pattern.cuts, p.strided):
+        return None
+    cuts = _seeded(p, cuts, pattern.lane, tile.lanes, (tile.rows, tile.columns), pattern.packs)
+    seconds = pattern.seconds * volume(p.axes) / volume(pattern.product.axes)
+    return _fitted(task, pattern, p, resized(cuts, pattern.cuts), seconds)[0]
+
+
+def _fitted(
+    task: Task, step: TiledProduct, p: Product, cuts: tuple[Cut, ...], seconds: float
+) -> tuple[TiledProduct, list[int]]:
+    """Fill in all that depends on exact extents. Also says how often each operand is packed."""
+    counts, tile = {group: block_count(cuts, group) for group in GROUPS}, step.tile
+    work, shares = lane_type(p.work), min(task.shares.number, counts["k"])
+    threads = min(step.threads, counts["batch"] * counts["m"] * counts["n"] * shares)
+    depth = prod(
+        ceil_div(cut.extent, tile.lanes if i == step.lane else 1)
+        for i, cut in enumerate(cuts)
+        if cut.group == "k"
+    )
+    long = not work.is_exact and counts["k"] > shares * (_SUM_ROWS if task.sums else K_ROWS)
+    tile = tile._replace(
+        ragged=cuts[step.lane].extent % tile.lanes != 0,
+        depth=depth if counts["k"] == 1 and depth <= _UNROLLED else 0,
+        carry=Carry.COMPENSATED if long else Carry.PLAIN if counts["k"] > shares else Carry.NONE,
+    )
+    # A block that stays the same from one task to the next is packed once by each thread.
+    repeats = [counts[REVISITED_BY[i]] for i in (A, B)]
+    for i in (A, B):
+        if all(counts[group] == 1 for group in GROUPS_OF[i]):
+            repeats[i] = min(threads, repeats[i])
+    packed = [i for i in (A, B) if step.packs[i]]
+    names = " and ".join([p.factors[i].name for i in packed])
+    fitted = TiledProduct(
+        *(p, cuts, step.lane, tile, step.packs, threads, step.swapped, step.on_torch),
+        shares=shares,
+        share_bytes=task.shares.stride * p.out.unit,
+        engine=SIMD,
+        seconds=seconds,
+        copied_bytes=sum([p.elements(i) * work.itemsize * repeats[i] for i in packed]),
+        reason=names and f"vectors load faster from packed blocks of {names}",
+    )
+    return fitted, repeats
+
+
+def _tile(task: Task, shape: Shape, cuts: Sequence[Cut], sizes: Sequence[int]) -> Tile:
+    p, machine, (along, _, strides, _) = shape.product, task.machine, cuts[shape.lane]
+    work, (_, m, _, k) = lane_type(p.work), p.sizes
+    uses = [use_of(x, stride, machine) for x, stride in zip(p.strided, strides, strict=True)]
+    for position, pack in enumerate(shape.packs):
+        if pack:
+            uses[position] = Use(work, Access.PADDED if strides[position] else Access.BROADCAST)
+    if task.sums:
+        uses[A if shape.swapped else B] = Use(work, Access.ONES)
+    adjacent = along == "k" or shape.lanes == 1 or uses[OUT].access == Access.ADJACENT
+    extras = iter(uses[EPILOGUE:])
+    scales, bias, activation = p.epilogue
+    leader = max((i for i in (A, B, OUT) if i == OUT or not shape.packs[i]), key=sizes.__getitem__)
+    return Tile(
+        operands=(uses[A], uses[B]),
+        out=Use(p.out.dtype, Access.ADJACENT if adjacent else Access.STRIDED),
+        epilogue=Epilogue(tuple(next(extras) for _ in scales), bias and next(extras), activation),
+        # Only truth values and activations can tell a narrow integer from its lanes.
+        work=p.work if p.work.kind == "b" or (activation and work.is_exact) else work,
+        lanes=shape.lanes,
+        along=along,
+        ragged=False,
+        rows=shape.rows,
+        columns=shape.columns,
+        order=_loop_order(cuts, shape, leader),
+        depth=0,
+        carry=Carry.NONE,
+        scaled=p.alpha != ONE,
+        adds=p.c is not None,
+        prefetch=along != "k" and block_count(cuts, "k") == 1 and k >= 8 and m > 8,
+        ahead=(_ahead(shape, cuts, A, machine), _ahead(shape, cuts, B, machine)),
+    )
+
+
+def _ahead(shape: Shape, cuts: Sequence[Cut], position: int, machine: Machine) -> Ahead:
+    """Rows read side by side defeat the processor's own prefetcher, unless they are used long."""
+    p = shape.product
+    size = p.factors[position].dtype.itemsize
+    cached = p.elements(position) * size <= 4 * operand_bytes(machine)
+    if shape.packs[position] or cached or getattr(p.sizes, REVISITED_BY[position]) > 64:
+        return Ahead.NOTHING
+    for i in by_stride(cuts, position):
+        if cuts[i].block > 1 and cuts[i].strides[position] != size:
+            along_n = position == B and cuts[shape.lane].group == "n"
+            return Ahead.NEXT_TILE if along_n else Ahead.NOTHING
+        size *= cuts[i].block
+    return Ahead.STREAM
+
+
+def _seeded(
+    p: Product,
+    cuts: Sequence[Cut],
+    lane: int,
+    lanes: int,
+    tile: tuple[int, int],
+    packs: Sequence[Pack | None],
+) -> list[Cut]:
+    """The cuts with the smallest blocks that hold whole vectors, squares and tiles."""
+    least = [1] * len(cuts)
+    least[lane] = lanes
+    for pack in filter(None, packs):
+        for i in (pack.lane, pack.across):
+            if i is not None:
+                least[i] = max(least[i], pack.kernel.lanes)
+    for name, position, needed in zip("mn", (A, B), tile, strict=True):
+        leader = max(OUT, position, key=lambda i: p.elements(i) * p.matrices[i].dtype.itemsize)
+        for i in _inner_first(cuts, name, leader, lane):
+            unit = lanes if i == lane else 1
+            least[i] = max(least[i], needed * unit)
+            needed = ceil_div(needed, ceil_div(cuts[i].extent, unit))
+    return [Cut(x.group, x.extent, x.strides, n) for x, n in zip(cuts, least, strict=True)]
+
+
+def _inner_first(cuts: Sequence[Cut], name: str, position: int, lane: int) -> list[int]:
+    members = [i for i, cut in enumerate(cuts) if cut.group == name]
+    return sorted(members, key=lambda i: (i != lane, abs(cuts[i].strides[position])))
+
+
+def _loop_order(cuts: Sequence[Cut], shape: Shape, leader: int) -> tuple[str, ...]:
+    """Tiles follow one another through the memory of the largest tensor that is not packed."""
+
+    def stride_between_tiles(name: str) -> float:
+        needed = {"m": shape.rows, "n": shape.columns}.get(name, 1)
+        for i in _inner_first(cuts, name, leader, shape.lane):
+            unit = shape.lanes if i == shape.lane else 1
+            steps = ceil_div(cuts[i].block, unit)
+            if steps > needed:
+                return abs(cuts[i].strides[leader]) * unit * needed
+            needed //= steps
+        return float("inf")
+
+    return tuple(sorted(GROUPS[:3], key=stride_between_tiles, reverse=True))

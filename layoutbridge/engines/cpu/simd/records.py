@@ -1,0 +1,114 @@
+"""The records that Python and the native code share. Each name is the index of a 64-bit word."""
+
+from enum import IntEnum
+
+from layoutbridge.planning.product import EPILOGUE, A, B
+
+# A block moves through a, b, out and up to three more tensors.
+TENSORS = 6
+# The positions among those of an elementwise kernel's sources.
+SOURCES = (A, B, EPILOGUE)
+SCALAR_WORDS = 2
+
+
+class Job(IntEnum):
+    """One call. ``SPACES`` is where the helpers' workspaces start, ``SPACE_BYTES`` apart."""
+
+    GRID = 0
+    SEATS = 1
+    WORKSPACE = 2
+    SPACES = 3
+    SPACE_BYTES = 4
+    # How far c lies from out.
+    C_SHIFT = 5
+    ADDRESSES = 6
+    # Alpha and beta, or the scale of each source.
+    SCALARS = ADDRESSES + TENSORS
+
+
+class Grid(IntEnum):
+    """The blocks of a step. A task is one block of out and one share of the ``DEPTH`` blocks of k.
+
+    The rooms are offsets into a workspace. ``AXES`` to ``AXES_END`` and ``PROGRAMS`` are tables.
+    """
+
+    TASKS = 0
+    DEPTH = 1
+    SHARES = 2
+    SHARE_BYTES = 3
+    PACKED_ROOMS = 4
+    PARTIAL_ROOM = 6
+    AXES = 7
+    AXES_END = 8
+    PROGRAMS = 9
+
+
+class GridAxis(IntEnum):
+    """An axis with several blocks. Its last block sets bit ``EDGE`` in its program's number."""
+
+    COUNT = 0
+    EDGE = 1
+    STEPS = 2
+    WORDS = STEPS + TENSORS
+
+
+class Program(IntEnum):
+    """A kernel and its header for packing a, for packing b, and for the block itself."""
+
+    PACKS = 0
+    KERNEL = 4
+    HEADER = 5
+    WORDS = 6
+
+
+class Frame(IntEnum):
+    """The start of a workspace, which tells a kernel about its block."""
+
+    JOB = 0
+    # Whether this is the first and the last block of k, and where their partial sums are.
+    FIRST = 1
+    LAST = 2
+    PARTIAL = 3
+    # The address and the header of what each room for a packed block holds.
+    HELD = 4
+    ADDRESSES = 8
+    WORDS = 16
+
+
+class Table(IntEnum):
+    """How to fill a table. Its first row follows, then each loop's count and steps."""
+
+    WIDTH = 0
+    LOOPS = 1
+    # Rows beyond those of the loops repeat the last.
+    ROWS = 2
+    # The most that the first word of a row may be.
+    CEILING = 3
+    START = 4
+
+
+class Pool(IntEnum):
+    """The helpers' shared state. Words that change often have cache lines of their own."""
+
+    # The system's functions: give way to another thread, sleep on a lock, and release one.
+    YIELD = 0
+    ACQUIRE = 1
+    RELEASE = 2
+    # OpenMP's: run a function on its team, and tell a member its number.
+    PARALLEL = 3
+    NUMBER = 4
+    TAKEN = 16
+    JOB = 32
+    SERIAL = 33
+    UNITS = 34
+    DONE = 48
+    # One word for each seat.
+    ASLEEP = 64
+    LOCKS = ASLEEP + 256
+    # One of these, ``RANGE_WORDS`` apart, for each seat.
+    RANGES = LOCKS + 256
+
+
+MOST_SEATS = Pool.LOCKS - Pool.ASLEEP
+RANGE_WORDS = 16
+POOL_WORDS = Pool.RANGES + MOST_SEATS * RANGE_WORDS
