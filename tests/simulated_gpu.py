@@ -83,7 +83,7 @@ def contract(step):
         total = total + tensors[-1] if p.epilogue.bias else total
         if p.c is not None:
             total = total + p.beta.value(scalars) * viewer(p.c, kept, 2)(pointers).astype(a.dtype)
-        total = host._activate(total, p.epilogue.activation) if p.epilogue.activation else total
+        total = host.activate(total, p.epilogue.activation) if p.epilogue.activation else total
         viewer(p.out, kept, 2)(pointers)[...] = total
 
     return run

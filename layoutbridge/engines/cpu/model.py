@@ -46,7 +46,7 @@ class HostModel:
     def without(self, backend: str, remedy: str) -> HostModel:
         return replace(self, no_kernels=remedy)
 
-    def weighs_kernels(self, nbytes: int, flops: int) -> bool:
+    def worth_compiling(self, nbytes: int, flops: int) -> bool:
         return nbytes >= costs.KERNEL_LEAST_BYTES or flops >= costs.KERNEL_LEAST_FLOPS
 
     def handicapped(self, trial: PlanBuilder) -> float:

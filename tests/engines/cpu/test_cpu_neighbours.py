@@ -3,18 +3,23 @@
 import os
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 from threadpoolctl import threadpool_limits
 
 import layoutbridge as lb
-from layoutbridge.engines.cpu import threads
+from layoutbridge.engines.cpu.blas.spread import spread
+from layoutbridge.engines.cpu.limits import thread_limit
 
 PRELUDE = """
 import os, sys, threading, numpy as np, layoutbridge as lb
+from layoutbridge.engines import models
+from layoutbridge.engines.cpu.machine import Machine
+from layoutbridge.engines.cpu.model import HostModel
+models._models["cpu"] = HostModel(Machine(4))
 a = np.ones((200_000, 3, 3), "f4")
 def right(): return bool((lb.matmul(a, a) == 3).all())
 def helpers(): return sum(thread.name == "layoutbridge" for thread in threading.enumerate())
@@ -35,31 +40,50 @@ def run(code, **environment):
 
 def test_small_and_dense_products_never_load_the_compiler():
     code = """
-lb.matmul(a[:5000], a[:5000]), lb.matmul(*np.ones((2, 90, 90), int)), lb.einsum("abc->cba", a[:99])
+lb.matmul(a[:500], a[:500]), lb.matmul(*np.ones((2, 50, 50), int)), lb.einsum("abc->cba", a[:99])
 lb.matmul(*np.ones((2, 800, 800)))
-print("numba" in sys.modules)"""
+print("llvmlite" in sys.modules)"""
     assert run(code) == ["False"]
 
 
-def test_kernels_are_kept_on_disk(tmp_path):
-    settings = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
-    first, second = (run("print(right())", **settings) for _ in range(2))
-    assert "saved" in first
-    assert "saved" not in second
-    assert "loaded" in second
-    assert first[-1] == second[-1] == "True"
+def test_kernels_are_kept_on_disk_and_damaged_ones_are_built_again(tmp_path):
+    code = "print(right(), 'llvmlite.ir' in sys.modules)"
+    call = partial(run, code, LAYOUTBRIDGE_CACHE_DIR=str(tmp_path))
+    assert call() == ["True", "True"]
+    assert call() == ["True", "False"]
+    first, *others = tmp_path.iterdir()
+    first.write_bytes(first.read_bytes()[:200])
+    for path in others:
+        path.write_bytes(path.read_bytes()[:100] + bytes(512) + path.read_bytes()[612:])
+    assert call() == ["True", "True"]
+    assert call() == ["True", "False"]
 
 
-@pytest.mark.parametrize("setting", [{"NUMBA_DISABLE_JIT": "1"}, {"NUMBA_CPU_NAME": "generic"}])
-def test_blas_takes_over_where_numba_is_configured_away(setting):
-    code = "a = a.astype('f2'); print(right(), lb.plan(a, a).backend)"
-    assert run(code, **setting) == ["True", "blas"]
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "sys.modules['llvmlite.binding'] = None",
+        "from layoutbridge.engines.cpu.simd.kernels import tile\n"
+        "tile.emit = lambda f, spec: f.builder.phi(f.arguments[0].value.type)",
+    ],
+    ids=["no import", "no code"],
+)
+def test_blas_takes_over_with_one_warning_where_no_kernel_can_be_built(tmp_path, damage):
+    code = f"""{damage}
+import warnings
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    print(right(), (lb.matmul(a[1:], a[1:]) == 3).all(), len(caught))"""
+    assert run(code, LAYOUTBRIDGE_CACHE_DIR=str(tmp_path)) == ["True", "True", "1"]
 
 
-def test_blas_takes_over_where_numba_fails_to_import(tmp_path):
-    (tmp_path / "numba.py").write_text("raise ImportError('Numba needs an older NumPy')")
-    code = f"sys.path.insert(0, {str(tmp_path)!r}); print(right(), lb.plan(a, a).backend)"
-    assert run(code) == ["True", "blas"]
+def test_torchs_thread_limit_is_obeyed_though_torch_came_late():
+    code = """
+lb.matmul(a[0], a[0], backend="blas")
+import torch
+torch.set_num_threads(1)
+print(right(), helpers())"""
+    assert run(code) == ["True", "0"]
 
 
 def test_omp_num_threads_is_obeyed():
@@ -69,7 +93,7 @@ def test_omp_num_threads_is_obeyed():
 def test_threadpoolctl_is_obeyed_and_changes_no_bit():
     x = np.random.default_rng(0).random((300_000, 8))
     with threadpool_limits(1):
-        assert threads.thread_limit(64) == 1
+        assert thread_limit(64) == 1
         alone = lb.matmul(x.T, x, backend="kernel")
     np.testing.assert_array_equal(lb.matmul(x.T, x, backend="kernel"), alone)
 
@@ -79,7 +103,8 @@ def test_a_forked_child_computes_and_compiles():
     code = """
 import signal, torch
 x = torch.from_numpy(np.ones((300, 300), "f4"))
-right(), lb.matmul(x, x)
+z, many = x.to(torch.complex64), torch.from_numpy(a)
+right(), lb.matmul(x, x), lb.matmul(z.mH, z), lb.matmul(many, many)
 before, stop = helpers(), threading.Event()
 def busy():
     while not stop.is_set(): right()
@@ -87,10 +112,12 @@ thread = threading.Thread(target=busy); thread.start()
 if not os.fork():
     signal.alarm(60)
     a = a.astype("f8")
-    print(right(), helpers() == before, lb.matmul(x, x).numpy().min() == 300, flush=True)
+    print(right(), helpers() == before, lb.matmul(x, x).numpy().min() == 300)
+    print(lb.matmul(z.mH, z).numpy().min() == 300, lb.matmul(many, many).numpy().min() == 3)
+    sys.stdout.flush()
     os._exit(0)
 os.wait(); stop.set(); thread.join()"""
-    assert run(code) == ["True"] * 3
+    assert run(code) == ["True"] * 5
 
 
 @pytest.mark.parametrize("backend", ["blas", "kernel"])
@@ -103,23 +130,51 @@ def test_many_threads_share_one_plan(backend):
         assert all(pool.map(check, range(6)))
 
 
-def test_a_failing_caller_waits_for_its_helpers_and_sees_their_errors(monkeypatch):
-    monkeypatch.setattr(threads, "thread_limit", int)
-    started, finished = threading.Event(), []
+def test_a_helpers_error_reaches_the_caller_once_every_part_has_ended():
+    ended = []
 
-    def work(calling, failing):
-        if calling:
-            assert started.wait(30)
-        else:
-            started.set()
-            threading.Event().wait(0.05)
-            finished.append(True)
-        if calling == failing:
-            raise KeyboardInterrupt
-        return False
+    def work(part):
+        ended.append(part)
+        return 1 / part
 
-    for count, failing in enumerate((True, False), 1):
-        started.clear()
-        with pytest.raises(KeyboardInterrupt):
-            threads.share(lambda calling, failing=failing: work(calling, failing), 2)
-        assert len(finished) == count
+    with pytest.raises(ZeroDivisionError):
+        spread(work, range(50), 2)
+    assert sorted(ended) == list(range(50))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX timers")
+@pytest.mark.parametrize("backend", ["blas", "kernel"])
+def test_nothing_is_written_after_a_storm_of_interrupts_has_ended_a_call(backend):
+    code = f"""
+import signal
+x, out = np.ones((2000, 48, 48)), np.zeros((2000, 48, 48))
+call = lambda: lb.matmul(x, x, out=out, backend={backend!r})
+call()
+print("threads" in str(lb.plan(x, x, backend={backend!r})))
+def stop(number, frame):
+    while frame:
+        if frame.f_code is call.__code__: raise KeyboardInterrupt
+        frame = frame.f_back
+signal.signal(signal.SIGALRM, stop)
+stopped = late = 0
+for i in range(20):
+    out[:] = 0
+    signal.setitimer(signal.ITIMER_REAL, 1e-4 * (1 + i), 5e-5)
+    try: call()
+    except KeyboardInterrupt: stopped += 1
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    out[:, -1, -1] = 7
+    threading.Event().wait(0.02)
+    late += (out[:, -1, -1] != 7).any()
+print(stopped > 0, late, (call() == 48).all())"""
+    assert run(code) == ["True", "True", "0", "True"]
+
+
+def test_callers_that_contend_for_the_helpers_each_get_their_own_result():
+    def check(value):
+        a = np.full((500 + value, 5, 5), value, "f4")
+        results = (lb.matmul(a, a, backend="kernel") for _ in range(300))
+        return all((result == 5 * value**2).all() for result in results)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(check, range(1, 9)))

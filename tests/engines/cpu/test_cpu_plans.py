@@ -10,21 +10,21 @@ import pytest
 import torch
 
 import layoutbridge as lb
-from layoutbridge.engines import models
 from layoutbridge.engines.cpu.blas.exact import exact_matmul
+from layoutbridge.engines.cpu.describe import usable_cores
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.model import HostModel
+from layoutbridge.testing import assert_product_close
 from tests.cases import assert_right, random_values
+from tests.described import planning_for
 
 RNG = np.random.default_rng(0)
 BACKENDS = pytest.mark.parametrize("backend", ["blas", "kernel"])
 
 
-def planned(*arguments, numba=True, **options):
+def planned(*arguments, compiler=True, **options):
     """The plan for one fixed machine, whatever this one is."""
-    model = HostModel(Machine(4, "avx2", numba))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(models._models, "cpu", model)
+    with planning_for(HostModel(Machine(4, "avx2", compiler))):
         return lb.plan(*arguments, **options)
 
 
@@ -35,7 +35,7 @@ def empty(*shape, dtype="f4"):
 @pytest.mark.parametrize(
     ("arguments", "backend"),
     [
-        ((empty(1000, 3, 3), empty(1000, 3, 3)), "blas"),
+        ((empty(100, 3, 3), empty(100, 3, 3)), "blas"),
         ((empty(1024, 1024), empty(1024, 1024).T), "blas"),
         ((empty(500_000, 3, 3), empty(500_000, 3, 3)), "kernel"),
         ((empty(8, 10**6), empty(10**6, 8)), "kernel"),
@@ -48,19 +48,19 @@ def test_kernels_take_only_large_awkward_products(arguments, backend):
     assert planned(*arguments, copy=False).copied_bytes == 0
 
 
-def test_without_numba_the_kernel_backend_says_what_to_install():
+def test_without_llvmlite_the_kernel_backend_says_what_to_install():
     with pytest.raises(lb.BackendError, match=r"pip install '\.\[fast\]'"):
-        planned(empty(2, 2), empty(2, 2), numba=False, backend="kernel")
+        planned(empty(2, 2), empty(2, 2), compiler=False, backend="kernel")
 
 
-@pytest.mark.parametrize("numba", [False, True])
-def test_repacks_are_blockwise_reported_and_refused_on_request(numba):
+@pytest.mark.parametrize("compiler", [False, True])
+def test_repacks_are_blockwise_reported_and_refused_on_request(compiler):
     arguments = "aebd,ce->dcba", empty(48, 48, 2000, 48, dtype="f2"), empty(24, 48, dtype="f2")
-    plan = planned(*arguments, numba=numba)
+    plan = planned(*arguments, compiler=compiler)
     assert plan.scratch_bytes == 0
     # No block is packed over and over, nor is any left out of the count.
     assert plan.copied_bytes < 4 * arguments[1].nbytes
-    assert numba or plan.copied_bytes >= 2 * arguments[1].nbytes
+    assert compiler or plan.copied_bytes >= 2 * arguments[1].nbytes
     assert ("block by block" in str(plan)) == bool(plan.copied_bytes)
     with pytest.raises(lb.CopyRequiredError):
         planned("aebd,ce->dcba", arguments[1].astype(">f2")[:, :, :50], arguments[2], copy=False)
@@ -173,3 +173,91 @@ def test_a_bound_plan_notices_a_resized_numpy_array():
     a.resize((2000, 2000), refcheck=False)
     with pytest.raises(lb.ExchangeError, match="has moved"):
         run()
+
+
+@pytest.mark.parametrize("compiler", [False, True])
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_an_epilogue_takes_no_scratch_that_grows_with_the_result(compiler, dtype):
+    a, line = empty(6000, 16, dtype=dtype), empty(6000, dtype=dtype)
+    options = {"bias": line, "scale_a": line[:, None], "activation": "relu"}
+    plan = planned(a, a.T, compiler=compiler, **options)
+    assert plan.scratch_bytes == 0
+    assert "relu(scale_a * " in str(plan)
+
+
+@BACKENDS
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_a_lone_integer_wraps_as_an_array_does(backend, rows, activation):
+    a, b = np.full((rows, 3), 200, "i4"), np.ones((3, 1), "i4")
+    options = {"dtype": "int8", "activation": activation, "backend": backend}
+    assert lb.matmul(a, b, **options)[0, 0] == 88
+    assert lb.matmul(a[0], b[:, 0], **options) == 88
+    assert lb.einsum("i->", a[0], dtype="int8", backend=backend) == 88
+
+
+@BACKENDS
+def test_relu_sees_a_narrow_integer_after_it_has_wrapped(backend):
+    a = np.full((40, 2), 10, "i1")
+    assert not lb.matmul(a, a.T, activation="relu", backend=backend).any()
+
+
+@BACKENDS
+def test_scales_too_small_for_float32_together_do_not_vanish(backend):
+    a = np.full((2, 2), 1e18, "f4")
+    result = lb.matmul(a, a, scale_a=1e-25, scale_b=1e-25, backend=backend)
+    np.testing.assert_allclose(result, 2e-14, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_the_kernels_gelu_holds_over_the_whole_range(dtype):
+    x = np.array([*np.linspace(-12, 12, 961), -1e30, 1e30, -50, 50, np.inf, np.nan], dtype)
+    ours, numpys = (
+        lb.matmul(x[:, None], np.ones((1, 2), dtype), activation="gelu", backend=backend)
+        for backend in ("kernel", "blas")
+    )
+    np.testing.assert_allclose(ours, numpys, rtol=8 * np.finfo(dtype).eps, atol=1e-35)
+
+
+def test_a_plan_names_the_library_that_runs():
+    for a, name in ((empty(300, 300, dtype="f8"), "numpy"), (torch.empty(300, 300), "torch")):
+        assert f"[{name}]" in str(planned(a, a, backend="blas"))
+    z = torch.empty(8, 8, dtype=torch.complex64)
+    assert "[torch]" in str(planned(z.mH, z, backend="blas", copy=False))
+
+
+def test_many_tiny_conjugated_matrices_are_not_multiplied_one_by_one():
+    z = torch.randn(10_000, 2, 2, dtype=torch.complex64)
+    assert "transb=C" not in str(planned(z.mH, z, compiler=False))
+    torch.testing.assert_close(lb.matmul(z.mH, z, backend="kernel", copy=False), z.mH @ z)
+
+
+@pytest.mark.parametrize("batch", [(), (2, 3)])
+@pytest.mark.parametrize("tiny", [False, True])
+def test_matrix_units_round_once_and_lose_no_tiny_number(batch, tiny):
+    generator = torch.Generator().manual_seed(0)
+    a, b, c = (torch.randn(*batch, 320, 320, generator=generator).bfloat16() for _ in "abc")
+    a, b = (a * 2.0**-128, b * 2.0**127) if tiny else (a, b)
+    with planning_for(HostModel(Machine(1, "avx2", False, bfloat16_units="tiles"))):
+        for options in ({}, {"c": c, "beta": 0.5}):
+            assert "below 2**-56" in str(lb.plan(a, b.mT, **options))
+            assert_product_close(lb.matmul(a, b.mT, **options), a, b.mT, **options)
+
+
+@pytest.mark.parametrize(
+    ("files", "most"),
+    [
+        ({"cpu.max": "max 100000"}, None),
+        ({"cpu.max": "50000 100000"}, 1),
+        ({"a/cpu.max": "100000 100000", "a/b/cpu.max": "max 100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+        ({"cpu/cpu.cfs_quota_us": "90000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+    ],
+)
+def test_a_containers_quota_limits_the_cores(tmp_path, files, most):
+    unlimited = usable_cores(tmp_path)
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": "0::/a/b"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert usable_cores(tmp_path) == (most or unlimited)

@@ -4,19 +4,20 @@ Blocks are shrunk to a few elements, so that small tensors have edges, partial s
 """
 
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pytest
 
 import layoutbridge as lb
 from layoutbridge.core.dtypes import fits_kind, named
-from layoutbridge.engines.cpu import machine as host_machine
-from layoutbridge.engines.cpu.blas import routes as host_blas
+from layoutbridge.engines.cpu import costs
+from layoutbridge.engines.cpu.blas import blocking, library
+from layoutbridge.engines.cpu.blas import routes as blas_routes
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.model import HostModel
-from layoutbridge.engines.cpu.simd import copies as host_copies
-from layoutbridge.engines.cpu.simd import routes as host_kernels
-from layoutbridge.engines.cpu.simd import tiles as host_tiles
+from layoutbridge.engines.cpu.simd import passes, products, tiles
+from layoutbridge.engines.cpu.simd import routes as kernel_routes
 from tests.cases import assert_right, pick, random_values, sample
 from tests.described import planning_for
 from tests.places import EXACT, FLOATS, NUMPY, TORCH
@@ -27,19 +28,24 @@ from tests.products import check_einsums, check_matmuls, check_product
 def plan_for():
     """Make calls plan for a machine with other abilities than this one."""
     with ExitStack() as stack:
-        yield lambda **facts: stack.enter_context(planning_for(HostModel(Machine(**facts))))
+        yield lambda **facts: stack.enter_context(
+            planning_for(HostModel(Machine(**{"cache_bytes": 2048} | facts)))
+        )
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
     for module, name, value in (
-        (host_machine, "_THREAD_SECONDS", 1e-9),
-        (host_kernels, "OPERAND_BYTES", 1024),
-        (host_kernels, "K_ROWS", 8),
-        (host_tiles, "_FAR_BYTES", 64),
-        (host_kernels, "_SHARE_DEPTH", 4),
-        (host_copies, "_BLOCK_BYTES", 2048),
-        (host_blas, "_CACHED_BLOCK", 512),
+        (costs, "THREAD_SECONDS", 1e-9),
+        (costs, "SPREAD_THREAD_SECONDS", 1e-9),
+        (costs, "TORCH_GRAIN", 1),
+        (products, "K_ROWS", 4),
+        (products, "_SUM_ROWS", 2),
+        (tiles, "_FAR_BYTES", 64),
+        (kernel_routes, "_SHARE_DEPTH", 4),
+        (passes, "_BLOCK_BYTES", 2048),
+        (blocking, "_CACHED_BLOCK", 512),
+        (library, "_RUN", 4),
     ):
         monkeypatch.setattr(module, name, value)
 
@@ -71,6 +77,45 @@ def test_kernels_on_random_contractions(plan_for, small_blocks, instructions, ty
     check_contractions(len(instructions + types[0]), 25, types, backend="kernel")
 
 
+@pytest.mark.parametrize("instructions", ["avx512", "avx2"])
+def test_kernels_fuse_epilogues(plan_for, small_blocks, instructions):
+    plan_for(cores=3, instructions=instructions)
+    types = [*FLOATS, "int8"]
+    check_contractions(len(instructions), 30, types, backend="kernel", epilogue=True)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_kernels_do_elementwise_calls_as_numpy_does(plan_for, small_blocks, seed):
+    plan_for(cores=2, instructions=["avx512", "avx2"][seed])
+    for case in range(30):
+        rng = np.random.default_rng([seed, case])
+        dtype, extents = pick(rng, [*FLOATS, *EXACT]), rng.choice([2, 7, 16, 37], 3)
+        terms = [rng.permutation(3)[: rng.integers(2, 4) if i else 3] for i in range(3)]
+        terms = terms[: rng.integers(2, 4)]
+        tensors = [sample(rng, NUMPY, tuple(extents[x]), dtype).tensor for x in terms]
+        labels = ",".join("".join("abc"[i] for i in term) for term in terms)
+        ordered = ["max", "min"] * (named(dtype).kind != "c")
+        options = {"op": pick(rng, ["add", "multiply", *ordered])}
+        options["scales"] = [pick(rng, [1, 1 if dtype == "bool" else 2]) for _ in terms]
+        call = partial(lb.elementwise, f"{labels}->abc", *tensors, **options)
+        try:
+            ours = call(backend="kernel")
+        except lb.BackendError:
+            assert any(not (x.dtype.isnative and x.flags.aligned) for x in tensors)
+            continue
+        if named(dtype).kind == "c":
+            np.testing.assert_allclose(ours, call(backend="blas"), rtol=1e-5, atol=1e-5)
+        else:
+            np.testing.assert_array_equal(ours, call(backend="blas"), strict=True)
+
+
+@pytest.mark.parametrize("types", [FLOATS, EXACT[:-1]], ids=["floats", "exact"])
+def test_the_libraries_alone_on_random_subscripts(plan_for, small_blocks, types):
+    plan_for(cores=3, has_compiler=False, bfloat16_units="tiles")
+    check_einsums(5, 150, [TORCH], types)
+    check_contractions(6, 40, types)
+
+
 def test_kernels_on_random_subscripts_and_matmuls(plan_for):
     plan_for(cores=2)
     check_einsums(
@@ -86,16 +131,16 @@ def test_kernels_read_any_strides_without_a_copy(plan_for, small_blocks):
 
 @pytest.mark.parametrize("types", [FLOATS, *([x] for x in EXACT), EXACT[:-1]], ids=str)
 def test_blocked_blas_on_random_contractions(plan_for, small_blocks, monkeypatch, types):
-    plan_for(has_numba=False)
-    monkeypatch.setattr(host_blas, "gemm_routes", lambda *_: ())
-    monkeypatch.setattr(host_blas, "_FEWEST_BLOCKED", {True: 0, False: 0})
-    check_contractions(len(types), 60 if types is FLOATS else 12, types)
+    plan_for(has_compiler=False)
+    monkeypatch.setattr(blas_routes, "gemm_routes", lambda *_: ())
+    monkeypatch.setattr(blas_routes, "_FEWEST_BLOCKED", {True: 0, False: 0})
+    check_contractions(len(types), 60 if types is FLOATS else 12, types, epilogue=True)
 
 
 def test_batches_spread_over_threads(plan_for, small_blocks, monkeypatch):
-    plan_for(cores=3, has_numba=False)
-    monkeypatch.setattr(host_blas, "WAKE_SECONDS", 0)
-    monkeypatch.setattr(host_blas, "_UNCONTENDED_SECONDS", 0)
+    plan_for(cores=3, has_compiler=False)
+    monkeypatch.setattr(costs, "SPREAD_SECONDS", 0)
+    monkeypatch.setattr(costs, "UNCONTENDED_SECONDS", 0)
     assert "on up to 3 threads" in str(lb.plan(np.ones((9, 2, 3)), np.ones((9, 3, 4))))
     check_matmuls(4, 150, [NUMPY, TORCH], [*FLOATS, "int16"])
 
@@ -118,9 +163,8 @@ def test_kernels_copy_and_cast_as_numpy_does(plan_for, small_blocks, seed):
 
 @pytest.mark.parametrize("long", [1500, 1501, 1577])
 @pytest.mark.parametrize("flipped", [False, True])
-def test_thin_products_are_cut_into_panels(plan_for, monkeypatch, long, flipped):
-    plan_for(has_numba=False)
-    monkeypatch.setattr(Machine, "has_small_gemms", lambda _: True)
+def test_thin_products_are_cut_into_panels(plan_for, long, flipped):
+    plan_for(cores=1, instructions="avx512", has_compiler=False, small_gemms=True)
     rng = np.random.default_rng(long)
     a, b = (random_values(rng, (3, rows, 100), "f4") for rows in (8, long))
     a, b = (b, a.mT) if flipped else (a, b.mT)

@@ -11,15 +11,14 @@ import numpy as np
 import torch
 
 from layoutbridge.core.dtypes import BFLOAT16
-from layoutbridge.core.memory import FIRST_PROCESS
+from layoutbridge.core.memory import FIRST_PROCESS, address_of
 from layoutbridge.engines.cpu.blas.blocked import blocked_gemm
 from layoutbridge.engines.cpu.blas.gemm import gemm, matrix_views
 from layoutbridge.engines.cpu.blas.spread import spread
 from layoutbridge.engines.cpu.blas.steps import LEAST_EXPONENT, BlockedGemm, HostGemm, torch_copies
 from layoutbridge.engines.cpu.blas.views import Array, blocks, cast, type_of, viewer
 from layoutbridge.engines.registry import Launch, Run
-from layoutbridge.exchange.numpy.adapter import address_of
-from layoutbridge.planning.step import Combine, Reduce, Step
+from layoutbridge.planning.step import Combine, Gemm, Reduce, Step
 
 _OPERATIONS = {
     "add": torch.add,
@@ -37,22 +36,28 @@ _LEAST_SHIFTED = ((127 + LEAST_EXPONENT) << 8) - 2 - 2**15
 
 def prepare(step: Step, index: None) -> Launch:
     makers: dict[type, Callable[[Any], Run]] = {
+        Gemm: _gemm,
         HostGemm: _gemm,
         BlockedGemm: partial(blocked_gemm, matmul=_matmul, copy=_copy),
         Combine: _combine,
         Reduce: _reduce,
     }
-    work = makers[type(step)](step)
+    return Launch(partial(_even_after_fork, makers[type(step)](step)))
 
-    def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
-        if os.getpid() == FIRST_PROCESS or torch.get_num_threads() == 1:
-            work(pointers, scalars, stream)
-        else:
-            # In a forked child, the thread that forked would wait for its parent's OpenMP team.
-            # Any other thread starts a team of its own.
-            spread(lambda _: work(pointers, scalars, stream), [None], 1)
 
-    return Launch(run)
+def _even_after_fork(work: Callable[..., Any], *arguments: Any) -> None:
+    if os.getpid() == FIRST_PROCESS or torch.get_num_threads() == 1:
+        work(*arguments)
+    else:
+        # In a forked child, the thread that forked would wait for its parent's OpenMP team. Any
+        # other thread starts a team of its own.
+        spread(lambda _: work(*arguments), [None], 1)
+
+
+def matmul(a: Array, b: Array, out: Array) -> Array:
+    """``numpy.matmul`` for stacks of equal shape."""
+    _even_after_fork(_matmul, a, b, out)
+    return out
 
 
 def _tensor(array: Array) -> Any:
@@ -62,7 +67,7 @@ def _tensor(array: Array) -> Any:
 
 
 def _matmul(a: Array, b: Array, out: Array, conjugated: tuple[bool, ...] = ()) -> Array:
-    """``numpy.matmul`` for stacks of equal shape. With ``out=``, autocast does not apply."""
+    """With ``out=``, autocast does not apply."""
     if a.dtype.char == "f" and torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee"):
         return np.matmul(a, b, out)
     x, y, z = torch.from_numpy(a), torch.from_numpy(b), torch.from_numpy(out)
@@ -79,7 +84,7 @@ def _matmul(a: Array, b: Array, out: Array, conjugated: tuple[bool, ...] = ()) -
     return out
 
 
-def _gemm(step: HostGemm) -> Run:
+def _gemm(step: Gemm) -> Run:
     p = step.product
     if p.a.dtype == BFLOAT16:
         return _on_matrix_units(step)
@@ -94,7 +99,7 @@ def _has_tiny(values: Array) -> bool:
     return any(x.amin().item() < _LEAST_SHIFTED for x in shifted)
 
 
-def _on_matrix_units(step: HostGemm) -> Run:
+def _on_matrix_units(step: Gemm) -> Run:
     """torch sums bfloat16 in float32, adds ``c`` there, and rounds once."""
     p = step.product
     views = matrix_views(p)

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from layoutbridge.core.integers import ceil_div, round_up
+from layoutbridge.core.memory import address_of
 from layoutbridge.engines.cpu.blocks import GROUPS, GROUPS_OF, Cut
 from layoutbridge.engines.cpu.machine import LINE_BYTES
 from layoutbridge.engines.cpu.simd.steps import Pack, TiledProduct
 from layoutbridge.engines.cpu.simd.threads import runtime
-from layoutbridge.exchange.numpy.adapter import address_of
 from layoutbridge.planning.product import OUT, A, B
 
 # How many steps a loop takes, then what each adds to the words of a row.

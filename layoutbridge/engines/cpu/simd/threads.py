@@ -19,11 +19,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layoutbridge.core.integers import power_of_two, round_up
-from layoutbridge.core.memory import FIRST_PROCESS, WORDS
+from layoutbridge.core.memory import FIRST_PROCESS, WORDS, address_of
 from layoutbridge.engines.cpu.limits import thread_limit
 from layoutbridge.engines.cpu.simd import native
 from layoutbridge.engines.cpu.simd.records import MOST_SEATS, POOL_WORDS, Job, Pool
-from layoutbridge.exchange.numpy.adapter import address_of
 
 _PAGE_BYTES = 4096
 _WORD = ctypes.c_int64
@@ -93,7 +92,7 @@ class _Pool:
         WORDS[self.address // 8 + index] = value
 
     def grown(self, size: int, helpers: int) -> _Spaces:
-        """Workspaces for so many helpers. A seat that gets no thread is worked off by the others."""
+        """Workspaces for so many helpers. Others do the work of a seat that gets no thread."""
         while self._last_seat < helpers and (seat := next(self._seats)) < MOST_SEATS:
             self._last_seat = seat
             self._start(seat)

@@ -1,0 +1,72 @@
+"""No route adds a long sum term by term. Equal terms make every rounding err the same way."""
+
+import numpy as np
+import pytest
+import torch
+
+import layoutbridge as lb
+from layoutbridge.engines.cpu.blas.sums import add_into, total
+from layoutbridge.engines.cpu.machine import Machine
+from layoutbridge.engines.cpu.model import HostModel
+from tests.described import planning_for
+
+LONG = 1_000_003
+# One after another, a million tenths come out 1% too large in float32.
+SUMS = [("kj->j", 3), ("jk->j", 3), ("kj->", 2), ("akj->j", 2), ("kj->j", 20)]
+PRODUCTS = ["kj,k->j", "jk,k->j", "k,k->", "ki,kj->ij", "ik,jk->ij", "kj,kj->j"]
+ROUTES = pytest.mark.parametrize(
+    ("backend", "cores", "wrap"),
+    [
+        ("blas", 2, np.asarray),
+        ("blas", 2, torch.from_numpy),
+        ("kernel", 1, np.asarray),
+        ("kernel", 16, np.asarray),
+    ],
+    ids=["numpy", "torch", "one core", "many cores"],
+)
+
+
+def tenths(term, width, dtype):
+    shape = [{"k": LONG, "a": 2}.get(label, width) for label in term]
+    return np.full(shape, 0.1, dtype)
+
+
+@ROUTES
+@pytest.mark.parametrize(("subscripts", "width"), SUMS)
+def test_sums(backend, cores, wrap, subscripts, width):
+    x = tenths(subscripts.partition("->")[0], width, "f4")
+    with planning_for(HostModel(Machine(cores))):
+        result = np.asarray(lb.einsum(subscripts, wrap(x), backend=backend))
+    np.testing.assert_allclose(result, 0.1 * x.size / result.size, rtol=1e-5)
+
+
+@ROUTES
+@pytest.mark.parametrize("subscripts", PRODUCTS)
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_products(backend, cores, wrap, subscripts, dtype):
+    a, b = (tenths(term, 2, dtype) for term in subscripts.partition("->")[0].split(","))
+    wide = np.promote_types(dtype, "f4")
+    with planning_for(HostModel(Machine(cores))):
+        result = lb.einsum(subscripts, wrap(a), wrap(b), backend=backend, dtype=wide)
+    exact = float(a.flat[0]) ** 2 * LONG
+    np.testing.assert_allclose(np.asarray(result), exact, rtol=600 * np.finfo(wide).eps)
+
+
+@pytest.mark.parametrize("backend", ["blas", "kernel"])
+def test_an_infinite_term_stays_infinite(backend):
+    x = np.ones((LONG, 2), "f4")
+    x[5, 0] = np.inf
+    with planning_for(HostModel(Machine(1))):
+        np.testing.assert_array_equal(lb.einsum("kj->j", x, backend=backend), [np.inf, LONG])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_term_is_added_once(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.integers(9, size=rng.choice([1, 5, 33, 70], 3)).astype("f8")
+    x = x.transpose(rng.permutation(3))[::-1]
+    axes = tuple(rng.permutation(3)[: rng.integers(1, 4)])
+    np.testing.assert_array_equal(total(x, axes, x.dtype), x.sum(axes, keepdims=True))
+    count, result = int(rng.integers(2100)), np.zeros(1)
+    add_into(result, np.arange(count + 1.0))
+    assert result == count * (count + 1) / 2
