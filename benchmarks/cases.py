@@ -87,3 +87,41 @@ def tccg_cases(dtype, seed=None, *, default_only=False, shrink=1):
         a, b = (Operand(tuple(extents[label] for label in term)) for term in terms[:2])
         cases.append(Case(case["name"], dtype, a, b, case["subscripts"]))
     return cases
+
+
+class FieldCase(NamedTuple):
+    """``einsum`` on compact row-major operands of these types."""
+
+    name: str
+    subscripts: str
+    dtypes: list
+    extents: dict
+
+    @property
+    def shapes(self):
+        terms = self.subscripts.partition("->")[0].split(",")
+        return [tuple(self.extents.get(label, 2) for label in term) for term in terms]
+
+
+def field_cases(device, seed=None):
+    cases = [FieldCase(**case) for case in json.loads((DATA / "field.json").read_text())[device]]
+    return cases if seed is None else [_varied(case, seed) for case in cases]
+
+
+def _varied(case, seed):
+    """Equal extents stay equal and tiny ones stay. Axes of extent 2 change places instead."""
+    rng = random.Random(f"{seed} {case.name}")
+    numbers = sorted(set(case.extents.values()))
+    fresh = {n: round(n * rng.uniform(0.75, 1.2)) if n > 8 else n for n in numbers}
+    subscripts = case.subscripts
+    if not case.extents:
+        inputs, output = subscripts.split("->")
+        first, second = inputs.split(",")
+        # The result keeps its place beside the larger operand, as a gate's does.
+        larger = max(first, second, key=len)
+        order = rng.sample(range(len(larger)), len(larger))
+        shuffled = "".join(larger[i] for i in order)
+        output = "".join(output[i] for i in order) if len(output) == len(larger) else output
+        subscripts = f"{inputs.replace(larger, shuffled)}->{output}"
+    extents = {label: fresh[n] for label, n in case.extents.items()}
+    return case._replace(subscripts=subscripts, extents=extents)

@@ -47,7 +47,7 @@ print("llvmlite" in sys.modules)"""
 
 
 def test_kernels_are_kept_on_disk_and_damaged_ones_are_built_again(tmp_path):
-    code = "print(right(), 'llvmlite.ir' in sys.modules)"
+    code = "print(right(), 'layoutbridge.engines.cpu.simd.kernels' in sys.modules)"
     call = partial(run, code, LAYOUTBRIDGE_CACHE_DIR=str(tmp_path))
     assert call() == ["True", "True"]
     assert call() == ["True", "False"]

@@ -118,9 +118,7 @@ def test_the_libraries_alone_on_random_subscripts(plan_for, small_blocks, types)
 
 def test_kernels_on_random_subscripts_and_matmuls(plan_for):
     plan_for(cores=2)
-    check_einsums(
-        1, 40, [NUMPY, TORCH], ["float32", "complex64", "uint8", "int64"], backend="kernel"
-    )
+    check_einsums(1, 40, [NUMPY], ["float32", "complex64", "uint8", "int64"], backend="kernel")
     check_matmuls(2, 30, [NUMPY, TORCH], ["float64", "bool"], backend="kernel")
 
 

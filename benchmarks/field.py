@@ -1,0 +1,118 @@
+"""Contractions as people in each field write them, with any number of operands and mixed types."""
+
+import time
+from functools import partial, reduce
+from statistics import geometric_mean
+
+import numpy as np
+import opt_einsum
+import torch
+
+import layoutbridge as lb
+from benchmarks.cases import field_cases
+from benchmarks.race import IDLE_SECONDS
+from benchmarks.timing import finish_on, seconds_per_call
+
+TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 3e-2, torch.float32: 1e-4, torch.complex64: 1e-4}
+
+
+def operands_of(case, device):
+    def draw(shape, dtype):
+        if dtype.is_floating_point or dtype.is_complex:
+            return torch.randn(shape, dtype=dtype, device=device)
+        return torch.randint(0, 100, shape, dtype=dtype, device=device)
+
+    return [draw(s, getattr(torch, x)) for s, x in zip(case.shapes, case.dtypes, strict=True)]
+
+
+def peers_of(case, tensors):
+    """Each gives a new row-major result. torch needs its operands cast to one type first."""
+    subscripts, common = case.subscripts, reduce(torch.promote_types, [x.dtype for x in tensors])
+    path = opt_einsum.contract_path(subscripts, *case.shapes, shapes=True)[0]
+    expression = opt_einsum.contract_expression(subscripts, *case.shapes, optimize=path)
+
+    def on_torch(contract):
+        return lambda: contract(*(x.to(common) for x in tensors)).contiguous()
+
+    def on_arrays(module, optimize):
+        arrays = [module.from_dlpack(x) for x in tensors]
+        einsum = partial(module.einsum, subscripts, *arrays, optimize=optimize)
+        return lambda: module.ascontiguousarray(einsum())
+
+    def with_cupy():
+        import cupy
+
+        return on_arrays(cupy, ["einsum_path", *path])
+
+    def with_tblis():
+        import pytblis
+
+        if len({x.dtype for x in tensors}) > 1 or common.itemsize < 4:
+            raise TypeError("pytblis would hand these types to NumPy")
+        arrays = [x.numpy() for x in tensors]
+        return lambda: np.ascontiguousarray(pytblis.einsum(subscripts, *arrays, optimize=path))
+
+    peers = {"torch einsum": partial(on_torch, partial(torch.einsum, subscripts))}
+    if len(tensors) > 2:
+        peers["opt_einsum"] = partial(on_torch, expression)
+    if tensors[0].is_cuda:
+        return peers | {"cupy": with_cupy}
+    numpy = partial(on_arrays, np, ["einsum_path", *path])
+    return peers | {"numpy einsum": numpy, "pytblis": with_tblis}
+
+
+def _is_right(result, reference, dtype):
+    error = torch.linalg.vector_norm(lb.convert(result, "torch").to(reference.dtype) - reference)
+    return bool(error <= TOLERANCE.get(dtype, 1e-12) * torch.linalg.vector_norm(reference))
+
+
+def race(case, device, arguments):
+    tensors, finish = operands_of(case, device), finish_on(device)
+    common = reduce(torch.promote_types, [x.dtype for x in tensors])
+    wide = torch.promote_types(common, torch.float32)
+    reference = opt_einsum.contract(case.subscripts, *(x.to(wide) for x in tensors))
+    on_numpy = device == "cpu" and not arguments.torch
+    operands = [lb.convert(x, "numpy") for x in tensors] if on_numpy else tensors
+    calls, out = {"ours": partial(lb.einsum, case.subscripts, *operands)}, []
+    start = time.perf_counter()
+    finish(result := calls["ours"]())
+    first = time.perf_counter() - start
+    if not _is_right(result, reference, common):
+        raise SystemExit(f"layoutbridge is wrong on {case}")
+    for name, prepare in peers_of(case, tensors).items():
+        try:
+            call = prepare()
+            right = _is_right(call(), reference, common)
+        except Exception:  # A peer that is missing or refuses the types is out of the race.
+            right = False
+        calls.update({name: call}) if right else out.append(name)
+    times = {}
+    for name in [*calls, *reversed(calls)]:
+        time.sleep(IDLE_SECONDS[device])
+        taken = 1e6 * seconds_per_call(calls[name], finish, arguments.seconds / 2)
+        times[name] = min(taken, times.get(name, taken))
+    ours = times.pop("ours")
+    return {"name": case.name, "first ms": 1e3 * first, "ours": ours, "eager": times, "out": out}
+
+
+def run(device, arguments):
+    cases = field_cases(device, arguments.random)
+    cases = [case for case in cases if not arguments.only or case.name in arguments.only]
+    if not cases:
+        return []
+    print(f"\n{device} field: times in us; a ratio above 1 means that layoutbridge is faster\n")
+    print("| case | ours | first call ms | best eager | ratio | missing, failed or inaccurate |")
+    print("|---" * 6 + "|")
+    rows, ratios = [], []
+    for case in cases:
+        rows.append(row := race(case, device, arguments))
+        best = min(row["eager"], key=row["eager"].get)
+        ratios.append(row["eager"][best] / row["ours"])
+        print(
+            f"| {case.name} | {row['ours']:.0f} | {row['first ms']:.0f} | {row['eager'][best]:.0f} "
+            f"{best} | {ratios[-1]:.2f} | {', '.join(row['out'])} |",
+            flush=True,
+        )
+    mean = geometric_mean(ratios)
+    print(f"\nagainst best eager: geometric mean {mean:.2f}, worst {min(ratios):.2f}")
+    return rows
