@@ -46,9 +46,7 @@ def run(device, arguments):
     for row in sorted(rows, key=lambda row: -row["loss"])[:SHOWN]:
         print(f"| {row['name']} | {row['loss']:.0%} | {row['chosen']} | {row['best']} |")
     losses = [row["loss"] for row in rows]
-    print(
-        f"\nloss to the best of {len(rows)} problems: mean {mean(losses):.1%}, worst {max(losses):.0%}"
-    )
+    print(f"\nloss over {len(rows)} problems: mean {mean(losses):.1%}, worst {max(losses):.0%}")
     if arguments.refit:
         costs = import_module(COSTS[device])
         print(f"\nrefitted constants of {costs.__name__} that moved by 3% or more\n", flush=True)
