@@ -5,6 +5,8 @@
 
 CYCLE_SECONDS = 2.9e-10
 BYTES_PER_SECOND = 2.5e10
+# The same for work that fits the second-level caches.
+CACHED_BYTES_PER_SECOND = 5e10
 # More cores than this add no memory bandwidth.
 STREAMING_CORES = 12
 
@@ -78,6 +80,11 @@ OFTEN_BROADCAST_SLOWDOWN = 1.25
 MOVE_CYCLES = 4.0
 SHUFFLE_CYCLES = 1.0
 GATHER_CYCLES = 1.5
+
+# NumPy's BLAS keeps its threads spinning, which slows a kernel that follows it.
+MIXED_POOLS_PERCENT = 50
+# Packed blocks take no memory that grows, but a route without them wins a tie.
+PACKING_PERCENT = 2
 
 # Work below both of these never weighs a kernel. Above them, a kernel must save this much time,
 # because it may have to be compiled and takes longer to prepare.

@@ -26,6 +26,7 @@ def this_machine() -> Machine:
         cache_bytes=_cache_bytes() or Machine().cache_bytes,
         small_gemms=instructions == "avx512" and bool(kernels) and kernels <= _SMALL_GEMM_KERNELS,
         bfloat16_units=units,
+        narrow_torch=instructions == "avx512" and "AuthenticAMD" in flags,
     )
 
 

@@ -15,7 +15,8 @@ class Machine:
 
     ``cache_bytes`` is one thread's part of the second-level cache. With ``small_gemms``, NumPy's
     BLAS multiplies small real matrices as they lie, without its locked buffers. ``bfloat16_units``
-    is ``"tiles"`` for AMX, ``"dots"`` for AVX-512's dot products, or ``None``.
+    is ``"tiles"`` for AMX, ``"dots"`` for AVX-512's dot products, or ``None``. With
+    ``narrow_torch``, torch's BLAS leaves half of each vector unused, as MKL does on AMD's AVX-512.
     """
 
     cores: int = 2
@@ -24,6 +25,7 @@ class Machine:
     cache_bytes: int = 1 << 20
     small_gemms: bool = False
     bfloat16_units: str | None = None
+    narrow_torch: bool = False
 
     @property
     def vector_bytes(self) -> int:
@@ -35,4 +37,7 @@ class Machine:
 
     def streaming(self, traffic: float, threads: int = 1) -> float:
         """The seconds in which so many threads move so many bytes."""
-        return traffic / costs.BYTES_PER_SECOND / min(threads, self.cores, costs.STREAMING_CORES)
+        threads = min(threads, self.cores)
+        if traffic <= threads * self.cache_bytes:
+            return traffic / costs.CACHED_BYTES_PER_SECOND / threads
+        return traffic / costs.BYTES_PER_SECOND / min(threads, costs.STREAMING_CORES)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from math import prod
 
 from layoutbridge.engines.cpu import costs
-from layoutbridge.engines.cpu.blas import NUMPY
+from layoutbridge.engines.cpu.blas import NUMPY, TORCH
 from layoutbridge.engines.cpu.blas.passes import add_combine, add_reduce, library_pass
 from layoutbridge.engines.cpu.blas.routes import (
     WHOLE_BYTES,
@@ -16,6 +17,7 @@ from layoutbridge.engines.cpu.blas.routes import (
     in_place,
     is_dense,
 )
+from layoutbridge.engines.cpu.blas.steps import SERIAL_GEMM
 from layoutbridge.engines.cpu.describe import this_machine
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.simd.passes import pass_route
@@ -25,7 +27,7 @@ from layoutbridge.planning.loops import ONE
 from layoutbridge.planning.modes import Contraction
 from layoutbridge.planning.routes import NotApplicable, Route
 from layoutbridge.planning.staging import with_copy_handicap
-from layoutbridge.planning.step import Combine, Fill
+from layoutbridge.planning.step import Combine, Fill, ProductStep, Step
 
 _REMEDY = "The CPU kernels need llvmlite: pip install '.[fast]'."
 # Memory must not grow with the tensors, so a large whole copy is the last resort.
@@ -50,9 +52,16 @@ class HostModel:
         return nbytes >= costs.KERNEL_LEAST_BYTES or flops >= costs.KERNEL_LEAST_FLOPS
 
     def handicapped(self, trial: PlanBuilder) -> float:
-        seconds = with_copy_handicap(trial) + trial.compiles * _least_gain(trial)
-        whole = any(isinstance(x, Combine) and x.copied_bytes > WHOLE_BYTES for x in trial.steps)
-        return seconds * _WHOLE_COPY_HANDICAP if whole else seconds
+        copies = [x.copied_bytes for x in trial.steps if isinstance(x, Combine) and x.copied_bytes]
+        if copies or not trial.compiles:
+            seconds = with_copy_handicap(trial)
+        else:
+            seconds = trial.seconds * (1 + costs.PACKING_PERCENT / 100 * bool(trial.copied_bytes))
+        if _may_use_kernels(trial):
+            mixed = [x.seconds for x in trial.steps if _leaves_threads_spinning(trial, x)]
+            seconds += sum(mixed) * costs.MIXED_POOLS_PERCENT / 100
+        seconds += trial.compiles * _least_gain(trial)
+        return seconds * _WHOLE_COPY_HANDICAP if max(copies, default=0) > WHOLE_BYTES else seconds
 
     def product_routes(self, builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
         if builder.allows("blas"):
@@ -73,11 +82,14 @@ class HostModel:
             return
         # Planning takes time too, and the kernels never beat BLAS at its best.
         gemm = in_place(builder, work, self.machine) if builder.allows("blas") else None
-        if gemm is None or not (
-            is_dense(gemm.product.sizes, gemm.product.a.dtype)
-            or gemm.seconds < costs.KERNEL_SECONDS + _least_gain(builder)
-        ):
-            yield from kernel_routes(builder, work, self.machine)
+        if gemm is not None:
+            narrow = gemm.engine == TORCH and self.machine.narrow_torch
+            at_best = not (narrow or _leaves_threads_spinning(builder, gemm))
+            if at_best and is_dense(gemm.product.sizes, gemm.product.a.dtype):
+                return
+            if gemm.seconds < costs.KERNEL_SECONDS + _least_gain(builder):
+                return
+        yield from kernel_routes(builder, work, self.machine)
 
     def sum_routes(self, builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
         if builder.allows("blas"):
@@ -104,6 +116,16 @@ class HostModel:
 
 def _may_use_kernels(builder: PlanBuilder) -> bool:
     return builder.may_compile and builder.allows("kernel")
+
+
+def _leaves_threads_spinning(builder: PlanBuilder, step: Step) -> bool:
+    """Whether NumPy's BLAS would use its threads for a product that is one of several steps."""
+    return (
+        isinstance(step, ProductStep)
+        and step.engine == NUMPY
+        and prod(step.product.sizes[1:]) > SERIAL_GEMM
+        and any(buffer.slot >= builder.first_scratch_slot for buffer in step.buffers)
+    )
 
 
 def _least_gain(builder: PlanBuilder) -> float:

@@ -47,6 +47,10 @@ class Library(NamedTuple):
     def name(self) -> str:
         return "BLAS"
 
+    @property
+    def is_narrow(self) -> bool:
+        return self.on_torch and self.machine.narrow_torch
+
     def run_length(self, sizes: Sequence[int], dots: bool) -> int:
         """How many terms one call may add, or 0 for all of them."""
         _, m, n, k = sizes
@@ -66,10 +70,12 @@ class Library(NamedTuple):
         cycles = costs.BLAS_COMPLEX_VECTOR_CYCLES if dtype.kind == "c" else costs.BLAS_VECTOR_CYCLES
         if dtype == BFLOAT16:
             cycles /= costs.BFLOAT16_SPEEDUP[machine.bfloat16_units or ""]
+        elif self.is_narrow:
+            cycles *= 2
         computing = vectors * cycles * costs.CYCLE_SECONDS
         nbytes: float = (m * k + k * n + m * n) * dtype.itemsize
         if m * n * k <= SERIAL_GEMM * (4 if machine.small_gemms else 1):
-            return count * (costs.BLAS_CALL_SECONDS + computing + machine.streaming(nbytes))
+            return count * (costs.BLAS_CALL_SECONDS + computing) + machine.streaming(count * nbytes)
         if min(m, n) > 1:
             # A larger GEMM repacks its operands, and does that poorly if a matrix is thin.
             nbytes += (m + n) * k * dtype.itemsize
@@ -78,7 +84,7 @@ class Library(NamedTuple):
             nbytes *= costs.BLAS_GEMV_MOVING
         threads = max(min(machine.cores, max(m, n) // costs.BLAS_THREAD_ROWS), 1) if threaded else 1
         starting = costs.BLAS_THREADED_CALL_SECONDS * (threads > 1)
-        return count * (starting + computing / threads + machine.streaming(nbytes, threads))
+        return count * (starting + computing / threads) + machine.streaming(count * nbytes, threads)
 
     def roofline(self, product: Product) -> float:
         count, m, n, k = product.sizes
@@ -101,8 +107,7 @@ class Library(NamedTuple):
         finishing += machine.streaming(passes * count * m * n * dtype.itemsize)
         # Each run is a GEMM of its own.
         sizes = (count * k / run, m, n, run) if run else sizes  # type: ignore[assignment]
-        seconds, large = self.seconds(sizes, dtype), prod(sizes[1:]) > SERIAL_GEMM
-        options = []
+        large, options = prod(sizes[1:]) > SERIAL_GEMM, []
         # NumPy cannot ask BLAS to conjugate, and only torch makes conjugated views.
         conjugates = product.a.conjugated or product.b.conjugated
         needs_torch = (
@@ -112,6 +117,7 @@ class Library(NamedTuple):
             taken = self._torch_seconds(product, arguments, sizes, conjugates)
             options.append((taken, TORCH, 1))
         if not needs_torch:
+            seconds = self._replace(on_torch=False).seconds(sizes, dtype)
             options.append((seconds, NUMPY, 1))
             threads = min(count, machine.cores, int(seconds / costs.SPREAD_THREAD_SECONDS))
             if threads > 1 and self._spreads(product, arguments, large, seconds / count):

@@ -30,7 +30,7 @@ FAR_ROWS = 16
 _TILES = {
     32: [(8, 3), (6, 4), (5, 5), (4, 6), (3, 7), (2, 8)],
     16: [(6, 2), (4, 3), (2, 4)],
-    8: [(4, 2), (2, 3)],
+    8: [(3, 2), (2, 3)],
 }
 
 
@@ -153,7 +153,7 @@ def _shape(
     store += sum(reading(i) for i in range(EPILOGUE, len(strides)))
     store += costs.LOGISTIC_CYCLES * bool(p.epilogue.activation)
     multiply = costs.MULTIPLY_CYCLES * costs.MULTIPLY_SLOWDOWN.get(work, 1)
-    # A complex tile holds each column twice.
+    # A complex tile has two sums for each result.
     registers = machine.registers // (2 if work.kind == "c" else 1)
     x, y, options = reading(A), reading(B), []
     for rows, columns in _tiles(steps["m"], steps["n"], registers):

@@ -88,7 +88,15 @@ def _sums(
     distances: list[Value],
 ) -> list[Value]:
     builder, (start, end) = v.builder, span
-    slots, first = [[v.variable() for _ in ys] for _ in xs], (xs[0], ys[0])
+    first, ones = (xs[0], ys[0]), [use.access == Access.ONES for use in tile.operands]
+    # The terms with the real and the imaginary part of x are summed apart, which takes no shuffle.
+    apart = v.work.kind == "c" and not any(ones)
+    slots = [[[v.variable() for _ in ys] for _ in range(1 + apart)] for _ in xs]
+
+    def add_term(x: Value, y: Value, total: Value) -> Value:
+        if any(ones):
+            return v.add(y if ones[A] else x, total)
+        return v.fused(x, y, total) if apart else v.multiply_add(x, y, total)
 
     def accumulate(step: Value) -> None:
         counted = [v.word(step, _COUNT)] * len(ys) if tile.ragged and tile.along == "k" else counts
@@ -107,22 +115,17 @@ def _sums(
         columns = [read(B, base, count) for base, count in zip(ys, counted, strict=True)]
         for base, row in zip(xs, slots, strict=True):
             factor = read(A, base, counted[0])
-            for column, slot in zip(columns, row, strict=True):
-                builder.store(_add_term(v, tile, factor, column, builder.load(slot)), slot)
+            for x, totals in zip(v.parts(factor) if apart else [factor], row, strict=True):
+                for column, slot in zip(columns, totals, strict=True):
+                    builder.store(add_term(x, column, builder.load(slot)), slot)
 
     for i in range(tile.depth):
         accumulate(v.at(start, i * _row_bytes(tile)))
     if not tile.depth:
         with v.loop(start, end, _row_bytes(tile)) as step:
             accumulate(step)
-    return [builder.load(slot) for row in slots for slot in row]
-
-
-def _add_term(v: Vectors, tile: Tile, x: Value, y: Value, total: Value) -> Value:
-    for use, other in zip(tile.operands, (y, x), strict=True):
-        if use.access == Access.ONES:
-            return v.add(other, total)
-    return v.multiply_add(x, y, total)
+    sums = [[*map(builder.load, parts)] for row in slots for parts in zip(*row, strict=True)]
+    return [v.add(x[0], v.turned(x[1])) if apart else x[0] for x in sums]
 
 
 def _carry(

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -216,15 +215,24 @@ class Vectors:
     def multiply_add(self, x: Value, y: Value, z: Value) -> Value:
         if self.work.is_exact:
             return self.add(self.multiply(x, y), z)
-        fused = partial(self._call, f"llvm.fmuladd.{_name(self.type)}", self.type)
         if self.work.kind != "c":
-            return fused(x, y, z)
+            return self.fused(x, y, z)
         # x * y is real(x) * y + imaginary(x) * (i * y).
-        size = range(self.type.count)
-        real, imaginary = (self._pick(x, x, [i & ~1 | part for i in size]) for part in (0, 1))
-        signs = self.type([-1.0, 1.0] * self.lanes)
-        turned = self.builder.fmul(self._pick(y, y, [i ^ 1 for i in size]), signs)
-        return fused(imaginary, turned, fused(real, y, z))
+        real, imaginary = self.parts(x)
+        return self.fused(imaginary, self.turned(y), self.fused(real, y, z))
+
+    def fused(self, x: Value, y: Value, z: Value) -> Value:
+        """``x * y + z`` on real elements, or on each part of complex ones."""
+        return self._call(f"llvm.fmuladd.{_name(self.type)}", self.type, x, y, z)
+
+    def parts(self, x: Value) -> list[Value]:
+        """The real part of each complex lane in both its elements, and so the imaginary part."""
+        return [self._pick(x, x, [i & ~1 | j for i in range(self.type.count)]) for j in (0, 1)]
+
+    def turned(self, x: Value) -> Value:
+        """Complex lanes times i."""
+        swapped = self._pick(x, x, [i ^ 1 for i in range(self.type.count)])
+        return self.builder.fmul(swapped, self.type([-1.0, 1.0] * self.lanes))
 
     def extreme(self, sign: str, x: Value, y: Value) -> Value:
         """The maximum for ``">"`` and the minimum for ``"<"``. Either keeps a NaN."""
