@@ -13,6 +13,8 @@ from benchmarks.race import IDLE_SECONDS
 from benchmarks.timing import finish_on, seconds_per_call
 
 SIZES = (128, 256, 512, 1536)
+FRAMEWORKS = {"numpy": np.asarray, "torch": torch.from_numpy}
+REPEATS = 1000
 
 
 def _seconds(calls, budget):
@@ -33,7 +35,7 @@ def interleaving(budget):
     print("\ndense float32, in us; a ratio above 1 means that layoutbridge is faster\n")
     print("| operands, size | ours | own | ratio | ours then own | own twice | ratio |")
     print("|---" * 7 + "|")
-    for framework, convert in (("numpy", np.asarray), ("torch", torch.from_numpy)):
+    for framework, convert in FRAMEWORKS.items():
         for size in SIZES:
             a, b = (convert(_random(size, size)) for _ in "ab")
             ours, own = partial(lb.matmul, a, b.T), partial(a.__matmul__, b.T)
@@ -43,6 +45,38 @@ def interleaving(budget):
             ]
             print(f"| {framework}, {size} |", " | ".join(cells), "|", flush=True)
             yield {"name": f"interleaved {framework} {size}", "seconds": times}
+
+
+def _alternating(first, second):
+    """The time of each of many calls of both, in turns."""
+    time.sleep(IDLE_SECONDS["cpu"])
+    first(), second()
+    marks = []
+    for _ in range(REPEATS):
+        start = time.perf_counter()
+        first()
+        middle = time.perf_counter()
+        second()
+        marks.append((middle - start, time.perf_counter() - middle))
+    return np.transpose(marks)
+
+
+def tails(budget):
+    print(f"\n{REPEATS} threaded kernels, each followed by a library's own product, in us\n")
+    print("| operands | then | median | 99th percentile | its median | alone | 99th over median |")
+    print("|---" * 7 + "|")
+    batch, square = _random(50_000, 4, 4), _random(384, 384)
+    others = {"nothing": int}
+    others |= {name: partial(f(square).__matmul__, f(square)) for name, f in FRAMEWORKS.items()}
+    alone = {name: np.median(_alternating(other, int)[0]) for name, other in others.items()}
+    for framework, convert in FRAMEWORKS.items():
+        for name, other in others.items():
+            ours, theirs = _alternating(partial(lb.matmul, convert(batch), convert(batch)), other)
+            median, tail = np.percentile(ours, [50, 99])
+            figures = median, tail, np.median(theirs), alone[name]
+            cells = " | ".join(f"{1e6 * x:.0f}" for x in figures)
+            print(f"| {framework} | {name} | {cells} | {tail / median:.1f} |", flush=True)
+            yield {"name": f"tail {framework} then {name}", "seconds": [median, tail]}
 
 
 def _random(*shape, dtype="f4"):
@@ -104,6 +138,6 @@ def scaling(budget):
 def run(device, arguments):
     if device == "cuda":
         return []
-    parts = {"interleaving": interleaving, "scaling": scaling}
+    parts = {"interleaving": interleaving, "tails": tails, "scaling": scaling}
     chosen = [part for name, part in parts.items() if name in (arguments.only or parts)]
     return [row for part in chosen for row in part(arguments.seconds)]
