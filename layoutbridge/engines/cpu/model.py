@@ -82,7 +82,7 @@ class HostModel:
             return
         # Planning takes time too, and the kernels never beat BLAS at its best.
         gemm = in_place(builder, work, self.machine) if builder.allows("blas") else None
-        if gemm is not None:
+        if gemm is not None and (builder.settings.copy or not work.epilogue):
             narrow = gemm.engine == TORCH and self.machine.narrow_torch
             at_best = not (narrow or _leaves_threads_spinning(builder, gemm))
             if at_best and is_dense(gemm.product.sizes, gemm.product.a.dtype):
@@ -115,7 +115,8 @@ class HostModel:
 
 
 def _may_use_kernels(builder: PlanBuilder) -> bool:
-    return builder.may_compile and builder.allows("kernel")
+    # Small work takes a kernel only if that is the one way to spare a forbidden copy.
+    return (builder.may_compile or not builder.settings.copy) and builder.allows("kernel")
 
 
 def _leaves_threads_spinning(builder: PlanBuilder, step: Step) -> bool:

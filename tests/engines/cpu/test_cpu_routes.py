@@ -112,8 +112,8 @@ def test_kernels_do_elementwise_calls_as_numpy_does(plan_for, small_blocks, seed
 @pytest.mark.parametrize("types", [FLOATS, EXACT[:-1]], ids=["floats", "exact"])
 def test_the_libraries_alone_on_random_subscripts(plan_for, small_blocks, types):
     plan_for(cores=3, has_compiler=False, bfloat16_units="tiles")
-    check_einsums(5, 150, [TORCH], types)
-    check_contractions(6, 40, types)
+    check_einsums(5, 150, [TORCH], types, backend="blas")
+    check_contractions(6, 40, types, backend="blas")
 
 
 def test_kernels_on_random_subscripts_and_matmuls(plan_for):
@@ -132,15 +132,18 @@ def test_blocked_blas_on_random_contractions(plan_for, small_blocks, monkeypatch
     plan_for(has_compiler=False)
     monkeypatch.setattr(blas_routes, "gemm_routes", lambda *_: ())
     monkeypatch.setattr(blas_routes, "_FEWEST_BLOCKED", {True: 0, False: 0})
-    check_contractions(len(types), 60 if types is FLOATS else 12, types, epilogue=True)
+    check_contractions(
+        len(types), 60 if types is FLOATS else 12, types, epilogue=True, backend="blas"
+    )
 
 
 def test_batches_spread_over_threads(plan_for, small_blocks, monkeypatch):
     plan_for(cores=3, has_compiler=False)
     monkeypatch.setattr(costs, "SPREAD_SECONDS", 0)
     monkeypatch.setattr(costs, "UNCONTENDED_SECONDS", 0)
-    assert "on up to 3 threads" in str(lb.plan(np.ones((9, 2, 3)), np.ones((9, 3, 4))))
-    check_matmuls(4, 150, [NUMPY, TORCH], [*FLOATS, "int16"])
+    plan = lb.plan(np.ones((9, 2, 3)), np.ones((9, 3, 4)), backend="blas")
+    assert "on up to 3 threads" in str(plan)
+    check_matmuls(4, 150, [NUMPY, TORCH], [*FLOATS, "int16"], backend="blas")
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -166,5 +169,5 @@ def test_thin_products_are_cut_into_panels(plan_for, long, flipped):
     rng = np.random.default_rng(long)
     a, b = (random_values(rng, (3, rows, 100), "f4") for rows in (8, long))
     a, b = (b, a.mT) if flipped else (a, b.mT)
-    assert "=150 " in str(lb.plan(a, b, copy=False))
+    assert "=150 " in str(lb.plan(a, b, copy=False, backend="blas"))
     assert_right(lb.matmul(a, b, alpha=2, copy=False), np.matmul, [a, b], "f4", 2)
