@@ -171,3 +171,11 @@ def test_thin_products_are_cut_into_panels(plan_for, long, flipped):
     a, b = (b, a.mT) if flipped else (a, b.mT)
     assert "=150 " in str(lb.plan(a, b, copy=False, backend="blas"))
     assert_right(lb.matmul(a, b, alpha=2, copy=False), np.matmul, [a, b], "f4", 2)
+
+
+def test_a_lone_panel_and_the_rest(plan_for, monkeypatch):
+    plan_for(cores=1, instructions="avx512", has_compiler=False, small_gemms=True)
+    monkeypatch.setattr(blas_routes, "gemm_routes", lambda *_: ())
+    rng = np.random.default_rng(0)
+    a, b = (random_values(rng, (rows, 100), "f4") for rows in (8, 200))
+    assert_right(lb.matmul(a, b.T, backend="blas"), np.matmul, [a, b.T], "f4")

@@ -61,8 +61,8 @@ def matrix_views(p: Product) -> list[tuple[Callable[[int], Array], Buffer]]:
 
 
 def _multiplier(p: Product) -> Matmul:
-    count, m, n, k = p.sizes
-    if count > 1 or min(m, n, k) == 1 or m * n > _DOT_ELEMENTS or not has_blas(p.a.dtype):
+    _, m, n, k = p.sizes
+    if p.batch or min(m, n, k) == 1 or m * n > _DOT_ELEMENTS or not has_blas(p.a.dtype):
         return np.matmul
     # ``dot`` would copy a padded matrix, and takes a lone element for a scalar.
     layouts = matrices(p)
