@@ -26,13 +26,13 @@ from layoutbridge.calls.spellings import (
     respelled,
     with_path,
 )
-from layoutbridge.core.gemm_args import GemmArgs
 from layoutbridge.core.imports import load
 from layoutbridge.errors import ShapeError
 from layoutbridge.problem.problem import Form
 
 if TYPE_CHECKING:
     from layoutbridge.calls.plans import Plan
+    from layoutbridge.core.gemm_args import GemmArgs
 
 _pair = one_graph_node(pair)
 _ours = RESPELLED.isdisjoint

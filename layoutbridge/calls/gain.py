@@ -15,9 +15,7 @@ def gain(problem: Problem) -> float:
     Asking allocates, compiles and runs nothing. Small work goes to that library anyway.
     """
     library = model = models.model_of(problem.out.device)
-    if not getattr(model, "worth_compiling", lambda b, f: b >= 4 << 20 or f >= 1 << 28)(
-        *size_of(problem)
-    ) or links_for(problem, model):
+    if not model.worth_compiling(*size_of(problem)) or links_for(problem, model):
         return 1.0
     for backend in [*model.backends][1:]:
         library = library.without(backend, "Left out.")

@@ -7,6 +7,7 @@ from functools import partial
 from layoutbridge.core.gemm_args import GemmArgs
 from layoutbridge.core.layout import CPU, PLAN_ALIGNMENT
 from layoutbridge.engines.cpu.blas import NUMPY, TORCH
+from layoutbridge.engines.cpu.blas.steps import HostGemm
 from layoutbridge.engines.gpu.cublas import CUBLAS
 from layoutbridge.engines.gpu.triton.matvec.plan import add_matvec
 from layoutbridge.engines.rules import (
@@ -118,6 +119,6 @@ def _add_product(builder: PlanBuilder, work: Contraction, recipe: Recipe, on_hos
     engine = NUMPY if on_host else CUBLAS
     if on_host and runs_on_torch(m * n * k, builder.settings.rules):
         engine = TORCH
-    builder.steps.append(Gemm(product, arguments, engine=engine))
+    builder.steps.append((HostGemm if on_host else Gemm)(product, arguments, engine=engine))
     if on_host and work.epilogue:
         finish(builder, work._replace(alpha=ONE), work.out)

@@ -62,9 +62,7 @@ class PlanBuilder:
     def weigh(self, nbytes: int, flops: int) -> None:
         """Decide ``may_compile`` for the work that comes next."""
         asked = self.settings.reused or self.settings.backend == "kernel"
-        self.may_compile = asked or getattr(
-            self.model, "worth_compiling", lambda b, f: b >= 4 << 20 or f >= 1 << 28
-        )(nbytes, flops)
+        self.may_compile = asked or self.model.worth_compiling(nbytes, flops)
 
     def allows(self, backend: str) -> bool:
         """Whether a product may run on a backend: it is installed, and no other is forced."""
