@@ -1,8 +1,11 @@
 """Time every candidate route on random problems: how much does the chosen one lose to the best?"""
 
+import time
 from importlib import import_module
+from math import inf
 from statistics import mean
 
+from benchmarks.race import IDLE_SECONDS
 from benchmarks.regret_fit import refit
 from benchmarks.regret_problems import random_contraction
 from layoutbridge.calls.options import DEFAULTS
@@ -20,6 +23,25 @@ def _spelled(plan, seconds):
     return f"{engines}: {1e6 * seconds:.0f} us, estimated {1e6 * plan.seconds:.0f}"
 
 
+def _times(reading, plans, device):
+    """A library's threads spin after its products, so plans that use none of them go first."""
+    times = [inf] * len(plans)
+    for compiled in (True, False):
+        chosen = [
+            i
+            for i, plan in enumerate(plans)
+            if all(step.engine.compiles for step in plan.steps) == compiled
+        ]
+        time.sleep(IDLE_SECONDS[device] * compiled)
+        # The second round runs backwards, so that no candidate always follows the same other.
+        order = chosen + chosen[::-1]
+        for i, taken in zip(
+            order, measure(reading, DEFAULTS, [plans[i] for i in order]), strict=True
+        ):
+            times[i] = min(times[i], taken)
+    return times
+
+
 def run(device, arguments):
     rows, measured = [], []
     for number in range(arguments.problems):
@@ -29,9 +51,7 @@ def run(device, arguments):
         reading = read(subscripts, operands, None, DEFAULTS)
         candidates = candidates_of(reading.problem)
         plans = list(candidates.values())
-        # The second round runs backwards, so that no candidate always follows the same other.
-        rounds = measure(reading, DEFAULTS, plans), measure(reading, DEFAULTS, plans[::-1])[::-1]
-        times = list(map(min, *rounds))
+        times = _times(reading, plans, device)
         measured.append((candidates, times))
         best = times.index(min(times))
         shapes = " ".join(str(tuple(x.shape)) for x in operands)

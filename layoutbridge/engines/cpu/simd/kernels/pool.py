@@ -19,10 +19,10 @@ from layoutbridge.engines.cpu.simd.records import RANGE_WORDS, Grid, Job, Pool
 _FIELD_BITS = 20
 _FIELD = (1 << _FIELD_BITS) - 1
 _UNITS_PER_SEAT = 16
-# An idle helper looks for work this often between giving way, and sleeps after so many rounds,
-# which is a few hundred microseconds.
-_LOOKS = 64
-_ROUNDS = 100
+# An idle helper looks for work this often, which takes up to about 100 microseconds, and then
+# sleeps. Beside another pool's spinning threads, one that is woken gets a core and one that has
+# given way does not. A caller gives way after as many looks, in case a helper needs its core.
+_LOOKS = 2500
 # Waking a thread is a system call, so each that is awake wakes only a few.
 _WAKES = 4
 
@@ -45,12 +45,9 @@ def _is_open(word: Word) -> Word:
     return first < end
 
 
-def _rest(f: Function, pool: Word, looks: Word) -> None:
-    """Wait a moment, and now and then let any other thread have the core."""
+def _pause(f: Function) -> None:
     if f.builder.module.triple.startswith("x86"):
         f.intrinsic("llvm.x86.sse2.pause", ir.VoidType())
-    with f.when((looks % _LOOKS).equals(_LOOKS - 1)):
-        pool[Pool.YIELD]()
 
 
 def _wake(module: Any) -> None:
@@ -120,8 +117,10 @@ def _share(module: Any) -> None:
         looks = f.variable(0)
         with f.forever() as leave:
             leave(pool.watch(Pool.DONE).equals(units))
-            _rest(f, pool, looks)
+            _pause(f)
             looks.set(looks + 1)
+            with f.when((looks % _LOOKS).equals(0)):
+                pool[Pool.YIELD]()
         pool.swap(Pool.TAKEN, 0)
         f.give()
     f.address_of("run")(job, job[Job.WORKSPACE], 0, tasks, 1)
@@ -139,9 +138,9 @@ def _serve(module: Any) -> None:
             f.address_of("wake")(pool, _fields(word)[2])
             f.address_of("work")(pool, seat)
             looks.set(0)
-        _rest(f, pool, looks)
+        _pause(f)
         looks.set(looks + 1)
-        with f.when(looks >= _LOOKS * _ROUNDS):
+        with f.when(looks >= _LOOKS):
             pool.swap(asleep, 1)
             # Whoever else clears the mark also releases the lock, which must then be taken.
             sleeps = f.variable(1)
