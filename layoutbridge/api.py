@@ -9,7 +9,7 @@ import numpy as np
 
 from layoutbridge.calls import dispatch
 from layoutbridge.calls.entry import one_graph_node, route
-from layoutbridge.calls.fast import pair, remembered_tensordot_form
+from layoutbridge.calls.fast import layer, pair, remembered_tensordot_form
 from layoutbridge.calls.options import (
     MatmulOptions,
     Options,
@@ -34,15 +34,23 @@ if TYPE_CHECKING:
     from layoutbridge.calls.plans import Plan
     from layoutbridge.core.gemm_args import GemmArgs
 
-_pair = one_graph_node(pair)
+_pair, _layer = one_graph_node(pair), one_graph_node(layer)
 _ours = RESPELLED.isdisjoint
 
 
 @one_graph_node
 def matmul(a: Any, b: Any, out: Any = None, **options: Unpack[MatmulOptions]) -> Any:
     """``alpha * (a @ b) + beta * c`` as ``numpy.matmul`` defines ``@``, for any tensors."""
-    if out is None and not (options or LIVE) and (result := _pair(None, a, b)) is not None:
-        return result
+    if out is None and not LIVE:
+        if not options:
+            if (result := _pair(None, a, b)) is not None:
+                return result
+        elif (
+            len(options) == 1
+            and "bias" in options
+            and (result := _layer(a, b, options["bias"])) is not None
+        ):
+            return result
     # A NumPy ufunc takes its outputs in a tuple.
     if type(out) is tuple and len(out) == 1:
         out = out[0]

@@ -13,7 +13,7 @@ import numpy as np
 from layoutbridge.calls.by_rule.prepare import by_rule
 from layoutbridge.calls.cache import PREPARED, remember
 from layoutbridge.calls.integration import INTEGRATIONS
-from layoutbridge.calls.options import DEFAULTS, Request
+from layoutbridge.calls.options import DEFAULTS, Request, read_options
 from layoutbridge.calls.running import Runner, quiet, reraise
 from layoutbridge.calls.scalar_operands import SCALAR_TYPES
 from layoutbridge.calls.spellings import tensordot_form
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 MISALIGNMENT = PLAN_ALIGNMENT - 1
 _MOST_FORMS = 1 << 14
 _forms: dict[Any, Subscripts] = {}
+_BIASED = read_options({"bias": ()}, False).choices
 _SCALARS = DEFAULTS.scalars
 
 
@@ -63,6 +64,26 @@ def pair(form: Form, a: Any, b: Any) -> Any:
             return None
         remember(key, prepared, prepared.nbytes)
     return prepared.run(tensors, [a_address, b_address], (a_held, b_held), _SCALARS, None)
+
+
+def layer(a: Any, b: Any, bias: Any) -> Any:
+    """``matmul`` with no option but a bias, if that is prepared and all three are of one type."""
+    tensors, cls = (a, b, bias), type(a)
+    if type(b) is not cls or type(bias) is not cls:
+        return None
+    integration = INTEGRATIONS[cls]
+    if integration is not None and integration.intercepts(tensors):
+        return integration.call(None, (a, b), None, {"bias": bias})
+    adapter, probe = READERS[cls]
+    try:
+        (x, p, x_held), (y, q, y_held), (z, r, z_held) = probe(a), probe(b), probe(bias)
+    except ExchangeError:
+        return None
+    prepared = PREPARED.get((
+        None, _BIASED, 2, adapter, x, p & MISALIGNMENT, adapter, y, q & MISALIGNMENT,
+        adapter, z, r & MISALIGNMENT, p == q,
+    ))  # fmt: skip
+    return prepared and prepared.run(tensors, [p, q, r], (x_held, y_held, z_held), _SCALARS, None)
 
 
 def remembered_tensordot_form(a: Any, b: Any, axes: Any, dims: Any) -> Subscripts:

@@ -41,6 +41,15 @@ def test_a_pair_and_a_lone_launch(place):
 
 
 @each(PLACES)
+def test_a_layer(place):
+    for a, b in operands(place, 20):
+        like = np.asarray(fetch(lb.matmul(a, b)))
+        bias = place.put(np.ones(like.shape[-1:], like.dtype))
+        general = route(None, (a, b), None, {"bias": bias})
+        assert bits(fast.layer(a, b, bias)) == bits(general)
+
+
+@each(PLACES)
 @pytest.mark.parametrize("backend", [None, "kernel"])
 def test_fixed_tensors(place, backend):
     for a, b in operands(place, 12):

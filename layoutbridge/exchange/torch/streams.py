@@ -21,7 +21,7 @@ class TorchStreams(StreamRules):
 
     @staticmethod
     def permuted(x: Any, order: tuple[int, ...]) -> tuple[Any, int]:
-        copy = x.permute(order).clone(memory_format=torch.contiguous_format)
+        copy = torch.permute_copy(x, order)
         return copy, copy.data_ptr()
 
     @cache  # noqa: B019

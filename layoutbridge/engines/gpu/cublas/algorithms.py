@@ -36,6 +36,7 @@ _TENSOR_MEMORY = (10, 11)
 # This float32 algorithm takes a third less host time than the usual ones.
 _QUICK = 16
 _TINY = 80
+_SHORT_SUM, _BRIEF = 256, 1 << 24
 
 
 class Choice:
@@ -94,9 +95,9 @@ def _has_tensor_memory(index: int) -> bool:
 
 
 @cache
-def _preference(aligned: tuple[int, int, int]) -> int:
+def _preference(aligned: tuple[int, int, int], workspace: int) -> int:
     preference, setter = int(lt.matmul_preference_create()), lt.matmul_preference_set_attribute
-    set_attribute(setter, preference, _Preference.MAX_WORKSPACE_BYTES, WORKSPACE_LIMIT, 8)
+    set_attribute(setter, preference, _Preference.MAX_WORKSPACE_BYTES, workspace, 8)
     # The other schemes would keep partial sums in the output's type.
     set_attribute(
         setter, preference, _Preference.REDUCTION_SCHEME_MASK, lt.ReductionScheme.COMPUTE_TYPE
@@ -110,11 +111,15 @@ def choose(
     operation: Operation, layouts: Any, dimensions: Any, aligned: tuple[int, int, int]
 ) -> Choice:
     """The library's first choice that is sound."""
+    m, n, k, *_ = dimensions
+    # Without workspace k is not split, which for such a product would only add a launch.
+    brief = k <= _SHORT_SUM and m * n * k * dimensions.batch <= _BRIEF
+    room = 0 if brief and operation.kind.types[0].itemsize > 1 else WORKSPACE_LIMIT
     with outside_capture():
         if min(aligned) == PLAN_ALIGNMENT and (quick := _quick(operation, layouts, dimensions)):
             return quick
         for count in _CANDIDATES:
-            candidates = _candidates(operation, layouts, aligned, count)
+            candidates = _candidates(operation, layouts, _preference(aligned, room), count)
             for candidate in candidates:
                 if candidate.is_sound(operation, dimensions):
                     return candidate
@@ -125,13 +130,11 @@ def choose(
     raise Unavailable("cublas", f"cuBLAS has no sound algorithm for {dimensions}.", quiet=True)
 
 
-def _candidates(
-    operation: Operation, layouts: Any, aligned: tuple[int, int, int], count: int
-) -> list[Choice]:
+def _candidates(operation: Operation, layouts: Any, preference: int, count: int) -> list[Choice]:
     results, found = _NO_RESULT * count, array("i", [0])
     lt.matmul_algo_get_heuristic(
         operation.handle, operation.descriptor, layouts.a, layouts.b, layouts.c, layouts.c,
-        _preference(aligned), count, results.buffer_info()[0], found.buffer_info()[0],
+        preference, count, results.buffer_info()[0], found.buffer_info()[0],
     )  # fmt: skip
     starts = range(0, found[0] * _RESULT_WORDS, _RESULT_WORDS)
     return [Choice(results[start : start + _RESULT_WORDS]) for start in starts]

@@ -16,6 +16,7 @@ from layoutbridge.engines.registry import Unavailable
 # The library's own choice takes up to 120 us. Below this many multiplications that would show,
 # so the choice for a class of sizes serves, and for tiny products a coarser class.
 _CLASSED, _COARSE = 1 << 33, 1 << 27
+_MOST_CLASSES = 1 << 14
 _UNKNOWN: Any = object()
 _destroy = lt.matrix_layout_destroy
 
@@ -60,15 +61,16 @@ def described(
     layouts = Layouts(operation, dimensions)
     m, n, k, _, _, _, batch, _ = dimensions
     if m * n * k * batch < _CLASSED and (key := _class_of(operation, dimensions, min(aligned))):
-        if (choice := operation.algorithms.get(key, _UNKNOWN)) is _UNKNOWN:
-            choice = operation.algorithms[key] = _choose_for_class(operation, *key)
+        choice = _for_class(operation, key)
         # How k is split may suit only the very k that it was chosen for.
-        usable = (
+        if choice and choice.splits > 1 and k != key[2]:
+            choice = _for_class(operation, (*key[:2], k, *key[3:]))
+        usable = choice and choice.is_sound(operation, dimensions)
+        if (
             choice
-            and (choice.splits <= 1 or k == key[2])
-            and choice.is_sound(operation, dimensions)
-        )
-        if usable and (workspace := choice.workspace_for(operation, layouts)) is not None:
+            and usable
+            and (workspace := choice.workspace_for(operation, layouts)) is not None
+        ):
             return layouts, choice, workspace
     choice = algorithms.choose(operation, layouts, Dimensions(*dimensions), aligned)
     return layouts, choice, choice.workspace
@@ -100,6 +102,15 @@ def _class_of(operation: Operation, dimensions: Any, aligned: int) -> tuple[Any,
         )  # fmt: skip
     m, n, k = (x if x <= exact else size_class(x, 3) - short for x in (m, n, k))
     return m, n, k, size_class(batch, 3), strides is None, aligned
+
+
+def _for_class(operation: Operation, key: tuple[Any, ...]) -> algorithms.Choice | None:
+    known = operation.algorithms
+    if (choice := known.get(key, _UNKNOWN)) is _UNKNOWN:
+        if len(known) >= _MOST_CLASSES:
+            known.clear()
+        choice = known[key] = _choose_for_class(operation, *key)
+    return choice
 
 
 def _choose_for_class(
