@@ -131,6 +131,9 @@ class PlanBuilder:
             signed = 1 if op == "multiply" else len(scales)
             scales[:signed] = [scale.negated(True) for scale in scales[:signed]]
             op = {"max": "min", "min": "max"}.get(op, op)
+        if activation and out.buffer.dtype.is_exact:
+            # Integers wrap round before their activation.
+            work = out.buffer.dtype
         step = Combine(
             tuple(term.buffer for term in terms),
             out.buffer,

@@ -95,3 +95,10 @@ def test_kernels_cast_as_they_read(types):
         operands = [TORCH_GPU.put(x) for x in values]
         assert lb.plan(*operands, backend="kernel", copy=False).copied_bytes == 0
         assert_right(lb.matmul(*operands, backend="kernel", copy=False), np.matmul, values, dtype)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (70, 90)])
+def test_integers_wrap_round_before_their_activation(shape):
+    a = torch.full((shape[0], 2), 10, device="cuda", dtype=torch.int32)
+    b = torch.full((2, shape[1]), 10, device="cuda", dtype=torch.int32)
+    assert not lb.matmul(a, b, dtype="int8", activation="relu").any()
