@@ -3,8 +3,8 @@
 ``python -m benchmarks regret`` shows how well they choose, and refits those that are floats.
 """
 
-CYCLE_SECONDS = 2.9e-10
-BYTES_PER_SECOND = 2.5e10
+CYCLE_SECONDS = 2.4e-10
+BYTES_PER_SECOND = 3e10
 # The same for work that fits the second-level caches.
 CACHED_BYTES_PER_SECOND = 5e10
 # More cores than this add no memory bandwidth.
@@ -28,10 +28,11 @@ TORCH_GRAIN = 1 << 15
 # BLAS
 BLAS_CALL_SECONDS = 3.5e-8
 BLAS_THREADED_CALL_SECONDS = 1.6e-5
-BLAS_VECTOR_CYCLES = 0.5
-BLAS_COMPLEX_VECTOR_CYCLES = 2.0
-BLAS_THIN_MOVING = 1.4
-BLAS_MOVING = 0.9
+BLAS_VECTOR_CYCLES = 0.58
+BLAS_COMPLEX_VECTOR_CYCLES = 2.2
+BLAS_ROW_CYCLES = 4.0
+BLAS_THIN_MOVING = 1.55
+BLAS_MOVING = 1.3
 BLAS_GEMV_MOVING = 0.75
 # Rows or columns that each of its threads needs.
 BLAS_THREAD_ROWS = 16
@@ -52,32 +53,33 @@ BLOCK_INTEGER_SECONDS = 5e-10
 
 # Our kernels
 KERNEL_SECONDS = 5e-6
-KERNEL_MOVING = 0.8
+KERNEL_MOVING = 0.9
 # The share of the shorter of computing and moving that the longer does not hide.
-UNHIDDEN_SHARE = 0.2
+UNHIDDEN_SHARE = 0.3
 # Starting the helpers, and the work that is worth one of them.
 WAKE_SECONDS = 4e-6
 THREAD_SECONDS = 8e-6
 # What leaving some lanes out adds to a load or a store.
 MASKED_CYCLES = {"avx512": 0.1, "avx2": 1, "neon": 4, "plain": 4}
-MULTIPLY_CYCLES = 0.5
+MULTIPLY_CYCLES = 0.56
 # Slowdowns of a multiplication, by the kind and size of the lanes.
 MULTIPLY_SLOWDOWN = {"int32": 1.5, "int64": 4, "complex64": 2, "complex128": 2}
-LOAD_CYCLES = 0.5
-CACHE_BYTES_PER_CYCLE = 80.0
-WIDEN_CYCLES = 1.5
+LOAD_CYCLES = 0.58
+CACHE_BYTES_PER_CYCLE = 60.0
+WIDEN_CYCLES = 1.2
 STORE_CYCLES = 1.5
-TOTAL_CYCLES = 3.0
+TOTAL_CYCLES = 2.2
 SCATTER_NEAR_CYCLES = 1.5
-SCATTER_FAR_CYCLES = 3.0
+SCATTER_FAR_CYCLES = 2.0
 TILE_CYCLES = 8.0
 CARRY_CYCLES = 2.0
 LOGISTIC_CYCLES = 16.0
 # Operands that many tiles read in place, by how often and how.
-REREAD_SLOWDOWN = 1.15
-OFTEN_REREAD_SLOWDOWN = 1.4
-OFTEN_BROADCAST_SLOWDOWN = 1.25
-MOVE_CYCLES = 4.0
+REREAD_SLOWDOWN = 1.05
+OFTEN_REREAD_SLOWDOWN = 1.3
+OFTEN_BROADCAST_SLOWDOWN = 1.15
+MOVE_CYCLES = 4.5
+FAR_PACK_SLOWDOWN = 1.5
 SHUFFLE_CYCLES = 1.0
 GATHER_CYCLES = 1.5
 

@@ -72,7 +72,7 @@ class Library(NamedTuple):
             cycles /= costs.BFLOAT16_SPEEDUP[machine.bfloat16_units or ""]
         elif self.is_narrow:
             cycles *= 2
-        computing = vectors * cycles * costs.CYCLE_SECONDS
+        computing = (vectors * cycles + max(m, n) * costs.BLAS_ROW_CYCLES) * costs.CYCLE_SECONDS
         nbytes: float = (m * k + k * n + m * n) * dtype.itemsize
         if m * n * k <= SERIAL_GEMM * (4 if machine.small_gemms else 1):
             return count * (costs.BLAS_CALL_SECONDS + computing) + machine.streaming(count * nbytes)

@@ -94,8 +94,12 @@ def threads_for(cycles: float, nbytes: float, machine: Machine) -> int:
     return max(1, min(machine.cores, int(seconds / costs.THREAD_SECONDS)))
 
 
-def kernel_seconds(cycles: float, traffic: float, threads: int, machine: Machine) -> float:
-    computing = cycles * costs.CYCLE_SECONDS / threads
-    shorter, longer = sorted((computing, costs.KERNEL_MOVING * machine.streaming(traffic, threads)))
-    starting = costs.KERNEL_SECONDS + costs.WAKE_SECONDS * (threads > 1)
-    return starting + longer + costs.UNHIDDEN_SHARE * shorter
+def kernel_seconds(phases: Sequence[tuple[float, float]], threads: int, machine: Machine) -> float:
+    """Each phase has cycles and bytes of traffic, which overlap within it but not with others'."""
+    traffic = sum([nbytes for _, nbytes in phases])
+    byte_seconds = costs.KERNEL_MOVING * machine.streaming(traffic, threads) / traffic
+    seconds = costs.KERNEL_SECONDS + costs.WAKE_SECONDS * (threads > 1)
+    for cycles, nbytes in phases:
+        shorter, longer = sorted((cycles * costs.CYCLE_SECONDS / threads, nbytes * byte_seconds))
+        seconds += longer + costs.UNHIDDEN_SHARE * shorter
+    return seconds

@@ -109,7 +109,7 @@ def _add(
         blocks, traffic = _blocks(cuts, position, hardest.dtype, out.dtype, threads)
         traffic += nbytes - volume(axes) * (out.unit + hardest.dtype.itemsize)
     kept = {name: getattr(step, name) for name in _FIELDS}
-    kept |= {"engine": SIMD, "seconds": kernel_seconds(cycles, traffic, threads, machine)}
+    kept |= {"engine": SIMD, "seconds": kernel_seconds([(cycles, traffic)], threads, machine)}
     kept |= {"inputs": tuple(inputs), "out": out}
     on_torch = builder.settings.rules == "torch"
     builder.steps.append(

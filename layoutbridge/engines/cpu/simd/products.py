@@ -87,8 +87,10 @@ def tiled_product(task: Task, shape: Shape) -> TiledProduct:
         engine=SIMD,
     )
     step, repeats = _fitted(task, step, p, blocks, 0)
-    cycles = shape.cycles + sum(x * n for x, n in zip(shape.pack_cycles, repeats, strict=True))
-    return replace(step, seconds=kernel_seconds(cycles, traffic, step.threads, machine))
+    packing = sum(x * n for x, n in zip(shape.pack_cycles, repeats, strict=True))
+    packed = min(traffic, sum(sizes[i] for i in (A, B) if shape.packs[i]))
+    phases = (packing, packed), (shape.cycles, traffic - packed)
+    return replace(step, seconds=kernel_seconds(phases, step.threads, machine))
 
 
 def product_like(task: Task, pattern: TiledProduct) -> TiledProduct | None:

@@ -165,7 +165,12 @@ def _shape(
         options.append((tile * count, rows, columns))
     cycles, rows, columns = min(options)
     cycles *= prod(_in_place_slowdown(p, cuts, i, lane, machine) for i in (A, B) if not packs[i])
-    packing = tuple(pack_cycles(cuts, i, pack) if pack else 0 for i, pack in enumerate(packs))
+    packing = tuple(
+        pack_cycles(cuts, i, pack) * (costs.FAR_PACK_SLOWDOWN if _is_far(cuts, i) else 1)
+        if pack
+        else 0
+        for i, pack in enumerate(packs)
+    )
     cycles *= steps["batch"]
     return Shape(cycles, p, swapped, cuts, lane, lanes, rows, columns, packs, packing, far)
 
