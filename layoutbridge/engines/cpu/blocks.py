@@ -21,6 +21,9 @@ REVISITED_BY = ("n", "m", "k")
 _RUN_BYTES = 256
 # A tensor up to this size stays in cache, however it is walked.
 _CACHED_BYTES = 256 << 10
+# So many tasks for each thread even out by themselves. Twice as many blocks take this much longer.
+_MANY_TASKS = 16
+_FINER_SLOWDOWN = 0.08
 
 
 class Cut(NamedTuple):
@@ -183,6 +186,28 @@ def resized(cuts: Sequence[Cut], pattern: Sequence[Cut]) -> tuple[Cut, ...]:
         block = min(round_up(ceil_div(cut.extent, count), cut.block), cut.extent)
         blocks.append(Cut(cut.group, cut.extent, cut.strides, block))
     return tuple(blocks)
+
+
+def balanced(
+    seeds: Sequence[Cut], cuts: tuple[Cut, ...], threads: int, shares: int
+) -> tuple[tuple[Cut, ...], float]:
+    """Cut one axis a little finer if that evens out the threads' work. Also says how even it is."""
+    kept = [i for i, cut in enumerate(cuts) if cut.group != "k"]
+    tasks, block = shares * prod(cuts[i].count for i in kept), prod(cuts[i].block for i in kept)
+    ideal = shares * prod(cuts[i].extent for i in kept) / min(threads, tasks)
+    # The longest time is that of so many whole blocks, unless one thread does them all.
+    longest = least = ceil_div(tasks, threads) * block if threads > 1 else ideal
+    best = cuts
+    for i in kept if tasks < _MANY_TASKS * threads else ():
+        cut = cuts[i]
+        for count in range(cut.count, 2 * cut.count + 1):
+            size = min(round_up(ceil_div(cut.extent, count), seeds[i].block), cut.block)
+            growth = ceil_div(cut.extent, size) / cut.count
+            time = ceil_div(round(tasks * growth), threads) * block / cut.block * size
+            if (handicapped := time * (1 + _FINER_SLOWDOWN * (growth - 1))) < least:
+                best = (*cuts[:i], cut._replace(block=size), *cuts[i + 1 :])
+                longest, least = time, handicapped
+    return best, min(ideal / longest, 1)
 
 
 def grow(cuts: Sequence[Cut], limits: Limits) -> tuple[tuple[Cut, ...], float]:

@@ -60,7 +60,8 @@ class HostModel:
         if _may_use_kernels(trial):
             mixed = [x.seconds for x in trial.steps if _leaves_threads_spinning(trial, x)]
             seconds += sum(mixed) * costs.MIXED_POOLS_PERCENT / 100
-        seconds += trial.compiles * _least_gain(trial)
+        if trial.compiles and not trial.settings.reused:
+            seconds += _least_gain(trial) + seconds * costs.KERNEL_LEAST_GAIN_PERCENT / 100
         return seconds * _WHOLE_COPY_HANDICAP if max(copies, default=0) > WHOLE_BYTES else seconds
 
     def product_routes(self, builder: PlanBuilder, work: Contraction) -> Iterator[Route]:

@@ -67,8 +67,10 @@ def _blocked(product: Product, library: Library) -> BlockedGemm:
     blocks = _blocks(product, reads.itemsize, copiers)
     sizes = list(block_sizes(blocks).values())
     on_torch = library.on_torch and (prod(sizes[1:]) > SERIAL_GEMM or not wide.is_exact)
-    seconds = block_count(blocks, *GROUPS) * costs.BLOCK_SECONDS
-    seconds *= 1 + 3 * wide.is_exact + 2 * on_torch
+    starting = (
+        costs.BLOCK_SECONDS * (1 + 3 * wide.is_exact) + 3 * on_torch * costs.TORCH_CALL_SECONDS
+    )
+    seconds = costs.BLOCKED_CALL_SECONDS + block_count(blocks, *GROUPS) * starting
     seconds += library.seconds(sizes, reads) * volume(product.axes) / prod(sizes)
     staged, copied = [], 0
     for i, buffer in enumerate(product.matrices):

@@ -27,8 +27,8 @@ _SUM_RUN = 128
 _DOT_LANES = 8
 _BLOCKED_RESULTS = 256
 _GEMM_TERMS = 64
-# The side of a matrix unit's tile.
-_UNIT_SIDE = 16
+# torch keeps smaller products off the matrix units.
+_UNIT_PRODUCTS = 1 << 14
 
 
 class Library(NamedTuple):
@@ -95,8 +95,8 @@ class Library(NamedTuple):
     def gemm(self, product: Product, arguments: GemmArgs) -> Gemm:
         count, m, n, k = sizes = product.sizes
         dtype, machine = product.a.dtype, self.machine
-        if dtype == BFLOAT16 and min(m, n, k) < _UNIT_SIDE:
-            raise NotApplicable("the matrices are smaller than a matrix unit's tile")
+        if dtype == BFLOAT16:
+            _require_units(product, arguments)
         run = self.run_length(sizes, _along_k(product)) if has_blas(dtype) or k > _RUN else 0
         if run and not has_blas(dtype):
             if not dtype.is_exact:
@@ -156,6 +156,14 @@ class Library(NamedTuple):
         # Threads that make short calls would spend their time on the lock round BLAS's buffers.
         unlocked = dtype.kind == "f" and not is_dots(arguments) and self.machine.small_gemms
         return not large and (seconds > costs.UNCONTENDED_SECONDS or unlocked)
+
+
+def _require_units(product: Product, arguments: GemmArgs) -> None:
+    _, m, n, k = product.sizes
+    if min(m, n, k) == 1 or m * n * k < _UNIT_PRODUCTS:
+        raise NotApplicable("the matrices are too small for the matrix units")
+    if arguments.ldc != arguments.m or (arguments.batch > 1 and arguments.stride_c != m * n):
+        raise NotApplicable("torch's matrix units write only compact results")
 
 
 def library_for(builder: PlanBuilder, work: Contraction, machine: Machine) -> Library:

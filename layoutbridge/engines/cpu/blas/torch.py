@@ -70,6 +70,10 @@ def _matmul(a: Array, b: Array, out: Array, conjugated: tuple[bool, ...] = ()) -
     """With ``out=``, autocast does not apply."""
     if a.dtype.char == "f" and torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee"):
         return np.matmul(a, b, out)
+    if out.ndim > 2 and out.strides[-2] < out.strides[-1] and not any(conjugated):
+        # torch shares a batch among its threads only if the results are row-major.
+        _matmul(b.mT, a.mT, out.mT)
+        return out
     x, y, z = torch.from_numpy(a), torch.from_numpy(b), torch.from_numpy(out)
     if any(conjugated):
         x, y = (v.conj() if flag else v for v, flag in zip((x, y), conjugated, strict=True))
@@ -106,6 +110,9 @@ def _on_matrix_units(step: Gemm) -> Run:
 
     def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
         a, b, out, c = (view(pointers[x.slot]) for view, x in views)
+        if out.strides[-1] != out.itemsize:
+            # torch has fast code only for a row-major result.
+            a, b, out, c = b.mT, a.mT, out.mT, c.mT
         exactly = _has_tiny(a) or _has_tiny(b)
         beta = 0 if p.c is None else p.beta.value(scalars).real
         multiply = torch.addmm if out.ndim == 2 else torch.baddbmm

@@ -74,7 +74,6 @@ def _grid(
 
 def _launch(
     grid: _Grid,
-    on_torch: bool,
     buffers: Sequence[Buffer],
     c: Buffer | None,
     scales: Sequence[Scale],
@@ -89,7 +88,7 @@ def _launch(
         values = b""
         for scale in scales:
             values += dtypes.scalar(scale.value(scalars), work).tobytes().ljust(8 * SCALAR_WORDS)
-        threads.run(grid.address, grid.threads, grid.workspace_bytes, on_torch, words, values)
+        threads.run(grid.address, grid.threads, grid.workspace_bytes, words, values)
 
     return Launch(run, nbytes=grid.tables.nbytes)
 
@@ -107,7 +106,7 @@ def _combine(step: TiledCombine) -> Launch:
     buffers = [sources.get(position, step.out) for position in range(max(SOURCES) + 1)]
     scales = step.scales if any(pack.kernel.scaled) else ()
     grid = _grid(step, program, OUT)
-    return _launch(grid, step.on_torch, buffers, None, scales, pack.kernel.work)
+    return _launch(grid, buffers, None, scales, pack.kernel.work)
 
 
 def _product(step: TiledProduct) -> Launch:
@@ -134,7 +133,7 @@ def _product(step: TiledProduct) -> Launch:
     rooms, leader = (a_bytes, b_bytes, _partial_bytes(step, walks)), max(A, B, OUT, key=p.elements)
     grid = _grid(step, program, leader, rooms, step.shares, step.share_bytes)
     scales = (p.alpha, p.beta) if tile.adds else (p.alpha,) * tile.scaled
-    return _launch(grid, step.on_torch, p.strided, p.c, scales, tile.work)
+    return _launch(grid, p.strided, p.c, scales, tile.work)
 
 
 def _partial_bytes(step: TiledProduct, walks: Walks) -> int:

@@ -14,6 +14,7 @@ from layoutbridge.engines.cpu.blocks import (
     REVISITED_BY,
     Cut,
     Limits,
+    balanced,
     block_count,
     by_stride,
     grow,
@@ -45,7 +46,7 @@ _TABLE_ROWS = 2048
 # A sum of up to this many steps is unrolled.
 _UNROLLED = 4
 _BLOCK_OVERHEAD = 4096
-TASKS_PER_THREAD = 4
+TASKS_PER_THREAD = 2
 # The most terms that a plain sum adds one after another. Those of a product may be ``K_ROWS``.
 _SUM_ROWS = 64
 
@@ -57,7 +58,6 @@ class Task(NamedTuple):
     machine: Machine
     shares: Shares
     sums: bool
-    on_torch: bool
 
 
 def tiled_product(task: Task, shape: Shape) -> TiledProduct:
@@ -80,16 +80,16 @@ def tiled_product(task: Task, shape: Shape) -> TiledProduct:
         tasks=1 if threads == 1 else ceil_div(TASKS_PER_THREAD * threads, task.shares.number),
     )
     blocks, traffic = grow(cuts, limits)
+    blocks, busy = balanced(cuts, blocks, threads, task.shares.number)
     step = TiledProduct(
         *(p, blocks, lane, _tile(task, shape, blocks, sizes), shape.packs, threads),
         swapped=shape.swapped,
-        on_torch=task.on_torch,
         engine=SIMD,
     )
     step, repeats = _fitted(task, step, p, blocks, 0)
     packing = sum(x * n for x, n in zip(shape.pack_cycles, repeats, strict=True))
     packed = min(traffic, sum(sizes[i] for i in (A, B) if shape.packs[i]))
-    phases = (packing, packed), (shape.cycles, traffic - packed)
+    phases = (packing / busy, packed), (shape.cycles / busy, traffic - packed)
     return replace(step, seconds=kernel_seconds(phases, step.threads, machine))
 
 
@@ -134,7 +134,7 @@ def _fitted(
     packed = [i for i in (A, B) if step.packs[i]]
     names = " and ".join([p.factors[i].name for i in packed])
     fitted = TiledProduct(
-        *(p, cuts, step.lane, tile, step.packs, threads, step.swapped, step.on_torch),
+        *(p, cuts, step.lane, tile, step.packs, threads, step.swapped),
         shares=shares,
         share_bytes=task.shares.stride * p.out.unit,
         engine=SIMD,

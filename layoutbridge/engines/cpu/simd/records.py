@@ -94,9 +94,6 @@ class Pool(IntEnum):
     YIELD = 0
     ACQUIRE = 1
     RELEASE = 2
-    # OpenMP's: run a function on its team, and tell a member its number.
-    PARALLEL = 3
-    NUMBER = 4
     TAKEN = 16
     JOB = 32
     SERIAL = 33

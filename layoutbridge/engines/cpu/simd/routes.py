@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import product as combinations
+from typing import NamedTuple
 
 from layoutbridge.core.dtypes import FLOAT64, DType
+from layoutbridge.core.integers import ceil_div, power_of_two
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.simd.access import threads_for
 from layoutbridge.engines.cpu.simd.products import (
@@ -25,11 +28,21 @@ from layoutbridge.planning.routes import NotApplicable, Route, refusal
 from layoutbridge.planning.split_k import Shares, into_partials, share_out
 
 # The fewest terms in a share of k.
-_SHARE_DEPTH = 1024
+_SHARE_DEPTH = 128
+# A result with this many rows or columns for each thread needs no split.
+_ROWS_PER_THREAD = 256
 # Choosing blocks is the slow part of planning, so only this many ways to vectorise get it, of those
 # with a repack and of those without, and only if they are this close to the best.
 _WEIGHED = 2
 _CLOSE = 1.5
+
+
+class _Way(NamedTuple):
+    """``rank`` counts among the ways to vectorise that are alike in the rest."""
+
+    split: bool = False
+    repack: bool = False
+    rank: int = 0
 
 
 def obstacle(work: Contraction, machine: Machine) -> str | None:
@@ -53,13 +66,14 @@ def kernel_routes(
     if reason := obstacle(work, machine):
         yield refusal("simd", reason)
         return
-    for name, repack in (("simd", False), ("simd on packed blocks", True)):
+    for split, repack in combinations((False, True), repeat=2):
+        name = f"simd{' on packed blocks' * repack}{' with k split' * split}"
         for rank in range(_WEIGHED):
-            add = partial(_add, machine=machine, sums=sums, repack=repack, rank=rank)
+            add = partial(_add, machine=machine, sums=sums, way=_Way(split, repack, rank))
             try:
                 trial = builder.attempt(Route(name, add), work)
             except NotApplicable as error:
-                if not rank:
+                if not (rank or split or repack):
                     yield refusal(name, str(error))
                 break
             patterns = [step for step in trial.steps if isinstance(step, TiledProduct)]
@@ -79,8 +93,7 @@ def _add(
     work: Contraction,
     machine: Machine,
     sums: bool,
-    repack: bool,
-    rank: int,
+    way: _Way,
     patterns: Sequence[TiledProduct] = (),
 ) -> None:
     def regular(term: Term) -> Term:
@@ -88,14 +101,14 @@ def _add(
         return builder.pack(term, term.buffer.dtype, reason, term.modes) if reason else term
 
     def add(product: Product) -> None:
-        shares, on_torch = _shares(product, machine), builder.settings.rules == "torch"
+        shares = _shares(product, machine) if way.split else Shares(1, product.sizes.k)
         first, summation = into_partials(builder, product, shares)
-        task = Task(first, machine, shares, sums, on_torch)
-        builder.steps.append(step := _step(task, patterns[:1], repack, rank))
+        task = Task(first, machine, shares, sums)
+        builder.steps.append(step := _step(task, patterns[:1], way))
         if summation is not None:
             summation = summation._replace(k=(Axis(step.shares, summation.k[0].strides),))
-            task = Task(summation, machine, Shares(1, step.shares), True, on_torch)
-            builder.steps.append(_step(task, patterns[1:], False, 0))
+            task = Task(summation, machine, Shares(1, step.shares), True)
+            builder.steps.append(_step(task, patterns[1:], _Way()))
 
     a = regular(work.a)
     work = work._replace(a=a, b=Term(a.buffer, {}) if sums else regular(work.b))
@@ -104,24 +117,25 @@ def _add(
 
 def _shares(product: Product, machine: Machine) -> Shares:
     """Split k where the result is too small to keep the cores busy."""
-    count, m, n, k = product.sizes
-    if k < 2 * _SHARE_DEPTH:
-        return Shares(1, k)
+    count, m, n, _ = product.sizes
     threads = threads_for(product.flops / machine.vector_bytes, product.nbytes, machine)
     tasks = TASKS_PER_THREAD * threads
-    if threads == 1 or count * max(m, n) >= 64 * tasks:
-        return Shares(1, k)
-    wanted = min(2 * tasks // count, k * (m + n) // (16 * m * n))
-    return share_out(product, wanted, _SHARE_DEPTH, 1)
+    # A share must be long enough to outweigh the writing and reading of its partial sums.
+    shortest = min(max(16 * min(m, n), _SHARE_DEPTH), 4 * _SHARE_DEPTH)
+    most = min(ceil_div(tasks, count), product.sizes.k // shortest)
+    wanted = most - most % threads or power_of_two(most + 1) // 2
+    if threads > 1 and count * max(m, n) < _ROWS_PER_THREAD * threads:
+        shares = share_out(product, wanted, 1, 1)
+        if shares.number > 1:
+            return shares
+    raise NotApplicable("there is nothing to gain from a split")
 
 
-def _step(task: Task, patterns: Sequence[TiledProduct], repack: bool, rank: int) -> TiledProduct:
+def _step(task: Task, patterns: Sequence[TiledProduct], way: _Way) -> TiledProduct:
     if patterns and (step := product_like(task, patterns[0])):
         return step
     every = sorted(shapes_of(task.product, task.machine), key=lambda shape: shape.hope)
-    shapes = [shape for shape in every if any(shape.packs) == repack]
-    if patterns:
-        rank = 0
+    shapes, rank = [x for x in every if any(x.packs) == way.repack], 0 if patterns else way.rank
     if len(shapes) <= rank or shapes[rank].hope > _CLOSE * shapes[0].hope:
         raise NotApplicable("there is nothing to gain from a repack")
     return tiled_product(task, shapes[rank])

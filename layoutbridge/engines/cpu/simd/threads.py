@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layoutbridge.core.integers import power_of_two, round_up
-from layoutbridge.core.memory import FIRST_PROCESS, WORDS, address_of
+from layoutbridge.core.memory import WORDS, address_of
 from layoutbridge.engines.cpu.limits import thread_limit
 from layoutbridge.engines.cpu.simd import native
 from layoutbridge.engines.cpu.simd.records import MOST_SEATS, POOL_WORDS, Job, Pool
@@ -74,9 +74,12 @@ def _python(name: str, *arguments: int) -> int:
 
 
 class _Pool:
-    """Helpers of our own. Their record is never freed, as they read it until the process ends."""
+    """The helpers. Their record is never freed, as they read it until the process ends."""
 
     def __init__(self) -> None:
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
         self.address = round_up(_python("PyMem_RawCalloc", POOL_WORDS + 16, 8), 128)
         self.spaces, self._seats = _Spaces(), count(1)
         self._last_seat = 0
@@ -112,52 +115,19 @@ class _Pool:
             return
 
 
-class _Team(_Pool):
-    """The OpenMP threads that torch runs its own operations on."""
-
-    def __init__(self, openmp: Any) -> None:
-        super().__init__()
-        self[Pool.PARALLEL] = _address(openmp.GOMP_parallel)
-        self[Pool.NUMBER] = _address(openmp.omp_get_thread_num)
-
-    def _start(self, seat: int) -> None:
-        return
-
-
-_local = _Local()
-_pools = {False: _Pool()}
-
-
-def _pool_for(on_torch: bool) -> _Pool:
-    """torch's threads spin long after each operation, so helpers beside them would get no core."""
-    if on_torch not in _pools:
-        library = ctypes.CDLL(sys.modules["torch"]._C.__file__)
-        usable = hasattr(library, "GOMP_parallel") and os.getpid() == FIRST_PROCESS
-        usable = usable and not os.environ.get("LB_OWN")
-        _pools[on_torch] = _Team(library) if usable else _pools[False]
-    return _pools[on_torch]
-
-
-def _after_fork() -> None:
-    """A child has none of its parent's threads, and OpenMP would wait for them."""
-    _pools.clear()
-    _pools[False] = _Pool()
-
-
+_local, _pool = _Local(), _Pool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    # A child has none of its parent's threads.
+    os.register_at_fork(after_in_child=_pool.start_afresh)
 
 
-def run(
-    grid: int, threads: int, size: int, on_torch: bool, words: Sequence[int], scalars: bytes
-) -> None:
+def run(grid: int, threads: int, size: int, words: Sequence[int], scalars: bytes) -> None:
     """Run a grid with workspaces of ``size`` bytes. ``words`` are a job's, from ``C_SHIFT`` on."""
     seats = thread_limit(min(threads, MOST_SEATS)) if threads > 1 else 1
-    pool = _pool_for(on_torch and "torch" in sys.modules)
-    own, spaces = _local.own, pool.spaces
+    own, spaces = _local.own, _pool.spaces
     if own.size < size:
         own = _local.own = own.grown(size, 1)
     if seats > 1 and (spaces.size < size or spaces.number < seats - 1):
-        spaces = pool.grown(size, seats - 1)
+        spaces = _pool.grown(size, seats - 1)
     job = _pack_job(grid, seats, own.address, spaces.address, spaces.size, *words)
-    runtime().share(pool.address, job + scalars)
+    runtime().share(_pool.address, job + scalars)

@@ -21,6 +21,7 @@ from layoutbridge.engines.cpu.simd.access import (
 from layoutbridge.engines.cpu.simd.steps import Access, Pack, lane_type
 from layoutbridge.planning.product import EPILOGUE, OUT, A, B, Product
 
+_MOST_OPERAND_BYTES = 512 << 10
 # The most steps along k in one block.
 K_ROWS = 384
 # Rows this far apart compete for the same cache sets, and each needs a prefetch stream.
@@ -36,7 +37,7 @@ _TILES = {
 
 def operand_bytes(machine: Machine) -> int:
     """Bytes in one block of an operand, which must share the second-level cache."""
-    return min(machine.cache_bytes // 2, 512 << 10)
+    return min(machine.cache_bytes // 2, _MOST_OPERAND_BYTES)
 
 
 class Shape(NamedTuple):

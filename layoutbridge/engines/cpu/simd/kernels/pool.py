@@ -8,27 +8,28 @@ delays nothing.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 
-from layoutbridge.engines.cpu.simd.kernels.words import Function, Word
+from layoutbridge.engines.cpu.simd.kernels.words import WORD, Function, Variable, Word
 from layoutbridge.engines.cpu.simd.records import RANGE_WORDS, Grid, Job, Pool
 
 # A range is one word: its first unit, its end, and how many seats its job has.
 _FIELD_BITS = 20
 _FIELD = (1 << _FIELD_BITS) - 1
 _UNITS_PER_SEAT = 16
-# An idle helper looks for work this often, which takes up to about 100 microseconds, and then
-# sleeps. Beside another pool's spinning threads, one that is woken gets a core and one that has
-# given way does not. A caller gives way after as many looks, in case a helper needs its core.
-_LOOKS = 2500
+# An idle helper looks for work for so many ticks, about 50 microseconds, and then sleeps. Beside
+# another pool's spinning threads, one that is woken gets a core and one that has given way does
+# not. A caller gives way as often, in case a helper needs its core.
+_PATIENCE = 130_000
 # Waking a thread is a system call, so each that is awake wakes only a few.
 _WAKES = 4
 
 
 def emit(module: Any) -> None:
-    for function in (_wake, _work, _member, _share, _serve):
+    for function in (_wake, _work, _share, _serve):
         function(module)
 
 
@@ -45,9 +46,30 @@ def _is_open(word: Word) -> Word:
     return first < end
 
 
-def _pause(f: Function) -> None:
+def _pause(f: Function, clock: Variable) -> None:
+    """Wait a moment and advance a clock, by a guess where the processor's own cannot be read."""
     if f.builder.module.triple.startswith("x86"):
         f.intrinsic("llvm.x86.sse2.pause", ir.VoidType())
+        clock.set(Word(f.builder, f.intrinsic("llvm.readcyclecounter", WORD)))
+    else:
+        clock.set(clock + 4)
+
+
+def _timer(f: Function) -> tuple[Callable[[], None], Callable[[], Word]]:
+    """Functions that restart a wait, and that wait a moment and say whether patience is spent."""
+    clock, start = f.variable(0), f.variable(0)
+
+    def restart() -> None:
+        _pause(f, clock)
+        start.set(clock)
+
+    def is_spent() -> Word:
+        _pause(f, clock)
+        # Another core's clock may lag, and the shift makes a negative difference large.
+        return (clock - start) >> 1 >= _PATIENCE // 2
+
+    restart()
+    return restart, is_spent
 
 
 def _wake(module: Any) -> None:
@@ -85,16 +107,6 @@ def _work(module: Any) -> None:
     f.give()
 
 
-def _member(module: Any) -> None:
-    """What each thread of an OpenMP team runs."""
-    f = Function(module, "member", 1)
-    (pool,) = f.arguments
-    seat = pool[Pool.NUMBER]() & _FIELD
-    with f.when(seat < pool[Pool.JOB][Job.SEATS]):
-        f.address_of("work")(pool, seat)
-    f.give()
-
-
 def _share(module: Any) -> None:
     """``share(pool, job)`` returns when the job is done. A busy pool leaves it to the caller."""
     f = Function(module, "share", 2)
@@ -107,20 +119,14 @@ def _share(module: Any) -> None:
         with f.range(0, seats) as seat:
             first, end = seat * units // seats, (seat + 1) * units // seats
             pool.swap(_range(seat), first | end << _FIELD_BITS | seats << 2 * _FIELD_BITS)
-        with f.builder.if_else(pool[Pool.PARALLEL].differs(0).value) as (on_team, on_helpers):
-            with on_team:
-                # A team of any other size than the usual would make OpenMP end or start threads.
-                pool[Pool.PARALLEL](f.address_of("member"), pool, 0, 0)
-            with on_helpers:
-                f.address_of("wake")(pool, seats)
-                f.address_of("work")(pool, 0)
-        looks = f.variable(0)
+        f.address_of("wake")(pool, seats)
+        f.address_of("work")(pool, 0)
+        restart, is_spent = _timer(f)
         with f.forever() as leave:
             leave(pool.watch(Pool.DONE).equals(units))
-            _pause(f)
-            looks.set(looks + 1)
-            with f.when((looks % _LOOKS).equals(0)):
+            with f.when(is_spent()):
                 pool[Pool.YIELD]()
+                restart()
         pool.swap(Pool.TAKEN, 0)
         f.give()
     f.address_of("run")(job, job[Job.WORKSPACE], 0, tasks, 1)
@@ -130,17 +136,15 @@ def _share(module: Any) -> None:
 def _serve(module: Any) -> None:
     """``serve(pool, seat)`` is a helper's whole life."""
     f = Function(module, "serve", 2)
-    (pool, seat), looks = f.arguments, f.variable(0)
+    (pool, seat), (restart, is_spent) = f.arguments, _timer(f)
     asleep = seat + Pool.ASLEEP
     with f.forever():
         word = pool.watch(_range(seat))
         with f.when(_is_open(word)):
             f.address_of("wake")(pool, _fields(word)[2])
             f.address_of("work")(pool, seat)
-            looks.set(0)
-        _pause(f)
-        looks.set(looks + 1)
-        with f.when(looks >= _LOOKS):
+            restart()
+        with f.when(is_spent()):
             pool.swap(asleep, 1)
             # Whoever else clears the mark also releases the lock, which must then be taken.
             sleeps = f.variable(1)
@@ -148,5 +152,5 @@ def _serve(module: Any) -> None:
                 sleeps.set(pool.swap(asleep, 0).equals(0).choose(1, 0))
             with f.when(sleeps.differs(0)):
                 pool[Pool.ACQUIRE](pool[seat + Pool.LOCKS], 1)
-            looks.set(0)
+            restart()
     f.give()
