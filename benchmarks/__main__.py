@@ -19,6 +19,8 @@ SUITES = {
     "exchange": "benchmarks.exchange:run",
     "neighbours": "benchmarks.neighbours:run",
     "programs": "benchmarks.programs:run",
+    "fresh": "benchmarks.programs:run_fresh",
+    "compilers": "benchmarks.compilers:run",
     "regret": "benchmarks.regret:run",
     "training": "benchmarks.training:run",
 }
