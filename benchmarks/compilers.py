@@ -37,6 +37,7 @@ def _checked(pairs, tolerance=1e-3):
 
 def _autograd_pairs(x, w):
     weight, bias = w.clone().requires_grad_(), x[0].clone().requires_grad_()
+    stepped = x.repeat(1, 2)[:, ::2]
     linear, grad = torch.nn.functional.linear, torch.autograd.grad
     return {
         "with grad, forward": (lambda: lb.matmul(x, weight), lambda: torch.matmul(x, weight)),
@@ -48,9 +49,9 @@ def _autograd_pairs(x, w):
             lambda: grad(lb.matmul(x, weight.T, bias=bias), (weight, bias), x)[0],
             lambda: grad(linear(x, weight, bias), (weight, bias), x)[0],
         ),
-        "our own plan with grad and backward": (
-            lambda: grad(lb.matmul(x, weight, copy=False), weight, x)[0],
-            lambda: grad(torch.matmul(x, weight), weight, x)[0],
+        "stepped columns, with grad and backward": (
+            lambda: grad(lb.matmul(stepped, weight), weight, x)[0],
+            lambda: grad(torch.matmul(stepped, weight), weight, x)[0],
         ),
     }
 

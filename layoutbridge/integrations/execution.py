@@ -14,13 +14,13 @@ from layoutbridge.core.layout import TensorSpec
 from layoutbridge.integrations.arguments import problem_of
 from layoutbridge.integrations.expression import Expression
 from layoutbridge.planning.schedule import size_of
+from layoutbridge.planning.sizes import SMALL_BYTES, SMALL_FLOPS
 from layoutbridge.problem.problem import Problem, operand_names
 
 # Below this predicted gain, what a compiler could fuse with its own product is worth more.
 _CLEAR_GAIN = 1.25
 # Small work must also pay for the way from a compiled program into Python, and back.
 _CLEAR_SMALL_GAIN = 3
-_SMALL_BYTES, _SMALL_FLOPS = 4 << 20, 1 << 28
 
 
 def run(
@@ -45,7 +45,7 @@ def problem_for(expression: Expression, specs: Sequence[TensorSpec]) -> Problem:
 
 
 def is_small(nbytes: int, flops: int) -> bool:
-    return nbytes < _SMALL_BYTES and flops < _SMALL_FLOPS
+    return nbytes < SMALL_BYTES and flops < SMALL_FLOPS
 
 
 def is_worth_our_plan(problem: Problem, framework_is_hampered: bool) -> bool:

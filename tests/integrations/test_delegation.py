@@ -183,5 +183,5 @@ def test_a_trace_records_a_function_that_was_compiled_before_it():
 )
 def test_autograd_takes_torchs_call_only_where_that_copies_nothing(shapes, call, is_torchs, device):
     tensors = leaves(shapes, device=device)
-    assert ("Differentiable" not in call(lb, *tensors).grad_fn.name()) == is_torchs
+    assert ("Plain" not in call(lb, *tensors).grad_fn.name()) == is_torchs
     assert_close(*(gradients(partial(call, xp), tensors) for xp in (lb, torch)))

@@ -24,7 +24,7 @@ from tests.places import each_device
 @each_case
 @each_type
 @each_device
-@pytest.mark.usefixtures("our_plans")
+@pytest.mark.usefixtures("either_way")
 def test_first_and_second_derivatives(case, dtype, device):
     tensors, ours = leaves(case.shapes, dtype, device), partial(case.call, lb)
     assert_close(gradients(ours, tensors), gradients(partial(case.call, torch), tensors))
@@ -35,6 +35,7 @@ def test_first_and_second_derivatives(case, dtype, device):
 @each_type
 @each_device
 @pytest.mark.parametrize("c_shape", [(2, 3, 5), (5,), (3, 1), ()])
+@pytest.mark.usefixtures("either_way")
 def test_derivatives_with_alpha_beta_and_c(dtype, device, c_shape):
     alpha, beta = (0.5 - 2j, 3j) if dtype == "complex128" else (-0.5, 3)
     tensors = leaves([(2, 3, 4), (5, 4), c_shape], dtype, device)
@@ -48,8 +49,26 @@ def test_derivatives_with_alpha_beta_and_c(dtype, device, c_shape):
     assert gradgradcheck(ours, tensors, fast_mode=True)
 
 
+@each_device
+@pytest.mark.parametrize("shapes", [[(3, 4), (5,)], [(2, 3, 4), (3, 1)], [(4,), ()]])
+@pytest.mark.parametrize("wanted", [(0, 1, 2), (0,), (1,), (2,)])
+def test_a_layer_with_any_of_its_gradients(shapes, wanted, device):
+    tensors = leaves([shapes[0], (5, 4), shapes[1]], device=device)
+
+    def layer(product, *chosen):
+        given = dict(zip(wanted, chosen, strict=True))
+        return product(*(given.get(i, x.detach()) for i, x in enumerate(tensors)))
+
+    ours = partial(layer, lambda x, w, bias: lb.matmul(x, w.T, bias=bias))
+    theirs = partial(layer, lambda x, w, bias: x @ w.T + bias)
+    chosen = [tensors[i] for i in wanted]
+    assert_close(gradients(ours, chosen), gradients(theirs, chosen))
+    assert gradgradcheck(ours, chosen, fast_mode=True)
+
+
 @pytest.mark.parametrize("activation", EPILOGUES)
 @each_device
+@pytest.mark.usefixtures("either_way")
 def test_derivatives_of_bias_and_activation(activation, device):
     tensors = leaves([(2, 3, 4), (5, 4), (3, 5), (5,)], device=device)
 
@@ -201,8 +220,14 @@ def test_errors_are_the_same_with_a_gradient():
     a, b = leaves([(3, 1), (4, 5)])
     with pytest.raises(lb.ShapeError, match="1 columns but b"):
         lb.matmul(a, b)
+    freed = torch.ones(4, 4, dtype=torch.float64)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(lb.ExchangeError, match="Cannot use a"):
+        lb.matmul(freed, b)
     with pytest.raises(lb.CopyRequiredError):
-        lb.matmul(b.T, b, dtype="float32", copy=False)
+        lb.matmul(b.T, b, dtype="float32", copy=False, backend="blas")
+    with pytest.raises(lb.DTypeError, match="gelu"):
+        lb.matmul(b.T, b, dtype="complex128", activation="gelu")
     with pytest.raises(lb.OptionError, match="Unknown option"):
         lb.matmul(b.T, b, gamma=2)
 

@@ -119,9 +119,9 @@ def test_defaults_and_traces_follow_each_run_of_a_compiled_function():
     a, b = (x.detach() for x in leaves([(3, 4), (4, 5)]))
     function = compiled(lambda: lb.matmul(a, b.float()))
     function()
-    with lb.options(copy=False), pytest.raises(lb.CopyRequiredError):
+    with lb.options(copy=False, backend="blas"), pytest.raises(lb.CopyRequiredError):
         function()
-    with lb.trace(quiet=True) as calls:
+    with lb.options(backend="blas"), lb.trace(quiet=True) as calls:
         assert_close(function(), a @ b.float().double())
     assert len(calls) == 1
     assert calls.copied_bytes

@@ -12,10 +12,12 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from layoutbridge.core.dtypes import DType, named, to_numpy
 from layoutbridge.core.layout import CPU, TensorSpec, cuda_index
+from layoutbridge.core.memory import address_of
 from layoutbridge.errors import DTypeError, ExchangeError, LayoutBridgeError
-from layoutbridge.exchange import dlpack, tensor
+from layoutbridge.exchange import dlpack
 from layoutbridge.exchange.adapter import Adapter, Allocator, Probe
 from layoutbridge.exchange.jax.private import export_array, import_array
+from layoutbridge.exchange.tensor import HOST_ALIGNMENT
 
 # jit traces again when this changes, so a block of ours neither misses it nor stays behind in it.
 JIT_KEY = jax.make_user_context()
@@ -55,13 +57,16 @@ def _promotion(types: tuple[tuple[Any, bool], ...], has_64_bits: bool) -> tuple[
     return named(jax.dtypes.canonicalize_dtype(dtype).name), is_weak
 
 
-def _cuda_device(index: int) -> Any:
+@cache
+def _device(index: int | None) -> Any:
+    if index is None:
+        return jax.local_devices(backend=CPU)[0]
     return next(d for d in jax.local_devices(backend="cuda") if d.local_hardware_id == index)
 
 
 def _compile_on(index: int, function: Callable[[], Any]) -> Callable[[], Any]:
     """Compile a function of no arguments, so that it runs at once even inside a trace."""
-    sharding = jax.sharding.SingleDeviceSharding(_cuda_device(index))
+    sharding = jax.sharding.SingleDeviceSharding(_device(index))
     compiled: Callable[[], Any] = jax.jit(function, out_shardings=sharding).lower().compile()
     return compiled
 
@@ -93,14 +98,14 @@ def _stream_of(sharding: Any) -> int | None:
 @cache
 def entry_stream(index: int) -> int:
     """XLA takes an imported array for ready when this stream has reached the import."""
-    stream: int = _cuda_device(index).get_stream_for_external_ready_events()
+    stream: int = _device(index).get_stream_for_external_ready_events()
     return stream
 
 
 def importer(spec: TensorSpec) -> Callable[[int, object], Any]:
     """A function from an address, and the owner that keeps it valid, to an array."""
     export, index = dlpack.exporter(spec), cuda_index(spec.device)
-    device = jax.local_devices(backend=CPU)[0] if index is None else _cuda_device(index)
+    device = _device(index)
     stream = None if index is None else entry_stream(index)
     return lambda address, owner: import_array(export(address, owner), device, stream)
 
@@ -153,8 +158,8 @@ class JaxAdapter(Adapter):
                 require_representable(spec.dtype)
             owner: Any
             if index is None:
-                owner = tensor.empty(spec)
-                address = owner.address
+                owner = np.empty(size + HOST_ALIGNMENT, np.uint8)
+                address = (address_of(owner) + HOST_ALIGNMENT - 1) & -HOST_ALIGNMENT
             else:
                 owner, address = self._device_memory(size, index, stream)
             return (take, address, owner, index), address

@@ -26,14 +26,14 @@ from layoutbridge.integrations.intercept import LazyIntegration
 
 class TorchIntegration(LazyIntegration):
     def intercepts(self, tensors: Sequence[Any]) -> bool:
+        if autocast_active() or modes_active() or transforms_active() or jit_tracing():
+            return True
         for x in tensors:
             if type(x) in PLAIN_TYPES:
                 if x.requires_grad and has_derivative(x):
                     return True
             elif why_more_than_memory(x):
                 return True
-        if autocast_active() or modes_active() or transforms_active() or jit_tracing():
-            return True
         if has_torch_function(tensors) and (has_modes() or any(map(is_subclassed, tensors))):
             return True
         return dual_level() >= 0 and any(map(why_more_than_memory, tensors))

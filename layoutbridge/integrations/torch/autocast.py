@@ -20,40 +20,41 @@ from layoutbridge.problem.problem import Form, equation_of
 
 TYPES = frozenset({torch.float32, torch.float16, torch.bfloat16})
 
+_is_enabled, _narrow_type = torch.is_autocast_enabled, torch.get_autocast_dtype
 _thread = threading.local()
-
-
-def target(device: str) -> Any:
-    """The type to which autocast narrows on this kind of device, if it is on."""
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
 def narrowed(
     form: Form, operands: tuple[Any, ...], options: Mapping[str, Any]
 ) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
     """Cast the operands, ``c`` and the bias, where torch's function of the same name would."""
-    first = next((x for x in operands if isinstance(x, torch.Tensor)), None)
-    if first is None or not (first.is_cpu or first.is_cuda):
-        return operands, options
-    on_host = first.is_cpu
-    dtype = target("cpu" if on_host else "cuda")
-    if dtype is None or not (form is None or applies(form, operands, on_host)):
-        return operands, options
-    if options:
-        options = {name: _cast(x, dtype) if name in ADDENDS else x for name, x in options.items()}
-    return tuple([_cast(x, dtype) for x in operands]), options
+    for first in operands:
+        if isinstance(first, torch.Tensor):
+            if (dtype := target(form, operands, first.is_cpu)) is None:
+                break
+            if options:
+                options = {k: _cast(x, dtype) if k in ADDENDS else x for k, x in options.items()}
+            return tuple([_cast(x, dtype) for x in operands]), options
+    return operands, options
 
 
-def applies(form: Form, operands: Sequence[Any], on_host: bool) -> bool:
-    """On a GPU torch narrows ``einsum`` but not ``tensordot``.
+def target(form: Form, operands: Sequence[Any], on_host: bool) -> Any:
+    """The type to which autocast narrows this call, if it does.
 
-    On the host it narrows neither, but does narrow the matrix products that they call.
+    On a GPU torch narrows ``einsum`` but not ``tensordot``. On the host it narrows neither, but
+    does narrow the matrix products that they call.
     """
-    is_einsum = isinstance(form, str) or form is None or form.is_einsum
-    if not on_host:
-        return is_einsum
-    shapes = (tuple(map(private.estimate, getattr(x, "shape", ()))) for x in operands)
-    return _multiplies_matrices(form, is_einsum, tuple(shapes))
+    device = "cpu" if on_host else "cuda"
+    if not _is_enabled(device):
+        return None
+    if form is not None:
+        applies = isinstance(form, str) or form.is_einsum
+        if on_host:
+            shapes = [tuple(map(private.estimate, getattr(x, "shape", ()))) for x in operands]
+            applies = _multiplies_matrices(form, applies, tuple(shapes))
+        if not applies:
+            return None
+    return _narrow_type(device)
 
 
 @lru_cache(maxsize=1024)
@@ -76,12 +77,12 @@ def _cast(x: Any, dtype: Any) -> Any:
     if not isinstance(x, torch.Tensor) or x.dtype is dtype or x.dtype not in TYPES:
         return x
     if not (x.requires_grad and _is_cached_weight(x)):
-        return x.to(dtype)
+        return x.to(dtype=dtype)
     casts, key = _casts(x), (id(x), dtype, torch.is_grad_enabled())
     known, version = casts.get(key), private.version_of(x)
     if known is None or known[0] != version:
         # The entry holds the weight, and so keeps its id from being used again.
-        known = casts[key] = version, x.to(dtype), x
+        known = casts[key] = version, x.to(dtype=dtype), x
     return known[1]
 
 

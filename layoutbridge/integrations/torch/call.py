@@ -15,8 +15,10 @@ from layoutbridge.errors import DeviceError, DTypeError, ExchangeError
 from layoutbridge.exchange.torch.adapter import dtype_of
 from layoutbridge.exchange.torch.private import (
     autocast_active,
+    dual_level,
     estimate,
     jit_tracing,
+    modes_active,
     transforms_active,
 )
 from layoutbridge.exchange.torch.state import (
@@ -32,27 +34,32 @@ from layoutbridge.integrations.expression import Expression
 from layoutbridge.integrations.torch import autocast, foreign, native
 from layoutbridge.integrations.torch.derivatives import evaluate
 from layoutbridge.integrations.torch.operator import contract
+from layoutbridge.integrations.torch.plain import plain_product
 from layoutbridge.integrations.torch.small import small_product
 from layoutbridge.problem.problem import Form
 
 # True while torch.compile traces a call, if it will trace it again for any block of ours.
 MAY_DELEGATE = ContextVar("layoutbridge may delegate", default=False)
 
+# Of this, has_torch_function asks only whether a function mode is active.
+_ANY = (None,)
 _Tensor, _LIVE = torch.Tensor, scopes.LIVE
 _KEEPS_SUBCLASS = _Tensor.__torch_function__.__func__
 
 
 def call(form: Form, operands: tuple[Any, ...], out: Any, options: Mapping[str, Any]) -> Any:
-    watched = has_modes() or transforms_active() or jit_tracing()
-    if out is None and len(operands) == 2 and not (watched or _LIVE):
-        a, b = operands
-        bias = options.get("bias")
-        if (
-            type(a) in PLAIN_TYPES
-            and type(b) in PLAIN_TYPES
-            and (not options or (len(options) == 1 and type(bias) in PLAIN_TYPES))
-            and (result := small_product(form, a, b, bias)) is not None
-        ):
+    watched = modes_active() or transforms_active() or jit_tracing()
+    watched = watched or (has_torch_function(_ANY) and has_modes())
+    if out is None and not (watched or _LIVE):
+        if len(operands) == 2 and type(operands[0]) in PLAIN_TYPES:
+            (a, b), bias = operands, options.get("bias") if options else None
+            if (
+                type(b) in PLAIN_TYPES
+                and (not options or (len(options) == 1 and type(bias) in PLAIN_TYPES))
+                and (result := small_product(form, a, b, bias)) is not None
+            ):
+                return result
+        if dual_level() < 0 and (result := plain_product(form, operands, options)) is not None:
             return result
     tensors = (*operands, out, *[options[name] for name in options if name != "like"])
     subclassed = [*filter(is_subclassed, tensors)] if has_torch_function(tensors) else ()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
-from layoutbridge.core.dtypes import DType
+from layoutbridge.core.layout import CPU, TensorSpec
 from layoutbridge.exchange.torch import private
 from layoutbridge.exchange.torch.adapter import dtype_of
 from layoutbridge.exchange.torch.private import (
@@ -36,7 +36,7 @@ from layoutbridge.integrations.transforms import (
 )
 
 # Its derivative follows from its result. Any other's needs the values that went in.
-_RELU = "relu"
+RELU = "relu"
 
 
 def evaluate(expression: Expression, tensors: Sequence[Any]) -> Any:
@@ -45,9 +45,9 @@ def evaluate(expression: Expression, tensors: Sequence[Any]) -> Any:
         return _transformed(expression, tensors)
     if expression.may_delegate and (result := native.delegated(expression, tensors)) is not None:
         return result
-    if not any(map(has_derivative, tensors)):
+    if not (torch.is_grad_enabled() or dual_level() >= 0) or not any(map(has_derivative, tensors)):
         return _forward(expression, *tensors)
-    if (activation := expression.activation) not in (None, _RELU):
+    if (activation := expression.activation) not in (None, RELU):
         before = evaluate(expression.without("activation"), tensors)
         return native.OPERATIONS.activate(activation, before)
     # An operator cannot carry a tangent, and costs more than a function does.
@@ -96,45 +96,63 @@ def _has_storage(x: Any) -> bool:
         return False
 
 
-class _Saved(NamedTuple):
-    """What the derivatives need besides tensors. ``orders`` are the operands' labels in memory."""
+class Saved(NamedTuple):
+    """What the derivatives need besides tensors.
+
+    ``steps`` has the product that gives the gradient of each operand that needs one.
+    """
 
     expression: Expression
-    shapes: list[Any]
-    types: tuple[DType, ...]
-    orders: list[str]
+    specs: Sequence[TensorSpec]
     needed: Sequence[bool]
+    steps: list[Expression | None]
+
+
+def saved_for(expression: Expression, specs: Sequence[TensorSpec], needed: Sequence[bool]) -> Saved:
+    expression = differentiable(expression, specs)
+    types, steps = tuple([x.dtype for x in specs[: len(expression.inputs)]]), []
+    for slot, labels in enumerate(expression.inputs):
+        step = None
+        if needed[slot]:
+            step = adjoint(expression, slot, _memory_order(labels, specs[slot].strides), types)
+            if step.dtype.kind == "c":
+                step = step._replace(alpha=step.alpha.conjugate())
+        steps.append(step)
+    return Saved(expression, specs, needed, steps)
+
+
+def _memory_order(labels: str, strides: Sequence[int]) -> str:
+    """A gradient that is laid out as its operand needs no copy to pass back through a view."""
+    if 0 in strides:
+        return labels
+    return "".join([labels[i] for i in sorted(range(len(labels)), key=lambda i: -strides[i])])
 
 
 def _save(
     ctx: Any, expression: Expression, tensors: Sequence[Any], needed: Any, result: Any
 ) -> None:
-    """Keep only what a derivative will read, so that the rest may be freed or overwritten."""
-    expression = differentiable(expression, tensors)
-    activation, split = expression.activation, len(expression.inputs)
-    ctx.saved = _Saved(
-        expression=expression,
-        shapes=[x.shape for x in tensors],
-        types=tuple([dtype_of(x.dtype) for x in tensors]),
-        orders=[*map(_memory_order, expression.inputs, tensors)],
-        needed=needed,
-    )
-    wanted, everything = sum(needed[:split]), activation not in (None, _RELU)
-    kept = [
-        x if everything or (slot < split and wanted > needed[slot]) else None
-        for slot, x in enumerate(tensors)
+    specs = [
+        TensorSpec(x.shape, tuple(map(private.estimate, x.stride())), dtype_of(x.dtype), CPU)
+        for x in tensors
     ]
-    last = result if activation == _RELU else None
-    ctx.save_for_backward(*kept, last)
+    ctx.saved = saved_for(expression, specs, needed)
+    kept = read_by_gradients(
+        tensors, expression.linear_slots, needed, expression.activation, result
+    )
+    ctx.save_for_backward(*kept)
     if dual_level() >= 0:
-        ctx.save_for_forward(*tensors, last)
+        ctx.save_for_forward(*tensors, kept[-1])
 
 
-def _memory_order(labels: str, x: Any) -> str:
-    """A gradient that is laid out as its operand needs no copy to pass back through a view."""
-    if x.is_contiguous() or 0 in (strides := x.stride()):
-        return labels
-    return "".join(labels[i] for i in sorted(range(len(labels)), key=lambda i: -strides[i]))
+def read_by_gradients(
+    tensors: Sequence[Any], factors: int, needed: Sequence[bool], activation: Any, result: Any
+) -> list[Any]:
+    """The tensors and the result, with ``None`` for any that may be freed or overwritten."""
+    if activation not in (None, RELU):
+        return [*tensors, None]
+    wanted = sum(needed[:factors])
+    kept = [x if i < factors and wanted > needed[i] else None for i, x in enumerate(tensors)]
+    return [*kept, result if activation else None]
 
 
 def _through_activation(
@@ -144,35 +162,33 @@ def _through_activation(
     activation = expression.activation
     if activation is None:
         return change
-    if activation == _RELU:
+    if activation == RELU:
         return torch.ops.aten.threshold_backward(change, result, 0)
     before = evaluate(expression.without("activation"), tensors)
     return torch.func.vjp(partial(native.OPERATIONS.activate, activation), before)[1](change)[0]
 
 
-def _gradients(ctx: Any, grad: Any) -> list[Any]:
-    saved, (*tensors, result) = ctx.saved, ctx.saved_tensors
-    expression, gradients = saved.expression, [None] * len(tensors)
+def gradients(saved: Saved, kept: Sequence[Any], grad: Any) -> list[Any]:
+    """``kept`` comes from ``read_by_gradients``."""
+    expression, (*tensors, result) = saved.expression, kept
+    found: list[Any] = [None] * len(tensors)
     if grad is None:
-        return gradients
-    grad, split = _through_activation(expression, tensors, result, grad), len(expression.inputs)
-    for slot, shape in enumerate(saved.shapes):
+        return found
+    grad, split = _through_activation(expression, tensors, result, grad), len(saved.steps)
+    for slot, spec in enumerate(saved.specs):
         if not saved.needed[slot]:
             continue
-        if slot < split:
-            step = adjoint(expression, slot, saved.orders[slot], saved.types[:split])
-            others = tensors[:slot] + tensors[slot + 1 : split]
+        if slot < split and (step := saved.steps[slot]) is not None:
+            others, labels = tensors[:slot] + tensors[slot + 1 : split], expression.inputs[slot]
             if step.dtype.kind == "c":
-                step = step._replace(alpha=step.alpha.conjugate())
                 others = [x.conj() for x in others]
-            value, arange = evaluate(step, (grad, *others)), partial(_count, grad)
-            value = spread(value, step.output, expression.inputs[slot], shape, torch, arange)
+            value = evaluate(step, (grad, *others))
+            if step.output != labels:
+                value = spread(value, step.output, labels, spec.shape, torch, partial(_count, grad))
         else:
-            value = _scaled(grad.sum_to_size(shape), expression.addend_scale(slot).conjugate())
-        gradients[slot] = (
-            value.real if value.is_complex() and saved.types[slot].kind != "c" else value
-        )
-    return gradients
+            value = _scaled(grad.sum_to_size(spec.shape), expression.addend_scale(slot).conjugate())
+        found[slot] = value.real if value.is_complex() and spec.dtype.kind != "c" else value
+    return found
 
 
 def _count(like: Any, length: int) -> Any:
@@ -220,7 +236,7 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
-        return None, *_gradients(ctx, grad)
+        return None, *gradients(ctx.saved, ctx.saved_tensors, grad)
 
     jvp = staticmethod(_tangent)
 
@@ -251,7 +267,7 @@ def _setup_operator(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 torch.library.register_autograd(
     CONTRACT,
-    lambda ctx, grad: (_gradients(ctx, grad), None, None),
+    lambda ctx, grad: (gradients(ctx.saved, ctx.saved_tensors, grad), None, None),
     setup_context=_setup_operator,
     lib=LIBRARY,
 )

@@ -23,7 +23,7 @@ from layoutbridge.problem.epilogue import ACTIVATIONS
 
 # torch runs these in one pass. Any other activation follows its formula.
 _FUSED = {"relu": torch.relu, "gelu": partial(torch.nn.functional.gelu, approximate="tanh")}
-_CUDA = torch.backends.cuda.matmul
+_CUDA, _BFLOAT16, _FLOAT32 = torch.backends.cuda.matmul, torch.bfloat16, torch.float32
 
 
 class _Operations:
@@ -75,10 +75,10 @@ def _same_inner_extent(a: Any, b: Any) -> bool:
 
 def sums_in_full(dtype: Any, on_host: bool) -> bool:
     """Whether, as its flags now stand, torch sums products of this type as accurately as we do."""
-    if dtype is torch.float32 or dtype is torch.complex64:
-        return private.fp32_precision("mkldnn" if on_host else "cuda", "matmul") in ("none", "ieee")
-    if dtype is torch.bfloat16:
+    if dtype is _BFLOAT16:
         return on_host or not _CUDA.allow_bf16_reduced_precision_reduction
+    if dtype is _FLOAT32 or dtype is torch.complex64:
+        return private.fp32_precision("mkldnn" if on_host else "cuda", "matmul") in ("none", "ieee")
     if dtype is torch.float16:
         if on_host:
             return not private.host_sums_in_float16()

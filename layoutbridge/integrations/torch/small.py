@@ -16,45 +16,42 @@ from layoutbridge.core.layout import Layout
 from layoutbridge.errors import ShapeError
 from layoutbridge.exchange.torch.private import autocast_active
 from layoutbridge.integrations.execution import is_small
-from layoutbridge.integrations.torch import autocast
+from layoutbridge.integrations.torch.autocast import TYPES, target
 from layoutbridge.integrations.torch.native import is_matmul, sums_in_full
 from layoutbridge.problem.equation import Shape
 from layoutbridge.problem.problem import Form, equation_of
 
-_STRIDED = torch.strided
 
-
-def small_product(form: Form, a: Any, b: Any, bias: Any = None) -> Any:
+def small_product(form: Form, a: Any, b: Any, bias: Any) -> Any:
     """The product of plain tensors by torch's own call, or ``None`` if that would not be ours."""
     on_host, dtype, other = a.is_cpu, a.dtype, b.dtype
-    if not (on_host or a.is_cuda) or a.layout is not _STRIDED or b.layout is not _STRIDED:
-        return None
-    if autocast_active() and (narrow := autocast.target("cpu" if on_host else "cuda")):
-        if not (form is None or autocast.applies(form, (a, b), on_host)):
-            return None
-        if dtype in autocast.TYPES and other in autocast.TYPES:
-            dtype = other = narrow
-    if dtype is not other or not sums_in_full(dtype, on_host):
-        return None
-    if dtype.is_complex and (a.is_conj() or b.is_conj()):
+    if autocast_active() and dtype in TYPES and other in TYPES:
+        # Where autocast leaves our call alone, it might still narrow torch's.
+        dtype = other = target(form, (a, b), on_host)
+    if dtype is not other or not sums_in_full(dtype, on_host) or not (on_host or a.is_cuda):
         return None
     try:
-        multiply = _torch_call(form, a.shape, a.stride(), b.shape, b.stride(), dtype.itemsize)
-        if bias is None:
-            return multiply and multiply(a, b)
-        return torch.addmm(bias, a, b) if multiply is torch.mm else None
-    except torch.OutOfMemoryError:
-        raise
+        multiply = _torch_call(form, a.shape, a.stride(), b.shape, b.stride(), dtype)
+        # torch does not check that a storage has not been freed.
+        if multiply and a.untyped_storage().data_ptr() and b.untyped_storage().data_ptr():
+            if bias is None:
+                return multiply(a, b)
+            if multiply is torch.mm and bias.untyped_storage().data_ptr():
+                return torch.addmm(bias, a, b)
     except RuntimeError:
-        # The general path takes what torch refuses, or says in our words what is wrong.
-        return None
+        # Our own path takes what torch refuses, or says in our words what is wrong.
+        pass
+    return None
 
 
 @lru_cache(maxsize=4096)
 def _torch_call(
-    form: Form, a: Shape, a_strides: Shape, b: Shape, b_strides: Shape, itemsize: int
+    form: Form, a: Shape, a_strides: Shape, b: Shape, b_strides: Shape, dtype: Any
 ) -> Callable[[Any, Any], Any] | None:
-    if len(a) < 2 or len(b) < 2:
+    """torch's function for operands with these layouts, if it would do just what we would."""
+    itemsize = dtype.itemsize
+    # torch copies some lazily conjugated operands.
+    if dtype.is_complex or len(a) < 2 or len(b) < 2:
         return None
     left, right = Layout(tuple(a), a_strides), Layout(tuple(b), b_strides)
     if form is None:
