@@ -13,12 +13,13 @@ import torch
 import layoutbridge as lb
 from layoutbridge.calls import scopes
 
-WIDE, NARROW = np.ones((30, 40)), np.ones((40, 50), "float32")
+# No backend reads bytes in the other order in place.
+WIDE, SWAPPED = np.ones((30, 40)), np.ones((40, 50), np.dtype("float32").newbyteorder())
 
 
 def copies_are_allowed():
     try:
-        lb.matmul(WIDE, NARROW)
+        lb.matmul(WIDE, SWAPPED)
     except lb.CopyRequiredError:
         return False
     return True
@@ -27,12 +28,12 @@ def copies_are_allowed():
 def test_defaults_hold_for_their_block_and_yield_to_the_call():
     with lb.options(copy=False):
         assert not copies_are_allowed()
-        assert lb.matmul(WIDE, NARROW, copy=None).shape == (30, 50)
+        assert lb.matmul(WIDE, SWAPPED, copy=None).shape == (30, 50)
         for call in (
-            lambda: lb.einsum("ik,kj", WIDE, NARROW),
-            lambda: lb.tensordot(WIDE, NARROW, 1),
-            lambda: lb.plan(WIDE, NARROW),
-            lambda: lb.matmul(torch.tensor(WIDE, requires_grad=True), torch.tensor(NARROW)),
+            lambda: lb.einsum("ik,kj", WIDE, SWAPPED),
+            lambda: lb.tensordot(WIDE, SWAPPED, 1),
+            lambda: lb.plan(WIDE, SWAPPED),
+            lambda: lb.matmul(torch.tensor(WIDE, requires_grad=True), SWAPPED),
         ):
             with pytest.raises(lb.CopyRequiredError):
                 call()
@@ -74,9 +75,9 @@ def test_a_trace_sums_copies_by_call_site(capsys):
     with lb.trace() as calls:
         lb.einsum("ik,jk,", WIDE, WIDE, 2.0)
         for _ in range(3):
-            lb.matmul(WIDE, NARROW)
-    lb.matmul(WIDE, NARROW)
-    copied = lb.plan(WIDE, NARROW).copied_bytes
+            lb.matmul(WIDE, SWAPPED)
+    lb.matmul(WIDE, SWAPPED)
+    copied = lb.plan(WIDE, SWAPPED).copied_bytes
     assert [call.copied_bytes for call in calls] == [0, copied, copied, copied]
     assert calls[1].site.lineno == calls[0].site.lineno + 2
     total, worst, reason, *_, last = capsys.readouterr().out.splitlines()

@@ -150,3 +150,16 @@ def test_the_first_call_may_be_inside_a_compiled_function(imports):
 f = torch.compile(lambda x: lb.matmul(x, x.T) + 1, fullgraph=True, backend="aot_eager")
 print(f(torch.ones(1, 3)).item())"""
     assert float(python("-c", code)) == 4
+
+
+@pytest.mark.usefixtures("either_way")
+def test_numpys_keywords_hold_with_a_gradient_and_in_a_graph():
+    def ours(a, b):
+        return lb.einsum("ij,jk,lk,", a, b, b, 2, order="F", optimize=[(2, 3), (1, 2), (0, 1)])
+
+    tensors = leaves([(3, 4), (4, 5)])
+    for function in (ours, compiled(ours)):
+        assert function(*tensors).stride() == (1, 3)
+        assert_close(gradients(function, tensors), gradients(lambda a, b: 2 * a @ b @ b.T, tensors))
+    with pytest.raises(lb.DTypeError, match="casting"):
+        lb.matmul(*tensors, dtype="float32", casting="safe")

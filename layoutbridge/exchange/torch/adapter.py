@@ -15,10 +15,15 @@ from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.adapter import Adapter, Allocator, Probe, transposes
 from layoutbridge.exchange.torch import private
 from layoutbridge.exchange.torch.private import dual_level, jit_tracing, modes_active
-from layoutbridge.exchange.torch.state import defines_operations, has_derivative, is_recording
+from layoutbridge.exchange.torch.state import (
+    PLAIN_TYPES,
+    defines_operations,
+    has_derivative,
+    is_recording,
+)
 from layoutbridge.exchange.torch.streams import TorchStreams
 
-_Tensor = torch.Tensor
+_grad_enabled = torch.is_grad_enabled
 # The last fields of a spec, which are the same for every torch tensor.
 _REGULAR = TensorSpec((), (), named("bool"), CPU)[6:]
 _INSPECTED = "_layoutbridge_inspected"
@@ -60,8 +65,8 @@ class TorchAdapter(TorchStreams, Adapter):
 
     def probe(self, x: Any) -> Probe:
         if (
-            type(x) is not _Tensor
-            or x.requires_grad
+            type(x) not in PLAIN_TYPES
+            or (x.requires_grad and _grad_enabled())
             or modes_active()
             or has_torch_function_unary(x)
             or jit_tracing()

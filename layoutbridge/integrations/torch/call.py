@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,6 +42,7 @@ from layoutbridge.problem.problem import Form
 # True while torch.compile traces a call, if it will trace it again for any block of ours.
 MAY_DELEGATE = ContextVar("layoutbridge may delegate", default=False)
 
+_Compute = Callable[[Expression, Sequence[Any]], Any]
 # Of this, has_torch_function asks only whether a function mode is active.
 _ANY = (None,)
 _Tensor, _LIVE = torch.Tensor, scopes.LIVE
@@ -104,11 +106,12 @@ def _followed(
         copied = foreign.adopt(named)
     _require_one_device(named)
     expression, tensors = expression_of(arguments, _outline, "torch", copied=copied)
+    compute: _Compute = evaluate
     if subclassed:
         why = f"a {type(subclassed[0]).__name__} defines __torch_function__"
         if out is not None:
             raise ExchangeError(f"Cannot use out: {why}, which would be bypassed. Omit out=.")
-        return native.required(expression, tensors, why)
+        compute = partial(native.required, why=why)
     if out is not None:
         return contract(expression, tensors, out)
     if scopes.OPEN_TRACES:
@@ -118,14 +121,26 @@ def _followed(
 
         require_dtensors(named)
         # Each rank would add c and the bias to its own partial sum.
-        return _unfused(expression, tensors, **factors)
+        return _unfused(compute, expression, tensors, **factors)
     if MAY_DELEGATE.get() or (torch.compiler.is_exporting() and not _LIVE):
         expression = expression._replace(may_delegate=has_modes())
-    return _unfused(expression, tensors, **factors) if factors else evaluate(expression, tensors)
+    if factors:
+        result = _unfused(compute, expression, tensors, **factors)
+    else:
+        result = compute(expression, tensors)
+    if expression.option("order") != "F":
+        return result
+    # An operator's result is always row-major.
+    reverse = [*range(result.ndim)][::-1]
+    return result.permute(reverse).contiguous().permute(reverse)
 
 
 def _unfused(
-    expression: Expression, tensors: list[Any], alpha: Any = None, beta: Any = None
+    compute: _Compute,
+    expression: Expression,
+    tensors: list[Any],
+    alpha: Any = None,
+    beta: Any = None,
 ) -> Any:
     """Leave all but the contraction to torch. ``alpha`` and ``beta`` are further factors."""
     slots = expression.linear_slots
@@ -136,7 +151,7 @@ def _unfused(
         dtype=work,
         inherits_dtype=False,
     )
-    total = _times(alpha, evaluate(scaled, tensors[:slots]))
+    total = _times(alpha, compute(scaled, tensors[:slots]))
     if "c" in expression.extras:
         slot = len(expression.inputs) + expression.extras.index("c")
         tensors[slot] = _times(beta, native.OPERATIONS.cast(tensors[slot], work))
