@@ -16,7 +16,7 @@ from layoutbridge.core.layout import cuda_index
 from layoutbridge.engines import models
 from layoutbridge.engines.registry import Launch, Unavailable
 from layoutbridge.engines.rule_steps import plan
-from layoutbridge.errors import BackendError
+from layoutbridge.errors import BackendError, CopyRequiredError
 from layoutbridge.planning.schedule import Schedule
 from layoutbridge.problem.settings import Factor
 
@@ -40,8 +40,20 @@ def schedule_for(reading: Reading) -> Schedule:
     return (held and held.schedule_if_same(problem, model)) or plan(problem, model)
 
 
+def _without_probing(reading: Reading) -> Schedule | None:
+    problem = reading.problem
+    model = models.hopeful_model(problem.out.device)
+    if reading.choices.plan or problem.settings.backend or models.is_probed(problem.out.device):
+        return None
+    try:
+        steps = plan(problem, model)
+    except (BackendError, CopyRequiredError):
+        return None
+    return None if any(step.engine.backend == "cutensor" for step in steps.steps) else steps
+
+
 def prepare(reading: Reading) -> Prepared:
-    steps = schedule_for(reading)
+    steps = _without_probing(reading) or schedule_for(reading)
     while True:
         try:
             run, launches = make_runner(steps, reading.adapters, reading.result)
@@ -73,8 +85,11 @@ def _without_backend(steps: Schedule, error: Unavailable) -> Schedule:
         raise BackendError(str(error)) from error
     if error.lasting:
         models.retire(problem.out.device, backend, str(error))
+    model = (
+        steps.model if models.is_probed(problem.out.device) else models.model_of(problem.out.device)
+    )
     try:
-        other = plan(problem, steps.model.without(backend, str(error)))
+        other = plan(problem, model.without(backend, str(error)))
     except BackendError as refusal:
         raise refusal from error
     if backend not in _warned and not error.quiet:

@@ -88,10 +88,12 @@ def _measure(reading: Reading, request: Request, candidates: list[Schedule]) -> 
             [*reading.addresses[:inputs], address],
         )
 
+        held = [*reading.keepalive[:inputs], None]
+
         def seconds(run: Any, count: int) -> float:
             start = time.perf_counter()
             for _ in range(count):
-                run(tensors, addresses.copy(), reading.keepalive, request.scalars, None)
+                run(tensors, addresses.copy(), held, request.scalars, None)
             wait()
             return (time.perf_counter() - start) / count
 

@@ -15,7 +15,8 @@ from layoutbridge.core.memory import OCTETS, address_of
 from layoutbridge.cuda.driver import RELAXED, check, cu
 from layoutbridge.cuda.streams import NO_TIMING, NOT_READY, is_capturing
 
-_PAGE = 4096
+# So little travels with the stream's commands, as a kernel's parameters do.
+_INLINE_BYTES = 8 << 10
 
 
 @cache
@@ -73,8 +74,11 @@ def upload(array: np.ndarray[Any, Any], destination: int, stream: int) -> None:
     if is_capturing(stream):
         check(cu.cuMemcpyHtoDAsync(destination, _give_to_graph(array, stream), nbytes, stream))
         return
-    # From pageable memory, the driver waits for the stream whenever its own buffer is full.
-    size = max(power_of_two(nbytes), _PAGE)
+    if nbytes <= _INLINE_BYTES:
+        check(cu.cuMemcpyHtoDAsync(destination, address_of(array), nbytes, stream))
+        return
+    # With more from pageable memory, the driver waits for the stream whenever its buffer is full.
+    size = power_of_two(nbytes)
     queue = _staging[int(cu.cuCtxGetCurrent()[1]), size]
     source, read = staging = _free_staging(queue, size)
     start = address_of(array)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -20,8 +22,25 @@ def model_of(device: str) -> Model:
     if device not in _models:
         index = cuda_index(device)
         host = load("layoutbridge.engines.cpu.model").HostModel if index is None else None
-        _models[device] = host() if host else _cuda_model(index or 0)
+        _models[device] = host() if host else _cuda_model(index or 0, _has_cutensor)
     return _models[device]
+
+
+def hopeful_model(device: str) -> Model:
+    """The same, but taking cuTENSOR for granted until someone has asked: it is slow to load.
+
+    A plan for this model is right if it leaves cuTENSOR out.
+    """
+    index = cuda_index(device)
+    return model_of(device) if index is None or is_probed(device) else _cuda_model(index, _assumed)
+
+
+def is_probed(device: str) -> bool:
+    return device in _models
+
+
+def _assumed() -> bool:
+    return True
 
 
 def retire(device: str, backend: str, remedy: str) -> None:
@@ -29,7 +48,8 @@ def retire(device: str, backend: str, remedy: str) -> None:
     _models[device] = model_of(device).without(backend, remedy)
 
 
-def _cuda_model(index: int) -> Model:
+@cache
+def _cuda_model(index: int, has_cutensor: Callable[[], bool]) -> Model:
     from layoutbridge.cuda.driver import device_attribute, device_name
     from layoutbridge.engines.gpu.device import CudaDevice
     from layoutbridge.engines.gpu.model import CudaModel
@@ -41,7 +61,7 @@ def _cuda_model(index: int) -> Model:
             multiprocessors=device_attribute(index, "MULTIPROCESSOR_COUNT"),
             shared_bytes=device_attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             cublas_version=_cublas_version(),
-            has_cutensor=_has_cutensor(),
+            has_cutensor=has_cutensor(),
             has_triton=major >= 8 and find_spec("triton") is not None,
             slow_float64=re.search(r"\bH(20|800)\b", device_name(index)) is not None,
         )

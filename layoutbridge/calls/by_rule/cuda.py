@@ -148,7 +148,7 @@ class CudaMatvec(ByRule):
             inner[0], m * n, k, outer[vector], inner[vector], along, outer[matrix], inner[matrix],
             *lines, inner[0] * m * n, m * n,
         )  # fmt: skip
-        aligned = specs[j].alignment == PLAN_ALIGNMENT
+        aligned = specs[i].alignment == PLAN_ALIGNMENT, specs[j].alignment == PLAN_ALIGNMENT
         tiling, programs = tiled_for(numbers, number, maker.dtype.itemsize, aligned)
         if not (idle := maker.kernels[tiling]):
             idle.append(maker.parameters(tiling, numbers))

@@ -45,7 +45,7 @@ def _call_of(
         inputs, output, _ = equation_of(form, [(2,) * rank for rank in ranks[:count]])
     except ShapeError:
         return None
-    model = None if index is None else models.model_of(device)
+    model = None if index is None else models.hopeful_model(device)
     if (rule := rules.rule_for(dtype, device, count, model)) is None:
         return None
     maker = maker_for(adapters, result, dtype, index, settings.alpha != Factor.ONE)

@@ -24,7 +24,7 @@ from layoutbridge.planning.staging import with_copy_handicap
 from layoutbridge.planning.step import Combine, Fill
 
 # A kernel of ours must be clearly faster than a library, which needs no compiler.
-_KERNEL_HANDICAP, _LEAST_GAIN_SECONDS = 1.05, 8e-6
+_KERNEL_HANDICAP, _LEAST_GAIN_SECONDS = 1.05, 5e-6
 _REMEDY = "Install the CUDA extra: pip install '.[cu13]' or '.[cu12]'."
 
 
@@ -55,7 +55,8 @@ class CudaModel:
         seconds = with_copy_handicap(trial)
         if not trial.compiles:
             return seconds
-        return seconds * _KERNEL_HANDICAP + (0 if trial.settings.reused else _LEAST_GAIN_SECONDS)
+        least = 0 if trial.settings.reused else _LEAST_GAIN_SECONDS
+        return max(seconds * _KERNEL_HANDICAP, seconds + least)
 
     def product_routes(self, builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
         yield from self._blas_routes(builder, work)

@@ -102,3 +102,12 @@ def test_integers_wrap_round_before_their_activation(shape):
     a = torch.full((shape[0], 2), 10, device="cuda", dtype=torch.int32)
     b = torch.full((2, shape[1]), 10, device="cuda", dtype=torch.int32)
     assert not lb.matmul(a, b, dtype="int8", activation="relu").any()
+
+
+@pytest.mark.parametrize("given_out", [False, True])
+def test_tuning_times_every_backend(given_out):
+    x = torch.ones(300, 2, 40, 24, device="cuda").transpose(1, 2)
+    out = torch.empty(300, 40, 2, 2, device="cuda") if given_out else None
+    plan = lb.plan(x, x.mT, out=out, tune=True)
+    assert all(backend in str(plan) for backend in ("cublas", "kernel"))
+    assert (plan(x, x.mT, out=out) == 24).all()

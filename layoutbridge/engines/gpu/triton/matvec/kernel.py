@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from layoutbridge.engines.gpu.triton.elements import REAL, gather, load, scaled, store
+from layoutbridge.engines.gpu.triton.elements import REAL, gather, scaled, store
 
 
 @triton.jit
@@ -15,7 +15,7 @@ def matvec(
     of_matrix: tl.tuple,
     of_out: tl.tuple,
     WORK: tl.constexpr,
-    WAY: tl.tuple,
+    WAYS: tl.tuple,
     RESULTS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
@@ -31,8 +31,12 @@ def matvec(
         terms = first + tl.arange(0, DEPTH)
         present = terms < extents[2]
         lines, steps = results * of_matrix[2], terms * of_matrix[3]
-        x, _ = gather(matrix, lines, wanted, steps, present, REAL, WORK, WAY)
-        total += x * load((vector + terms * of_vector[2])[None, :], present[None, :], REAL, WORK)[0]
+        x, _ = gather(matrix, lines, wanted, steps, present, REAL, WORK, WAYS[1])
+        # Loading the vector as a whole tile lays it out as the matrix is, and needs no shuffle.
+        y, _ = gather(
+            vector, results * 0, wanted, terms * of_vector[2], present, REAL, WORK, WAYS[0]
+        )
+        total += x * y
     sums = tl.sum(total, 1)
     at = tensors[2] + outer * of_out[0] + inner * of_out[1] + results
     store(at, wanted, scaled(sums, sums, alpha, False)[0], sums, REAL)

@@ -30,12 +30,15 @@ _WIDE = (False, False, False, True, True, False, True, True, False, False, True,
 
 
 class Tiling(NamedTuple):
-    """A program sums ``depth`` terms at a time for ``results`` results, ``width`` to a load."""
+    """A program sums ``depth`` terms at a time for ``results`` results.
+
+    ``widths`` are the elements in one load of the vector, and of the matrix.
+    """
 
     results: int
     depth: int
     along_k: bool
-    width: int
+    widths: tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,25 +71,35 @@ def matvec_call(
             passed[6:10],
             passed[10:],
         ),
-        *(work, (tiling.along_k, tiling.width), tiling.results, tiling.depth),
+        *(
+            work,
+            tuple((tiling.along_k, width) for width in tiling.widths),
+            tiling.results,
+            tiling.depth,
+        ),
     )
     return KernelCall("matvec.kernel:matvec", arguments, programs)
 
 
-def tiled_for(numbers: tuple[int, ...], count: int, size: int, aligned: bool) -> tuple[Tiling, int]:
+def tiled_for(
+    numbers: tuple[int, ...], count: int, size: int, aligned: tuple[bool, bool]
+) -> tuple[Tiling, int]:
     """The tiling and the programs, for ``count`` matrices with elements of ``size`` bytes."""
-    _, n, k, _, _, _, outer, inner, line, step, _, _ = numbers
+    _, n, k, far, near, term, outer, inner, line, step, _, _ = numbers
     along_k, width, cells = step == 1, PLAN_ALIGNMENT // size, _TILE_BYTES // max(size, 4)
     run, others = (k, line) if along_k else (n, step)
-    if not aligned or (run | others | outer | inner) % width or not (along_k or line == 1):
+    if not aligned[B] or (run | others | outer | inner) % width or not (along_k or line == 1):
         width = 1
+    whole = along_k and aligned[A] and term == 1 and not (far | near) % width
     if along_k:
         depth = 32 if k <= 48 else 128 if k <= 1024 else 1024
         results = cells // depth
     else:
         results = 128 if n > 64 and count * n >= 128 * _FULL_GRID else 32
         depth = cells // results
-    return Tiling(results, depth, along_k, width), count * ceil_div(n, results)
+    return Tiling(results, depth, along_k, (width if whole else 1, width)), count * ceil_div(
+        n, results
+    )
 
 
 def add_matvec(builder: PlanBuilder, product: Product, device: CudaDevice) -> None:
@@ -111,7 +124,12 @@ def add_matvec(builder: PlanBuilder, product: Product, device: CudaDevice) -> No
         *(axis.strides[B] for axis in (outer, inner, line, step)),
         *(axis.strides[OUT] for axis in (outer, inner)),
     )
-    tiling, programs = tiled_for(numbers, count, dtype.itemsize, p.b.alignment == PLAN_ALIGNMENT)
+    tiling, programs = tiled_for(
+        numbers,
+        count,
+        dtype.itemsize,
+        (p.a.alignment == PLAN_ALIGNMENT, p.b.alignment == PLAN_ALIGNMENT),
+    )
     working = ceil_div(k, tiling.depth) * costs.ROUND_SECONDS
     slowdown = spread(p, B, p.k if tiling.along_k else p.n) * costs.DIRECT_MOVING
     seconds = costs.LAUNCH_SECONDS + overlapped(working, slowdown * p.nbytes / device.bandwidth)
