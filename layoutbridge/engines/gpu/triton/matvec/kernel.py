@@ -20,10 +20,11 @@ def matvec(
     DEPTH: tl.constexpr,
 ) -> None:
     """Extents are those of the inner batch axis, n and k. Strides begin with the batch's two."""
+    # Heads lie side by side in a cache, so programs that run together take neighbouring ones.
+    rest, inner = tl.program_id(0) // extents[0], tl.program_id(0) % extents[0]
     tiles = tl.cdiv(extents[1], RESULTS)
-    number = tl.program_id(0) // tiles
-    results = tl.program_id(0) % tiles * RESULTS + tl.arange(0, RESULTS)
-    outer, inner, wanted = number // extents[0], number % extents[0], results < extents[1]
+    outer, results = rest // tiles, rest % tiles * RESULTS + tl.arange(0, RESULTS)
+    wanted = results < extents[1]
     vector = tensors[0] + outer * of_vector[0] + inner * of_vector[1]
     matrix = tensors[1] + outer * of_matrix[0] + inner * of_matrix[1]
     total = tl.zeros((RESULTS, DEPTH), WORK)
