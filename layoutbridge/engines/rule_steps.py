@@ -63,7 +63,7 @@ def add_links(builder: PlanBuilder, problem: Problem, links: list[Link]) -> None
             (recipe.copies_left, recipe.copies_right),
             strict=True,
         ):
-            order = [mode for mode in side.pick(modes) if mode in term.strides]
+            order = [mode for mode in side.pick(modes) if mode in term.strides] if copied else []
             factors.append(builder.pack(term, dtype, _NO_MATRIX, order) if copied else term)
         kept = [mode for mode in pair.modes if builder.extents[mode] > 1]
         out = named["out"] if is_last else builder.temporary(f"intermediate {number}", dtype, kept)

@@ -16,6 +16,7 @@ from layoutbridge.planning.recipes import (
     Pair,
     Recipe,
     Rule,
+    broadcasting,
     chain_of,
     copy_free,
     pair_of,
@@ -38,6 +39,7 @@ _LAYER_WIDTH = 96
 _HOST_MATRICES = 512
 # A copy is quicker than many calls of BLAS on tiny matrices.
 _FEW_MATRICES, _TINY_PRODUCT = 8, 1 << 12
+# The least work for the matrix-vector kernel, and the longest sum for few results.
 _MATVEC_PRODUCTS, _LONG_SUM = 1 << 19, 2048
 # A copy is quicker than more launches than this, and than a table of addresses.
 _FEW_LAUNCHES = 4
@@ -100,7 +102,7 @@ def _cuda(
         if stacked and len(stacked.batch) == 2 and _is_near(stacked, size):
             (outer, *_), (_, *steps) = stacked.batch
             if _is_thin(stacked):
-                if matvecs and dtype.kind == "f" and suits_matvec(number, m * n, k):
+                if matvecs and _takes_matvec(stacked, dtype):
                     return stacked
             elif small and outer <= _FEW_LAUNCHES and min(steps) >= 0:
                 return stacked
@@ -117,6 +119,8 @@ def _cuda(
         and products < _CUDA_SINGLE_PRODUCTS
     ):
         return recipe
+    if matvecs and len(recipe.batch) == 1 and _takes_matvec(recipe, dtype):
+        return recipe._replace(batch=((1, 0, 0), *recipe.batch))
     aligned = not (left | right | n | k) * size % PLAN_ALIGNMENT
     if number > 1 or k < _LAYER_WIDTH or n < _LAYER_WIDTH or not aligned:
         return None
@@ -141,6 +145,14 @@ def _is_near(recipe: Recipe, size: int) -> bool:
 def suits_matvec(count: int, n: int, k: int) -> bool:
     """That kernel splits no sum, so a long one needs many results to keep the device busy."""
     return n > 1 and k > 1 and (k <= _LONG_SUM or count * n >= _LONG_SUM)
+
+
+def _takes_matvec(recipe: Recipe, dtype: DType) -> bool:
+    lines, k = recipe.m * recipe.n, recipe.k
+    fits = (
+        dtype.kind == "f" and lines * k >= _TINY_PRODUCT // 4 and _is_near(recipe, dtype.itemsize)
+    )
+    return fits and _is_thin(recipe) and suits_matvec(recipe.number, lines, k)
 
 
 def _is_thin(recipe: Recipe) -> bool:
@@ -210,7 +222,8 @@ def links_of(
         links = chain_of(inputs, output, [spec[:2] for spec in specs[:count]], rule, path)
     else:
         pair = pair_of(inputs[0], inputs[1], output, True)
-        recipe = pair and rule(pair, first[:2], specs[1][:2])
+        a, b = first[:2], specs[1][:2]
+        recipe = pair and (rule(pair, a, b) or broadcasting(rule, inputs, output, a, b))
         links = [(0, 1, recipe)] if recipe else None
     return links if links and (bias is None or takes_bias(bias, links[-1][2], on_host)) else None
 

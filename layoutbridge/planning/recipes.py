@@ -212,6 +212,35 @@ Rule = Callable[[Pair, tuple[Shape, Shape], tuple[Shape, Shape]], Recipe | None]
 Link = tuple[int, int, Recipe]
 
 
+def broadcasting(
+    rule: Rule,
+    inputs: tuple[Modes, ...],
+    output: Modes,
+    a: tuple[Shape, Shape],
+    b: tuple[Shape, Shape],
+) -> Recipe | None:
+    """For two factors, one of which broadcasts along an axis of the result.
+
+    Such an axis is left out, so only a recipe that copies nothing can serve.
+    """
+    extents = [dict(zip(modes, x[0], strict=True)) for modes, x in zip(inputs, (a, b), strict=True)]
+    left = []
+    for modes, (shape, strides), other in zip(inputs, (a, b), extents[::-1], strict=True):
+        pick = picker(tuple(
+            i for i, mode in enumerate(modes)
+            if shape[i] != 1 or other.get(mode, 1) == 1 or mode not in output
+        ))  # fmt: skip
+        left.append((pick(modes), (pick(shape), pick(strides))))
+    (x_modes, x), (y_modes, y) = left
+    pair = (x_modes, y_modes) != inputs and pair_of(x_modes, y_modes, output, True)
+    recipe = rule(pair, x, y) if pair else None
+    return (
+        None
+        if recipe is None or recipe.copies_left or recipe.copies_right or recipe.pair.turn
+        else recipe
+    )
+
+
 def chain_of(
     inputs: tuple[Modes, ...],
     output: Modes,

@@ -78,7 +78,8 @@ def by_rule(key: tuple[Any, ...]) -> ByRule | None:
         call = _call_of(key[0], key[1], key[2], adapters, ranks, first[2:8], second[2:8])
         if call is not None and call.pair is not None:
             recipe = call.rule(call.pair, first[:2], second[:2])
-            return recipe and _prepared(key, call, [(0, 1, recipe)], specs)
+            if recipe is not None:
+                return _prepared(key, call, [(0, 1, recipe)], specs)
     listed = specs_of(key)
     many = tuple([len(spec[0]) for spec in listed])
     call = _call_of(key[0], key[1], key[2], key[3:-1:3], many, listed[0][2:8], listed[-1][2:8])
