@@ -10,12 +10,13 @@ from layoutbridge.calls import dispatch, stored
 from layoutbridge.calls.bound import bound
 from layoutbridge.calls.options import Choices, Request, read_stream
 from layoutbridge.calls.preparing import schedule_for
-from layoutbridge.calls.reading import read
+from layoutbridge.calls.reading import home_of, read
 from layoutbridge.calls.scalar_operands import without_scalars
 from layoutbridge.calls.tuning import fastest
+from layoutbridge.core.imports import load
 from layoutbridge.core.layout import PLAN_ALIGNMENT
 from layoutbridge.errors import DeviceError, DTypeError, OptionError, ShapeError
-from layoutbridge.exchange.registry import adapter_named
+from layoutbridge.exchange.registry import adapter_named, adapter_of
 from layoutbridge.planning.routes import Model
 from layoutbridge.planning.schedule import Schedule
 from layoutbridge.problem.problem import Form, Problem
@@ -158,6 +159,11 @@ def plan_of(
 def make_plan(
     form: Form, operands: tuple[Any, ...], out: Any, request: Request, tune: bool = False
 ) -> Plan:
+    choices = request.choices
+    if out is None and (choices.like or home_of([*map(adapter_of, operands)])).rules == "jax":
+        promoted, _ = load("layoutbridge.exchange.jax.adapter").promotion(operands)
+        settings = choices.settings._replace(promoted=promoted)
+        request = request._replace(choices=choices._replace(settings=settings))
     folded_form, tensors, folded = without_scalars(form, operands, request)
     reading = read(folded_form, tensors, out, folded, layouts_only=True)
     steps, rank = fastest(reading, folded) if tune else (schedule_for(reading), None)

@@ -22,7 +22,6 @@ EXCEPTIONS = {
     "test_overlap": "the guard against an out that overlaps an operand",
     "test_einsum_0d_out": "the guard against an integer out for a floating-point product",
     "test_subscript_range": "it wants an error for a label past 51, and ours have no limit",
-    "test_path_type_input_invalid": "it wants a RuntimeError",
 }
 # Left out of matmul's loops over types: long double, object, and C's "long long", whose scalars
 # come back in the class of NumPy's other 64-bit integer.

@@ -147,6 +147,12 @@ def test_jaxs_spellings_of_precision(precision, ours):
     assert str(lb.plan(x, x, precision=precision)) == str(lb.plan(x, x, precision=ours))
 
 
+def test_a_plan_promotes_as_jax_does():
+    a, b = jnp.ones((2, 2), jnp.int32), jnp.ones((2, 2), jnp.float32)
+    assert_same(lb.plan(a, b)(a, b), a @ b)
+    assert_same(lb.plan(",ij", 2.0, b)(2.0, b), 2.0 * b)
+
+
 def test_jaxs_preferred_element_type():
     x, wide = jnp.full((2, 2), 100, jnp.int8), {"preferred_element_type": jnp.int32}
     assert_same(lb.matmul(x, x, **wide), jnp.matmul(x, x, **wide))

@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 
 from layoutbridge.core.dtypes import to_numpy
-from layoutbridge.core.layout import CPU, Layout, TensorSpec
-from layoutbridge.core.layout import spec_from_bytes as spec_from_bytes
+from layoutbridge.core.layout import CPU, Layout, TensorSpec, spec_from_bytes
 from layoutbridge.core.memory import DATA_FIELD, WORDS
-from layoutbridge.core.memory import address_of as address_of
 from layoutbridge.errors import DeviceError, ExchangeError
 from layoutbridge.exchange.adapter import Adapter, Allocator, Probe, transposes
 from layoutbridge.exchange.tensor import HOST_ALIGNMENT
