@@ -7,7 +7,7 @@ no earlier call, and a new member only repeats the arithmetic of the route that 
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from layoutbridge.core.integers import power_of_two, round_up, size_class
 from layoutbridge.core.layout import PLAN_ALIGNMENT
@@ -19,9 +19,21 @@ from layoutbridge.planning.routes import Model, NotApplicable
 from layoutbridge.planning.sizes import SMALL_BYTES, SMALL_FLOPS
 from layoutbridge.problem.settings import Settings
 
-# Kernels treat small extents specially, so each of these is a class of its own for large work.
-_EXACT_EXTENTS = 32
-_SIGNIFICANT_BITS = 3
+
+class _Grain(NamedTuple):
+    """How finely sizes are told apart: by so many leading bits, and exactly up to ``exact``.
+
+    Numbers keep their factors of two if ``twos``, and else only whether they fill whole vectors.
+    """
+
+    bits: int
+    exact: int
+    twos: bool
+
+
+# A search takes milliseconds, so the less work there is, the more sizes must share one.
+_COARSE, _MIDDLING, _FINE = _Grain(0, 2, False), _Grain(0, 16, False), _Grain(3, 32, True)
+_MIDDLING_ROOM = 8
 
 
 def add_by_family(builder: PlanBuilder, add: Add, work: Contraction) -> None:
@@ -32,11 +44,10 @@ def add_by_family(builder: PlanBuilder, add: Add, work: Contraction) -> None:
     )
     flops = 2 * builder.volume(work.a.strides | work.b.strides)
     builder.weigh(nbytes, flops)
-    finely = nbytes >= SMALL_BYTES or flops >= SMALL_FLOPS or builder.settings.backend == "kernel"
-    if (
-        not builder.settings.reused
-        and (found := _family_of(builder, add, work, finely)) is not None
-    ):
+    size = max(nbytes / SMALL_BYTES, flops / SMALL_FLOPS)
+    fine = size >= _MIDDLING_ROOM or builder.settings.backend == "kernel"
+    grain = _FINE if fine else _MIDDLING if size >= 1 else _COARSE
+    if not builder.settings.reused and (found := _family_of(builder, add, work, grain)) is not None:
         choices, notes = found
         trial = builder.branch()
         trial.script = list(reversed(choices))
@@ -52,34 +63,39 @@ def add_by_family(builder: PlanBuilder, add: Add, work: Contraction) -> None:
     add(builder, work)
 
 
-def _coarse(number: int, finely: bool) -> int:
-    """A number of about the same size, with the same factors of two up to a vector's worth."""
-    if number <= (_EXACT_EXTENTS if finely else 2):
+def _coarse(number: int, grain: _Grain, vector: int) -> int:
+    """A number of about the same size, which divides into vectors as well or as badly."""
+    if number <= grain.exact:
         return number
-    rounded = size_class(number, _SIGNIFICANT_BITS) if finely else power_of_two(number)
-    lowest = number & -number
-    if lowest >= PLAN_ALIGNMENT or rounded == number:
-        return rounded
-    return round_up(rounded, 2 * lowest) - lowest
+    rounded = size_class(number, grain.bits) if grain.bits else power_of_two(number)
+    lowest = _twos(number, grain, vector)
+    return round_up(rounded, 2 * lowest) - lowest if lowest and rounded != number else rounded
+
+
+def _twos(number: int, grain: _Grain, vector: int) -> int:
+    """The power of two by which a number's representative falls short of whole vectors."""
+    return (number & -number) % PLAN_ALIGNMENT if grain.twos else int(number % vector > 0)
 
 
 def _family_of(
-    builder: PlanBuilder, add: Add, work: Contraction, finely: bool
+    builder: PlanBuilder, add: Add, work: Contraction, grain: _Grain
 ) -> tuple[list[Choice], list[str]] | None:
     actual, extents = builder.extents, dict[int, int]()
+
+    vector = PLAN_ALIGNMENT // min(term.buffer.dtype.itemsize for term in work.factors)
 
     def representative(term: Term) -> Any:
         """The term with coarse extents. Axes that continued one another still do."""
         strides, filled, coarsely_filled = dict.fromkeys(term.strides, 0), 1, 1
         for mode in reversed(term.modes):
-            extents[mode], step = _coarse(actual[mode], finely), abs(term.strides[mode])
+            extents[mode], step = _coarse(actual[mode], grain, vector), abs(term.strides[mode])
             if step == filled:
                 coarse = coarsely_filled
             elif filled == 1:
-                coarse = _coarse(step, True)
+                coarse = _coarse(step, _FINE, vector)
             elif step > filled:
                 coarse = round_up(coarsely_filled + 1, PLAN_ALIGNMENT)
-                coarse += (step & -step) % PLAN_ALIGNMENT
+                coarse += _twos(step, grain, vector)
             elif step:
                 raise NotApplicable("its axes interleave")
             if step:
