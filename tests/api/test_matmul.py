@@ -128,8 +128,9 @@ def test_unreadable_layouts_are_repacked_visibly(place, index):
 @each_device
 def test_lazy_conjugation_and_negation_keep_their_sign(device):
     z, w = (randn(5, n, device=device, dtype=torch.complex64) for n in (3, 4))
-    assert lb.plan(z.mH, w).copied_bytes == lb.plan(w.T, z.T.contiguous().mH).copied_bytes == 0
-    assert_matmul(z.mH, w, copy=False)
+    library = {"copy": False, "backend": "blas" if device == "cpu" else "cublas"}
+    assert_matmul(z.mH, w, **library)
+    assert_matmul(w.T, z.T.contiguous().mH, **library)
     assert_matmul(z.T.contiguous().conj(), w)
     assert_matmul(z.conj().imag.T, w.real)
     for out in (z.new_empty(3, 4).conj(), z.new_empty(3, 4)._neg_view()):

@@ -50,7 +50,7 @@ def test_the_output_is_guarded():
 
 def test_default_options_apply():
     a, b, out = values(4, 6)[::2, ::2], values(5, 3, dtype="float64"), np.empty((2, 5))
-    with lb.options(copy=False), pytest.raises(lb.CopyRequiredError):
+    with lb.options(copy=False, backend="blas"), pytest.raises(lb.CopyRequiredError):
         lb.tvm.call_gemm(a, b, out, transb=True)
     np.testing.assert_array_equal(lb.tvm.call_gemm(a, b, out, transb=True), a @ b.T)
 
