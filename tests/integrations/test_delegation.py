@@ -185,3 +185,35 @@ def test_autograd_takes_torchs_call_only_where_that_copies_nothing(shapes, call,
     tensors = leaves(shapes, device=device)
     assert ("Plain" not in call(lb, *tensors).grad_fn.name()) == is_torchs
     assert_close(*(gradients(partial(call, xp), tensors) for xp in (lb, torch)))
+
+
+def random_einsum(rng):
+    """Subscripts with diagonals, lone sums, broadcasts and empty axes, and operands for them."""
+    extents = dict(zip("abcde", rng.choice([0, 1, 2, 3, 4, 5, 17], 5), strict=True))
+    terms = ["".join(rng.choice([*extents], rng.integers(4))) for _ in range(rng.integers(1, 5))]
+    used = sorted({*"".join(terms)})
+    output = "".join(rng.permutation(used)[: rng.integers(len(used) + 1)])
+    dtype = rng.choice(["float16", "bfloat16", "float32", "float64", "int32"])
+    values = []
+    for term in terms:
+        own = {label: 1 if rng.random() < 0.15 else extents[label] for label in term}
+        draw = 2 * rng.normal(size=[own[label] for label in term])
+        values.append(np.asarray(draw).astype(dtype if rng.random() < 0.8 else "float32"))
+    return f"{','.join(terms)}->{output}", values
+
+
+@each([TORCH, TORCH_GPU, JAX, JAX_GPU])
+def test_random_einsums_stay_within_the_bound(place):
+    rng = np.random.default_rng(0)
+    cases = [random_einsum(rng) for _ in range(40)]
+    ends = np.cumsum([len(values) for _, values in cases]).tolist()
+    calls = [(text, slice(end - len(x), end)) for (text, x), end in zip(cases, ends, strict=True)]
+
+    def every_case(*tensors):
+        return [lb.einsum(text, *tensors[own]) for text, own in calls]
+
+    results = handed_over(place, every_case, *(x for _, values in cases for x in values))
+    for result, (subscripts, values) in zip(results, cases, strict=True):
+        eager = lb.einsum(subscripts, *map(place.put, values))
+        assert (result.dtype, result.shape) == (eager.dtype, eager.shape)
+        assert_product_close(fetch(result), subscripts, *values)

@@ -201,7 +201,7 @@ def test_products_are_ordered_among_xlas_own_kernels(dtype):
         (lb.ExchangeError, {"like": "numpy"}),
         (lb.ExchangeError, {"out": np.zeros((2, 2))}),
         (lb.ShapeError, {"c": np.zeros(3), "beta": 1}),
-        (lb.CopyRequiredError, {"dtype": "float32", "copy": False}),
+        (lb.CopyRequiredError, {"dtype": "float32", "copy": False, "backend": "blas"}),
         (lb.BackendError, {"backend": "cublas"}),
         (lb.OptionError, {"stream": 0}),
     ],

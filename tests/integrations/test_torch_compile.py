@@ -34,15 +34,14 @@ def test_opcheck(name, dtype, device):
 
 
 @each_case
-@pytest.mark.usefixtures("either_way")
-def test_compiled_values_and_gradients(case):
-    tensors = leaves(case.shapes, "complex128")
+@each_type
+def test_compiled_values_and_gradients(case, dtype):
+    tensors = leaves(case.shapes, dtype)
     ours = gradients(compiled(lambda *x: case.call(lb, *x)), tensors)
     assert_close(ours, gradients(partial(case.call, torch), tensors))
 
 
 @each_device
-@pytest.mark.usefixtures("either_way")
 def test_inductor_with_conjugated_operands(device):
     tensors = leaves([(2, 4, 3), (4, 5)], "complex64", device)
     ours = torch.compile(lambda a, b: lb.matmul(a.mH, b, alpha=2j), fullgraph=True)

@@ -64,9 +64,7 @@ def reading_type(expression: Expression, tensors: Sequence[Any]) -> DType:
 def _working_type(expression: Expression, types: Sequence[DType]) -> DType:
     if expression.dtype.is_exact:
         return expression.dtype
-    # As in JAX's promotion, an integer takes the width of the floats beside it.
-    inexact = [dtype for dtype in types if not dtype.is_exact]
-    return representable(dtypes.promote(expression.dtype, *inexact).accumulator)
+    return representable(dtypes.promote(expression.dtype, *types).accumulator)
 
 
 def composed(expression: Expression, *tensors: Any) -> Any:

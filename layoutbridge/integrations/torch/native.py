@@ -93,7 +93,8 @@ def delegated(expression: Expression, tensors: Sequence[Any]) -> Any:
         return None
     problem = problem_for(expression, [_spec(x, device) for x in tensors])
     work = _working_type(expression, tensors, problem.work)
-    if problem.work.is_exact or not _is_accurate(work, expression, device == CPU):
+    # torch has no integer products on a GPU, and Inductor generates no code for complex ones.
+    if problem.work.kind != "f" or not _is_accurate(work, expression, device == CPU):
         return None
     casts = any(x.spec.dtype != work for x in problem.factors)
     if is_worth_our_plan(problem, casts or problem.settings.precision != "full"):
