@@ -8,7 +8,6 @@ from types import ModuleType
 
 import numpy as np
 
-from layoutbridge.engines import models
 from layoutbridge.planning.schedule import schedule
 
 NUDGE = 1.03
@@ -23,9 +22,8 @@ def _identity(plan):
 
 def _estimates(candidates):
     """The present estimate of each candidate, or NaN if the planner no longer offers it."""
-    problem = next(iter(candidates.values())).problem
-    model = models.model_of(problem.out.device)
-    plans = [schedule(problem, model, rank) for rank in candidates]
+    first = next(iter(candidates.values()))
+    plans = [schedule(first.problem, first.model, rank) for rank in candidates]
     seconds = {_identity(plan): plan.seconds for plan in plans}
     return np.log([seconds.get(_identity(plan), np.nan) for plan in candidates.values()])
 

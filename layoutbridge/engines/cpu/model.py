@@ -22,6 +22,7 @@ from layoutbridge.engines.cpu.describe import this_machine
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.simd.passes import pass_route
 from layoutbridge.engines.cpu.simd.routes import kernel_routes
+from layoutbridge.engines.cpu.tensors import is_ones
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import ONE
 from layoutbridge.planning.modes import Contraction
@@ -90,7 +91,7 @@ class HostModel:
                 return
             if gemm.seconds < costs.KERNEL_SECONDS + _least_gain(builder):
                 return
-        yield from kernel_routes(builder, work, self.machine)
+        yield from kernel_routes(builder, work, self.machine, is_ones(work.b))
 
     def sum_routes(self, builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
         if builder.allows("blas"):

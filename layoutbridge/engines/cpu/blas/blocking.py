@@ -23,7 +23,7 @@ from layoutbridge.engines.cpu.blocks import (
     cuts_of,
     grow,
 )
-from layoutbridge.engines.cpu.strided import add_strided
+from layoutbridge.engines.cpu.tensors import add_strided
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import volume
 from layoutbridge.planning.modes import Contraction

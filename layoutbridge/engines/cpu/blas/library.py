@@ -12,6 +12,7 @@ from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blas import NUMPY, TORCH
 from layoutbridge.engines.cpu.blas.steps import SERIAL_GEMM, HostGemm, has_blas
 from layoutbridge.engines.cpu.machine import Machine
+from layoutbridge.engines.cpu.tensors import is_ones
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import ONE
 from layoutbridge.planning.modes import Contraction
@@ -167,8 +168,7 @@ def _require_units(product: Product, arguments: GemmArgs) -> None:
 
 
 def library_for(builder: PlanBuilder, work: Contraction, machine: Machine) -> Library:
-    sums = work.b.own and not any(work.b.strides.values())
-    return Library(machine, builder.settings.rules == "torch", sums)
+    return Library(machine, builder.settings.rules == "torch", is_ones(work.b))
 
 
 def is_dots(arguments: GemmArgs) -> bool:

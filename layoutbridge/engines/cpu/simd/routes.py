@@ -19,7 +19,7 @@ from layoutbridge.engines.cpu.simd.products import (
 )
 from layoutbridge.engines.cpu.simd.steps import TiledProduct, lane_type, readable, widens
 from layoutbridge.engines.cpu.simd.tiles import shapes_of
-from layoutbridge.engines.cpu.strided import add_strided
+from layoutbridge.engines.cpu.tensors import add_strided, is_ones
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import Axis
 from layoutbridge.planning.modes import Contraction, Term
@@ -111,7 +111,8 @@ def _add(
             builder.steps.append(_step(task, patterns[1:], _Way()))
 
     a = regular(work.a)
-    work = work._replace(a=a, b=Term(a.buffer, {}) if sums else regular(work.b))
+    ones = Term(a.buffer, work.b.strides if is_ones(work.b) else {})
+    work = work._replace(a=a, b=ones if sums else regular(work.b))
     add_strided(builder, work, _writable(work, machine), add)
 
 

@@ -27,6 +27,7 @@ K_ROWS = 384
 # Rows this far apart compete for the same cache sets, and each needs a prefetch stream.
 _FAR_BYTES = 2048
 FAR_ROWS = 16
+_WIDE = 4
 # The largest tiles, in rows and columns, for so many registers.
 _TILES = {
     32: [(8, 3), (6, 4), (5, 5), (4, 6), (3, 7), (2, 8)],
@@ -129,8 +130,15 @@ def _shape(
 ) -> Shape:
     (along, extent, strides, _), work = cuts[lane], lane_type(p.work)
     lanes, steps = lanes_for(extent, work, machine), dict(zip(GROUPS, p.sizes, strict=True))
+    plain = all(s in (0, x.dtype.itemsize) for s, x in zip(strides, p.factors, strict=False))
+    # A few sums would each wait for their last addition, unless a vector takes several registers.
+    few = along == "k" and steps["m"] * steps["n"] <= 2 and plain and not any(packs)
+    width = _WIDE if few and extent >= 2 * _WIDE * lanes else 1
+    lanes *= width
     steps[along] = steps[along] // extent * ceil_div(extent, lanes)
     masking = costs.MASKED_CYCLES[machine.instructions] if extent % lanes else 0
+    # Along k, only the last vector of a run is masked.
+    masking /= ceil_div(extent, lanes) if along == "k" else 1
     far = any(not pack and _is_far(cuts, i) for i, pack in enumerate(packs))
 
     def reading(position: int) -> float:
@@ -153,7 +161,7 @@ def _shape(
     store += costs.CARRY_CYCLES * (steps["k"] // (FAR_ROWS if far else K_ROWS))
     store += sum(reading(i) for i in range(EPILOGUE, len(strides)))
     store += costs.LOGISTIC_CYCLES * bool(p.epilogue.activation)
-    multiply = costs.MULTIPLY_CYCLES * costs.MULTIPLY_SLOWDOWN.get(work, 1)
+    multiply = costs.MULTIPLY_CYCLES * costs.MULTIPLY_SLOWDOWN.get(work, 1) * width
     # A complex tile has two sums for each result.
     registers = machine.registers // (2 if work.kind == "c" else 1)
     x, y, options = reading(A), reading(B), []

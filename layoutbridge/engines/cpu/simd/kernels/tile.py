@@ -98,8 +98,22 @@ def _sums(
             return v.add(y if ones[A] else x, total)
         return v.fused(x, y, total) if apart else v.multiply_add(x, y, total)
 
-    def accumulate(step: Value) -> None:
-        counted = [v.word(step, _COUNT)] * len(ys) if tile.ragged and tile.along == "k" else counts
+    def visit(step: Value) -> None:
+        if not (tile.ragged and tile.along == "k"):
+            accumulate(step, counts)
+            return
+        count = v.word(step, _COUNT)
+        if tile.depth:
+            accumulate(step, [count] * len(ys))
+            return
+        # Most vectors of a long sum are full, and need no mask.
+        with builder.if_else(builder.icmp_signed("==", count, WORD(v.lanes))) as (full, partly):
+            with full:
+                accumulate(step, counts)
+            with partly:
+                accumulate(step, [count] * len(ys))
+
+    def accumulate(step: Value, counted: list[Value]) -> None:
         offsets = [v.word(step, _OFFSETS + position) for position in (A, B)]
 
         def read(position: int, base: Value, count: Value) -> Value:
@@ -120,10 +134,10 @@ def _sums(
                     builder.store(add_term(x, column, builder.load(slot)), slot)
 
     for i in range(tile.depth):
-        accumulate(v.at(start, i * _row_bytes(tile)))
+        visit(v.at(start, i * _row_bytes(tile)))
     if not tile.depth:
         with v.loop(start, end, _row_bytes(tile)) as step:
-            accumulate(step)
+            visit(step)
     sums = [[*map(builder.load, parts)] for row in slots for parts in zip(*row, strict=True)]
     return [v.add(x[0], v.turned(x[1])) if apart else x[0] for x in sums]
 

@@ -114,7 +114,7 @@ class Vectors:
         whole = ir.VectorType(_element(use.dtype), size)
         last = builder.sub(WORD(self.lanes) if count is None else count, WORD(1))
         wanted = self.at(builder.mul(last, WORD(use.step * parts)), parts)
-        value = self._masked_load(address, whole, self._bits(wanted, size))
+        value = self._masked_load(address, whole, self._below(wanted, size, use.dtype))
         places = [i * use.step * parts + part for i in range(self.lanes) for part in range(parts)]
         return self._widen(self._pick(value, value, places), use.dtype)
 
@@ -279,13 +279,16 @@ class Vectors:
 
     def _mask(self, count: Value, dtype: DType) -> Value:
         parts = _parts(dtype)
-        return self._bits(self.builder.mul(count, WORD(parts)), self.lanes * parts)
+        return self._below(self.builder.mul(count, WORD(parts)), self.lanes * parts, dtype)
 
-    def _bits(self, count: Value, size: int) -> Value:
-        """A mask of ``size`` elements whose first ``count``, fewer than 64, are set."""
-        builder = self.builder
-        bits = builder.trunc(builder.sub(builder.shl(WORD(1), count), WORD(1)), ir.IntType(size))
-        return builder.bitcast(bits, ir.VectorType(ir.IntType(1), size))
+    def _below(self, count: Value, size: int, dtype: DType) -> Value:
+        """A mask whose first ``count`` elements are set. One as wide as the data needs no cast."""
+        builder, element = self.builder, ir.IntType(8 * dtype.component.itemsize)
+        vector = ir.VectorType(element, size)
+        limit = builder.insert_element(vector(None), builder.trunc(count, element), _INT32(0))
+        return builder.icmp_signed(
+            "<", vector([*range(size)]), self._pick(limit, limit, [0] * size)
+        )
 
     def _assemble(self, addresses: list[Value], dtype: DType) -> Value:
         """A vector of the numbers at these addresses."""
