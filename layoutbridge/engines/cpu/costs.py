@@ -1,18 +1,19 @@
 """The constants of the CPU's cost model. Rates are those of one core.
 
-``python -m benchmarks regret`` shows how well they choose, and refits those that are floats.
+They are fitted on a 16-core Xeon and on two Zen 5 cores together. ``python -m benchmarks regret``
+shows how well they choose, and refits those that are floats.
 """
 
-CYCLE_SECONDS = 2.4e-10
-BYTES_PER_SECOND = 3e10
+CYCLE_SECONDS = 2.6e-10
+BYTES_PER_SECOND = 4e10
 # The same for work that fits the second-level caches.
-CACHED_BYTES_PER_SECOND = 5e10
+CACHED_BYTES_PER_SECOND = 5.5e10
 # More cores than this add no memory bandwidth.
 STREAMING_CORES = 12
 
 # NumPy's ufuncs
-STEP_SECONDS = 2e-6
-UFUNC_STRIDED_SLOWDOWN = 3.0
+STEP_SECONDS = 2.8e-6
+UFUNC_STRIDED_SLOWDOWN = 3.6
 UFUNC_LOOP_SECONDS = 5e-9
 FLOAT16_CAST_SECONDS = 1e-9
 # For each element and each pass through a temporary block.
@@ -20,7 +21,7 @@ UFUNC_PASS_SLOWDOWN = 1.5
 UFUNC_LOGISTIC_SECONDS = 2e-9
 
 # torch's own operations
-TORCH_CALL_SECONDS = 1.5e-5
+TORCH_CALL_SECONDS = 1.2e-5
 TORCH_LOOP_SECONDS = 8e-6
 # It gives a thread at least this many elements of a pass.
 TORCH_GRAIN = 1 << 15
@@ -28,12 +29,12 @@ TORCH_GRAIN = 1 << 15
 # BLAS
 BLAS_CALL_SECONDS = 3.5e-8
 BLAS_THREADED_CALL_SECONDS = 1.6e-5
-BLAS_VECTOR_CYCLES = 0.58
-BLAS_COMPLEX_VECTOR_CYCLES = 2.2
+BLAS_VECTOR_CYCLES = 0.68
+BLAS_COMPLEX_VECTOR_CYCLES = 3.0
 BLAS_ROW_CYCLES = 4.0
 BLAS_THIN_MOVING = 1.55
-BLAS_MOVING = 1.3
-BLAS_GEMV_MOVING = 0.75
+BLAS_MOVING = 1.35
+BLAS_GEMV_MOVING = 1.2
 # Rows or columns that each of its threads needs.
 BLAS_THREAD_ROWS = 16
 # How much faster than float32 each kind of unit multiplies bfloat16.
@@ -44,45 +45,45 @@ LOOP_TERM_SECONDS = 5e-10
 LOOP_FLOAT16_SLOWDOWN = 6.0
 # Python's threads: starting them, the work that is worth one, and the shortest GEMM that does not
 # queue for the lock round BLAS's buffers.
-SPREAD_SECONDS = 8e-5
+SPREAD_SECONDS = 1.1e-4
 SPREAD_THREAD_SECONDS = 1.5e-4
 UNCONTENDED_SECONDS = 8e-7
-BLOCKED_CALL_SECONDS = 3e-5
-BLOCK_SECONDS = 1e-5
-BLOCK_STAGING_PASSES = 4.0
+BLOCKED_CALL_SECONDS = 2.2e-5
+BLOCK_SECONDS = 7e-6
+BLOCK_STAGING_PASSES = 3.3
 BLOCK_INTEGER_SECONDS = 5e-10
 
 # Our kernels
-KERNEL_SECONDS = 5e-6
-KERNEL_MOVING = 0.9
+KERNEL_SECONDS = 6.2e-6
+KERNEL_MOVING = 0.75
 # The share of the shorter of computing and moving that the longer does not hide.
-UNHIDDEN_SHARE = 0.3
+UNHIDDEN_SHARE = 0.55
 # Starting the helpers, and the work that is worth one of them.
-WAKE_SECONDS = 4e-6
-THREAD_SECONDS = 8e-6
+WAKE_SECONDS = 6.5e-6
+THREAD_SECONDS = 1e-5
 # What leaving some lanes out adds to a load or a store.
 MASKED_CYCLES = {"avx512": 0.1, "avx2": 1, "neon": 4, "plain": 4}
-MULTIPLY_CYCLES = 0.56
+MULTIPLY_CYCLES = 0.62
 # Slowdowns of a multiplication, by the kind and size of the lanes.
 MULTIPLY_SLOWDOWN = {"int32": 1.5, "int64": 4, "complex64": 2, "complex128": 2}
-LOAD_CYCLES = 0.58
+LOAD_CYCLES = 0.6
 CACHE_BYTES_PER_CYCLE = 60.0
 WIDEN_CYCLES = 1.2
-STORE_CYCLES = 1.5
-TOTAL_CYCLES = 2.2
+STORE_CYCLES = 1.1
+TOTAL_CYCLES = 2.0
 SCATTER_NEAR_CYCLES = 1.5
-SCATTER_FAR_CYCLES = 2.0
-TILE_CYCLES = 8.0
+SCATTER_FAR_CYCLES = 2.2
+TILE_CYCLES = 6.5
 CARRY_CYCLES = 2.0
 LOGISTIC_CYCLES = 16.0
 # Operands that many tiles read in place, by how often and how.
-REREAD_SLOWDOWN = 1.05
-OFTEN_REREAD_SLOWDOWN = 1.3
+REREAD_SLOWDOWN = 1.02
+OFTEN_REREAD_SLOWDOWN = 1.18
 OFTEN_BROADCAST_SLOWDOWN = 1.15
-MOVE_CYCLES = 4.5
-FAR_PACK_SLOWDOWN = 1.5
+MOVE_CYCLES = 4.0
+FAR_PACK_SLOWDOWN = 1.3
 SHUFFLE_CYCLES = 1.0
-GATHER_CYCLES = 1.5
+GATHER_CYCLES = 1.15
 
 # NumPy's BLAS keeps its threads spinning, which slows a kernel that follows it.
 MIXED_POOLS_PERCENT = 50

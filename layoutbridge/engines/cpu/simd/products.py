@@ -46,7 +46,9 @@ _TABLE_ROWS = 2048
 # A sum of up to this many steps is unrolled.
 _UNROLLED = 4
 _BLOCK_OVERHEAD = 4096
-TASKS_PER_THREAD = 2
+# Blocks of the result for each thread, or shares of k. A late thread leaves its own to the others.
+_TASKS_PER_THREAD = 4
+SHARES_PER_THREAD = 2
 # The most terms that a plain sum adds one after another. Those of a product may be ``K_ROWS``.
 _SUM_ROWS = 64
 
@@ -72,12 +74,13 @@ def tiled_product(task: Task, shape: Shape) -> TiledProduct:
     entries["k"] = min(entries["k"], task.shares.length)
     # Spare lanes take room as well.
     room, most = work.itemsize * lanes // used, operand_bytes(machine)
+    each = _TASKS_PER_THREAD if task.shares.number == 1 else SHARES_PER_THREAD
     limits = Limits(
         itemsizes=tuple(buffer.dtype.itemsize for buffer in p.matrices),
         elements=(most // work.itemsize, most // room, _RESULT_BYTES // room),
         entries=entries,
         overhead=_BLOCK_OVERHEAD,
-        tasks=1 if threads == 1 else ceil_div(TASKS_PER_THREAD * threads, task.shares.number),
+        tasks=1 if threads == 1 else ceil_div(each * threads, task.shares.number),
     )
     blocks, traffic = grow(cuts, limits)
     blocks, busy = balanced(cuts, blocks, threads, task.shares.number)

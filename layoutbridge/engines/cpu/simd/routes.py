@@ -12,7 +12,7 @@ from layoutbridge.core.integers import ceil_div, power_of_two
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.simd.access import threads_for
 from layoutbridge.engines.cpu.simd.products import (
-    TASKS_PER_THREAD,
+    SHARES_PER_THREAD,
     Task,
     product_like,
     tiled_product,
@@ -120,7 +120,7 @@ def _shares(product: Product, machine: Machine) -> Shares:
     """Split k where the result is too small to keep the cores busy."""
     count, m, n, _ = product.sizes
     threads = threads_for(product.flops / machine.vector_bytes, product.nbytes, machine)
-    tasks = TASKS_PER_THREAD * threads
+    tasks = SHARES_PER_THREAD * threads
     # A share must be long enough to outweigh the writing and reading of its partial sums.
     shortest = min(max(16 * min(m, n), _SHARE_DEPTH), 4 * _SHARE_DEPTH)
     most = min(ceil_div(tasks, count), product.sizes.k // shortest)
