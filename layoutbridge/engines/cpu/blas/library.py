@@ -37,12 +37,14 @@ class Library(NamedTuple):
 
     After a product, the threads of each BLAS spin for milliseconds and hold up any other's. So the
     products of torch's tensors, which come between torch's own, use its pool and not NumPy's.
-    ``sums`` says that one operand is all ones.
+    ``sums`` says that one operand is all ones. ``crowded`` says that our kernels may run the
+    plan's other steps.
     """
 
     machine: Machine
     on_torch: bool = False
     sums: bool = False
+    crowded: bool = False
 
     @property
     def name(self) -> str:
