@@ -37,6 +37,9 @@ BLAS_MOVING = 1.35
 BLAS_GEMV_MOVING = 1.2
 # Rows or columns that each of its threads needs.
 BLAS_THREAD_ROWS = 16
+# What its spinning threads cost the same plan's kernels: a share of its own time, up to a limit.
+CROWDING_PERCENT = 50
+BLAS_SPIN_MILLISECONDS = 25
 # How much faster than float32 each kind of unit multiplies bfloat16.
 BFLOAT16_SPEEDUP = {"tiles": 6, "dots": 2}
 BFLOAT16_CALL_SECONDS = 5e-5
@@ -85,8 +88,6 @@ FAR_PACK_SLOWDOWN = 1.3
 SHUFFLE_CYCLES = 1.0
 GATHER_CYCLES = 1.15
 
-# NumPy's BLAS keeps its threads spinning, which slows a kernel that follows it.
-MIXED_POOLS_PERCENT = 50
 # Packed blocks take no memory that grows, but a route without them wins a tie.
 PACKING_PERCENT = 2
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from math import prod
 
 from layoutbridge.engines.cpu import costs
-from layoutbridge.engines.cpu.blas import NUMPY, TORCH
+from layoutbridge.engines.cpu.blas import NUMPY
+from layoutbridge.engines.cpu.blas.library import library_for
 from layoutbridge.engines.cpu.blas.passes import add_combine, add_reduce, library_pass
 from layoutbridge.engines.cpu.blas.routes import (
     WHOLE_BYTES,
@@ -17,7 +17,6 @@ from layoutbridge.engines.cpu.blas.routes import (
     in_place,
     is_dense,
 )
-from layoutbridge.engines.cpu.blas.steps import SERIAL_GEMM
 from layoutbridge.engines.cpu.describe import this_machine
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.simd.passes import pass_route
@@ -28,7 +27,7 @@ from layoutbridge.planning.loops import ONE
 from layoutbridge.planning.modes import Contraction
 from layoutbridge.planning.routes import NotApplicable, Route
 from layoutbridge.planning.staging import with_copy_handicap
-from layoutbridge.planning.step import Combine, Fill, ProductStep, Step
+from layoutbridge.planning.step import Combine, Fill
 
 _REMEDY = "The CPU kernels need llvmlite: pip install '.[fast]'."
 # Memory must not grow with the tensors, so a large whole copy is the last resort.
@@ -58,9 +57,6 @@ class HostModel:
             seconds = with_copy_handicap(trial)
         else:
             seconds = trial.seconds * (1 + costs.PACKING_PERCENT / 100 * bool(trial.copied_bytes))
-        if _may_use_kernels(trial):
-            mixed = [x.seconds for x in trial.steps if _leaves_threads_spinning(trial, x)]
-            seconds += sum(mixed) * costs.MIXED_POOLS_PERCENT / 100
         if trial.compiles and not trial.settings.reused:
             seconds += _least_gain(trial) + seconds * costs.KERNEL_LEAST_GAIN_PERCENT / 100
         return seconds * _WHOLE_COPY_HANDICAP if max(copies, default=0) > WHOLE_BYTES else seconds
@@ -85,8 +81,8 @@ class HostModel:
         # Planning takes time too, and the kernels never beat BLAS at its best.
         gemm = in_place(builder, work, self.machine) if builder.allows("blas") else None
         if gemm is not None and (builder.settings.copy or not work.epilogue):
-            narrow = gemm.engine == TORCH and self.machine.narrow_torch
-            at_best = not (narrow or _leaves_threads_spinning(builder, gemm))
+            library = library_for(builder, work, self.machine)
+            at_best = not (library.is_narrow or (library.crowded and not library.on_torch))
             if at_best and is_dense(gemm.product.sizes, gemm.product.a.dtype):
                 return
             if gemm.seconds < costs.KERNEL_SECONDS + _least_gain(builder):
@@ -119,16 +115,6 @@ class HostModel:
 def _may_use_kernels(builder: PlanBuilder) -> bool:
     # Small work takes a kernel only if that is the one way to spare a forbidden copy.
     return (builder.may_compile or not builder.settings.copy) and builder.allows("kernel")
-
-
-def _leaves_threads_spinning(builder: PlanBuilder, step: Step) -> bool:
-    """Whether NumPy's BLAS would use its threads for a product that is one of several steps."""
-    return (
-        isinstance(step, ProductStep)
-        and step.engine == NUMPY
-        and prod(step.product.sizes[1:]) > SERIAL_GEMM
-        and any(buffer.slot >= builder.first_scratch_slot for buffer in step.buffers)
-    )
 
 
 def _least_gain(builder: PlanBuilder) -> float:

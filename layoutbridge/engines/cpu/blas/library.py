@@ -87,7 +87,14 @@ class Library(NamedTuple):
             nbytes *= costs.BLAS_GEMV_MOVING
         threads = max(min(machine.cores, max(m, n) // costs.BLAS_THREAD_ROWS), 1) if threaded else 1
         starting = costs.BLAS_THREADED_CALL_SECONDS * (threads > 1)
-        return count * (starting + computing / threads) + machine.streaming(count * nbytes, threads)
+        seconds = count * (starting + computing / threads)
+        seconds += machine.streaming(count * nbytes, threads)
+        if self.crowded and threads > 1 and not self.on_torch:
+            # NumPy's threads go on spinning, on the cores that the next kernel needs.
+            seconds += min(
+                seconds * costs.CROWDING_PERCENT / 100, costs.BLAS_SPIN_MILLISECONDS / 1e3
+            )
+        return seconds
 
     def roofline(self, product: Product) -> float:
         count, m, n, k = product.sizes
@@ -170,7 +177,9 @@ def _require_units(product: Product, arguments: GemmArgs) -> None:
 
 
 def library_for(builder: PlanBuilder, work: Contraction, machine: Machine) -> Library:
-    return Library(machine, builder.settings.rules == "torch", is_ones(work.b))
+    kernels = builder.may_compile and builder.allows("kernel")
+    crowded = kernels and any(term.own for term in work.matrices)
+    return Library(machine, builder.settings.rules == "torch", is_ones(work.b), crowded)
 
 
 def is_dots(arguments: GemmArgs) -> bool:
