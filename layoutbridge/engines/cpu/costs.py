@@ -88,6 +88,8 @@ FAR_PACK_SLOWDOWN = 1.3
 SHUFFLE_CYCLES = 1.0
 GATHER_CYCLES = 1.15
 
+# A whole copy is one more step to prepare, and must save this much besides.
+COPY_MICROSECONDS = 8
 # Packed blocks take no memory that grows, but a route without them wins a tie.
 PACKING_PERCENT = 2
 
@@ -97,3 +99,5 @@ KERNEL_LEAST_BYTES = 128 << 10
 KERNEL_LEAST_FLOPS = 1 << 22
 KERNEL_LEAST_GAIN_MICROSECONDS = 25
 KERNEL_LEAST_GAIN_PERCENT = 8
+# Copying this much for BLAS always takes longer than that.
+SLOW_COPY_BYTES = 512 << 10

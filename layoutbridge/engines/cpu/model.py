@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from layoutbridge.core.dtypes import BFLOAT16
 from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blas import NUMPY
 from layoutbridge.engines.cpu.blas.library import library_for
@@ -27,7 +28,7 @@ from layoutbridge.planning.loops import ONE
 from layoutbridge.planning.modes import Contraction
 from layoutbridge.planning.routes import NotApplicable, Route
 from layoutbridge.planning.staging import with_copy_handicap
-from layoutbridge.planning.step import Combine, Fill
+from layoutbridge.planning.step import Combine, Fill, Gemm
 
 _REMEDY = "The CPU kernels need llvmlite: pip install '.[fast]'."
 # Memory must not grow with the tensors, so a large whole copy is the last resort.
@@ -54,7 +55,7 @@ class HostModel:
     def handicapped(self, trial: PlanBuilder) -> float:
         copies = [x.copied_bytes for x in trial.steps if isinstance(x, Combine) and x.copied_bytes]
         if copies or not trial.compiles:
-            seconds = with_copy_handicap(trial)
+            seconds = with_copy_handicap(trial) + bool(copies) * 1e-6 * costs.COPY_MICROSECONDS
         else:
             seconds = trial.seconds * (1 + costs.PACKING_PERCENT / 100 * bool(trial.copied_bytes))
         if trial.compiles and not trial.settings.reused:
@@ -62,24 +63,35 @@ class HostModel:
         return seconds * _WHOLE_COPY_HANDICAP if max(copies, default=0) > WHOLE_BYTES else seconds
 
     def product_routes(self, builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
-        if builder.allows("blas"):
-            regular = not any(term.buffer.irregularity for term in work.matrices)
-            if not work.groups.k and work.c is None and regular:
-                yield Route("an elementwise product", _multiply)
-            else:
-                yield from blas_routes(builder, work, self.machine)
-        yield from self._kernel_routes(builder, work)
+        gemm = self._in_place(builder, work)
+        kernels = list(self._kernel_routes(builder, work, gemm))
+        regular = not any(term.buffer.irregularity for term in work.matrices)
+        if not builder.allows("blas"):
+            pass
+        elif not work.groups.k and work.c is None and regular:
+            yield Route("an elementwise product", _multiply)
+        elif not (regular and any(x.trial for x in kernels) and _outruns_copies(builder, work)):
+            yield from blas_routes(builder, work, self.machine)
+        elif gemm is not None:
+            yield next(blas_routes(builder, work, self.machine))
+        yield from kernels
 
     def fused_routes(self, builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
         if builder.allows("blas"):
             yield from blocked_routes(builder, work, self.machine)
-        yield from self._kernel_routes(builder, work)
+        yield from self._kernel_routes(builder, work, self._in_place(builder, work))
 
-    def _kernel_routes(self, builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
+    def _in_place(self, builder: PlanBuilder, work: Contraction) -> Gemm | None:
+        """The GEMM that a kernel would have to beat, if there are both."""
+        both = builder.allows("blas") and _may_use_kernels(builder)
+        return in_place(builder, work, self.machine) if both else None
+
+    def _kernel_routes(
+        self, builder: PlanBuilder, work: Contraction, gemm: Gemm | None
+    ) -> Iterator[Route]:
         if not _may_use_kernels(builder):
             return
         # Planning takes time too, and the kernels never beat BLAS at its best.
-        gemm = in_place(builder, work, self.machine) if builder.allows("blas") else None
         if gemm is not None and (builder.settings.copy or not work.epilogue):
             library = library_for(builder, work, self.machine)
             at_best = not (library.is_narrow or (library.crowded and not library.on_torch))
@@ -115,6 +127,14 @@ class HostModel:
 def _may_use_kernels(builder: PlanBuilder) -> bool:
     # Small work takes a kernel only if that is the one way to spare a forbidden copy.
     return (builder.may_compile or not builder.settings.copy) and builder.allows("kernel")
+
+
+def _outruns_copies(builder: PlanBuilder, work: Contraction) -> bool:
+    """Whether a kernel is so sure to beat BLAS on copies that weighing those would waste time."""
+    wide, sizes = work.work.accumulator, [builder.volume(modes) for modes in work.groups]
+    nbytes = sum(builder.volume(term.strides) for term in work.matrices) * wide.itemsize
+    favours_blas = wide.is_exact or work.work == BFLOAT16 or is_dense(sizes, wide)
+    return nbytes >= costs.SLOW_COPY_BYTES and not (favours_blas or builder.settings.reused)
 
 
 def _least_gain(builder: PlanBuilder) -> float:

@@ -142,6 +142,12 @@ def test_a_helpers_error_reaches_the_caller_once_every_part_has_ended():
     assert sorted(ended) == list(range(50))
 
 
+def test_work_that_a_helper_spreads_again_is_done():
+    ended = []
+    spread(lambda _: spread(ended.append, range(3), 2), range(40), 2)
+    assert len(ended) == 120
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX timers")
 @pytest.mark.parametrize("backend", ["blas", "kernel"])
 def test_nothing_is_written_after_a_storm_of_interrupts_has_ended_a_call(backend):

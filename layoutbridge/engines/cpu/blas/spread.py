@@ -15,6 +15,7 @@ from operator import call
 from queue import SimpleQueue
 from typing import Any
 
+_NAME = "layoutbridge"
 _LOCK, _PYTHON = ctypes.c_void_p, ctypes.pythonapi
 _new_lock = ctypes.PYFUNCTYPE(_LOCK)(("PyThread_allocate_lock", _PYTHON))
 _free_lock = ctypes.PYFUNCTYPE(None, _LOCK)(("PyThread_free_lock", _PYTHON))
@@ -56,7 +57,7 @@ class _Pool:
     def grow(self, size: int) -> None:
         while self.size < size:
             try:
-                threading.Thread(target=self.serve, name="layoutbridge", daemon=True).start()
+                threading.Thread(target=self.serve, name=_NAME, daemon=True).start()
             except RuntimeError:
                 # The system allows no more threads.
                 return
@@ -74,7 +75,9 @@ if hasattr(os, "register_at_fork"):
 
 def spread(work: Callable[[Any], object], parts: Sequence[Any], helpers: int) -> None:
     """Call ``work`` on each part, on so many other threads, or else on this one."""
-    helpers = 0 if sys.is_finalizing() else helpers
+    # A finalizer may make a call on a helper, which must not wait for itself.
+    if sys.is_finalizing() or threading.current_thread().name == _NAME:
+        helpers = 0
     _pool.grow(helpers)
     if not min(helpers, _pool.size):
         for part in parts:

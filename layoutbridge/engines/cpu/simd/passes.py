@@ -38,6 +38,7 @@ from layoutbridge.planning.step import Combine
 _BLOCK_BYTES = 256 << 10
 _BLOCK_OVERHEAD = 4096
 _TASKS_PER_THREAD = 2
+_POSITIONS = range(max(SOURCES) + 1)
 _FIELDS = [field.name for field in fields(Combine)]
 
 
@@ -82,11 +83,10 @@ def _add(
         # Lanes of one element can be written anywhere.
         axes = (*axes, Axis(1, (1,) * len(buffers)))
     sources, cuts = dict(zip(SOURCES, inputs, strict=False)), []
-    for extent, strides in axes:
-        x, y, z = [s * v.unit for s, v in zip(strides, inputs, strict=False)] + [0] * (
-            len(SOURCES) - len(inputs)
-        )
-        cuts.append(Cut("m", extent, (x, y, strides[-1] * out.unit, z)))
+    for extent, (*reading, writing) in axes:
+        strides = {x: s * sources[x].unit for x, s in zip(sources, reading, strict=True)}
+        strides[OUT] = writing * out.unit
+        cuts.append(Cut("m", extent, tuple([strides.get(x, 0) for x in _POSITIONS])))
     lane = len(cuts) - 1
     lanes = lanes_for(cuts[lane].extent, lane_type(work), machine)
     uses, across = uses_and_across(cuts, sources, lane, lanes, machine)
@@ -100,7 +100,7 @@ def _add(
         cuts[i] = cuts[i]._replace(block=lanes)
     cycles, nbytes = pack_cycles(cuts, OUT, pack), volume(axes) * sum(x.unit for x in buffers)
     threads = threads_for(cycles, nbytes, machine)
-    placed = [sources.get(position, out) for position in range(len(cuts[0].strides))]
+    placed = [sources.get(position, out) for position in _POSITIONS]
     if pattern and structure(cuts, placed) == structure(pattern.cuts, placed):
         blocks, traffic = resized(cuts, pattern.cuts), float(nbytes)
     else:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from itertools import product as combinations
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from layoutbridge.engines.cpu.simd.products import (
     tiled_product,
 )
 from layoutbridge.engines.cpu.simd.steps import TiledProduct, lane_type, readable, widens
-from layoutbridge.engines.cpu.simd.tiles import shapes_of
+from layoutbridge.engines.cpu.simd.tiles import Shape, shapes_of
 from layoutbridge.engines.cpu.tensors import add_strided, is_ones
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import Axis
@@ -35,6 +35,10 @@ _ROWS_PER_THREAD = 256
 # with a repack and of those without, and only if they are this close to the best.
 _WEIGHED = 2
 _CLOSE = 1.5
+# With fewer multiplications, a second way could not save what it takes to weigh.
+_BRIEF_PRODUCTS = 1 << 24
+# The ways to vectorise a product, best first.
+_Shapes = Callable[[Product], list[Shape]]
 
 
 class _Way(NamedTuple):
@@ -66,12 +70,15 @@ def kernel_routes(
     if reason := obstacle(work, machine):
         yield refusal("simd", reason)
         return
+    brief = builder.volume(work.a.strides | work.b.strides) < _BRIEF_PRODUCTS
+    weighed = 1 if brief and not builder.settings.reused else _WEIGHED
+    shapes = cache(partial(_shapes, machine=machine))
     for split, repack in combinations((False, True), repeat=2):
         name = f"simd{' on packed blocks' * repack}{' with k split' * split}"
-        for rank in range(_WEIGHED):
+        for rank in range(weighed):
             add = partial(_add, machine=machine, sums=sums, way=_Way(split, repack, rank))
             try:
-                trial = builder.attempt(Route(name, add), work)
+                trial = builder.attempt(Route(name, partial(add, shapes=shapes)), work)
             except NotApplicable as error:
                 if not (rank or split or repack):
                     yield refusal(name, str(error))
@@ -95,7 +102,10 @@ def _add(
     sums: bool,
     way: _Way,
     patterns: Sequence[TiledProduct] = (),
+    shapes: _Shapes | None = None,
 ) -> None:
+    shapes = shapes or partial(_shapes, machine=machine)
+
     def regular(term: Term) -> Term:
         reason = term.buffer.irregularity
         return builder.pack(term, term.buffer.dtype, reason, term.modes) if reason else term
@@ -104,11 +114,11 @@ def _add(
         shares = _shares(product, machine) if way.split else Shares(1, product.sizes.k)
         first, summation = into_partials(builder, product, shares)
         task = Task(first, machine, shares, sums)
-        builder.steps.append(step := _step(task, patterns[:1], way))
+        builder.steps.append(step := _step(task, patterns[:1], way, shapes))
         if summation is not None:
             summation = summation._replace(k=(Axis(step.shares, summation.k[0].strides),))
             task = Task(summation, machine, Shares(1, step.shares), True)
-            builder.steps.append(_step(task, patterns[1:], _Way()))
+            builder.steps.append(_step(task, patterns[1:], _Way(), shapes))
 
     a = regular(work.a)
     ones = Term(a.buffer, work.b.strides if is_ones(work.b) else {})
@@ -132,11 +142,15 @@ def _shares(product: Product, machine: Machine) -> Shares:
     raise NotApplicable("there is nothing to gain from a split")
 
 
-def _step(task: Task, patterns: Sequence[TiledProduct], way: _Way) -> TiledProduct:
+def _shapes(product: Product, machine: Machine) -> list[Shape]:
+    return sorted(shapes_of(product, machine), key=lambda shape: shape.hope)
+
+
+def _step(task: Task, patterns: Sequence[TiledProduct], way: _Way, shapes: _Shapes) -> TiledProduct:
     if patterns and (step := product_like(task, patterns[0])):
         return step
-    every = sorted(shapes_of(task.product, task.machine), key=lambda shape: shape.hope)
-    shapes, rank = [x for x in every if any(x.packs) == way.repack], 0 if patterns else way.rank
-    if len(shapes) <= rank or shapes[rank].hope > _CLOSE * shapes[0].hope:
+    alike = [shape for shape in shapes(task.product) if any(shape.packs) == way.repack]
+    rank = 0 if patterns else way.rank
+    if len(alike) <= rank or alike[rank].hope > _CLOSE * alike[0].hope:
         raise NotApplicable("there is nothing to gain from a repack")
-    return tiled_product(task, shapes[rank])
+    return tiled_product(task, alike[rank])
