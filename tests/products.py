@@ -69,8 +69,8 @@ def check_product(
     """
     draw = drawer(rng, places, type_names, fill)
     operands, dtype = draw_operands(rng, draw, type_names, shapes, options)
-    if subscripts is not None and dtype.is_exact:
-        # The expected values follow NumPy, and torch would sum some integers as int64.
+    if subscripts is not None and any(type_of(x.values.dtype).is_exact for x in operands):
+        # The expected values follow NumPy, and torch promotes integers in its own way.
         options["dtype"] = dtype
     compute = np.matmul if subscripts is None else partial(np.einsum, subscripts)
     shape = np.shape(compute(*(np.zeros(s, bool) for s in shapes)))

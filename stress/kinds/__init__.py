@@ -30,6 +30,7 @@ KINDS = {
 }
 GPU_ONLY = {"busy_stream", "captured"}
 # These change what all threads of a process share, so no other case runs meanwhile.
-ALONE = {"derivative", "traced", "captured", "changed"}
+# Dask's blocks, in "edge", enter the traces of every thread.
+ALONE = {"derivative", "traced", "captured", "changed", "edge"}
 # These have only a few kernels among them, and may always wait for a compiler.
 FEW_KERNELS = {"allocation", "edge", "long_sum", "busy_stream", "captured"}

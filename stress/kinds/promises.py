@@ -33,7 +33,8 @@ def reported(case: Case) -> None:
     plan = lb.plan(a, b)
     with lb.trace(quiet=True) as calls:
         lb.matmul(a, b)
-    assert [str(call.plan) for call in calls] == [str(plan)]
+    (call,) = calls
+    assert str(call.plan) == str(plan), f"{plan}\nwas planned, but this ran:\n{call.plan}"
 
 
 class _Unflagged(Foreign):

@@ -43,7 +43,8 @@ def framework_rules(case: Case) -> None:
         theirs = getattr(xp, name)(*first, *operands)
     except (TypeError, ValueError, RuntimeError, OverflowError, AssertionError):
         return
-    if name == "matmul" and 0 in sum(shapes, ()) and operands[0].dtype != operands[1].dtype:
+    mixed = len({getattr(x, "dtype", None) for x in operands}) > 1
+    if place.framework == "torch" and mixed and 0 in sum(shapes, ()):
         # torch refuses mixed types, but forgets to check them in some empty products.
         return
     ours = getattr(lb, name)(*first, *operands)

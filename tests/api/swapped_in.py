@@ -13,7 +13,9 @@ import layoutbridge as lb
 
 # The tests that may fail, each with its reason.
 EXCEPTIONS = {
-    "test_*object*": "object arrays are refused",
+    "test_einsum*_object*": "object arrays are refused",
+    "test_object_loop": "object arrays are refused",
+    "test_matmul_object*": "object arrays are refused",
     "test_matmul_empty": "object arrays are refused",
     "test_*longdouble": "long double is refused",
     "test_different_paths[[][gG]]": "long double is refused",
