@@ -7,6 +7,7 @@ from typing import Any
 from layoutbridge.calls import cache, scopes
 from layoutbridge.calls.by_rule.prepare import by_rule
 from layoutbridge.calls.fast import MISALIGNMENT
+from layoutbridge.calls.integration import require_memory
 from layoutbridge.calls.options import DEFAULTS, Request
 from layoutbridge.core.imports import load
 from layoutbridge.errors import ExchangeError
@@ -24,6 +25,8 @@ def call(
     """Compute ``form`` of the operands, then tell ``observe`` what ran."""
     tensors = operands + request.extras if out is None else (*operands, *request.extras, out)
     key: tuple[Any, ...] = (form, None if request is DEFAULTS else request.choices, len(operands))
+    if request is not DEFAULTS and (request.choices.plan or request.choices.settings.op):
+        require_memory(tensors)
     addresses, keepalive = [], []
     try:
         for tensor in tensors:

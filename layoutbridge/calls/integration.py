@@ -39,6 +39,9 @@ class Integration:
         """
         raise NotImplementedError
 
+    def require_memory(self, tensors: Sequence[Any]) -> None:
+        """Refuse tensors that plans and ``elementwise``, which read only memory, would misread."""
+
     @staticmethod
     def compute(form: Form, operands: Sequence[Any], out: Any, options: Mapping[str, Any]) -> Any:
         return load("layoutbridge.calls.entry").route(form, tuple(operands), out, options)
@@ -65,6 +68,12 @@ def _find(cls: type) -> Integration | None:
         if name := _BUILT_IN.get((str(base.__module__).partition(".")[0], base.__name__)):
             return load(f"layoutbridge.integrations.{name}").INTEGRATION
     return None
+
+
+def require_memory(tensors: Sequence[Any]) -> None:
+    for integration in {INTEGRATIONS[type(tensor)] for tensor in tensors}:
+        if integration is not None:
+            integration.require_memory(tensors)
 
 
 def register_integration(cls: type, integration: Integration) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from layoutbridge.calls import fast
 from layoutbridge.calls.by_rule.prepare import maker_for
 from layoutbridge.calls.guards import OutputGuard
+from layoutbridge.calls.integration import require_memory
 from layoutbridge.calls.log import debugging
 from layoutbridge.calls.reading import Reading
 from layoutbridge.calls.runners import make_runner
@@ -53,6 +54,8 @@ def _without_probing(reading: Reading) -> Schedule | None:
 
 
 def prepare(reading: Reading) -> Prepared:
+    if reading.choices.plan:
+        require_memory(reading.tensors)
     steps = _without_probing(reading) or schedule_for(reading)
     while True:
         try:

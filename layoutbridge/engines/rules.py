@@ -5,7 +5,7 @@ Like every other route, a rule is a function of the problem alone.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -37,6 +37,8 @@ _FULL_TILE, _CUDA_TILED_BYTES = 32, 24 << 20
 _HOST_LAYER_BYTES, _CUDA_LAYER_BYTES = 16 << 20, 96 << 20
 _LAYER_WIDTH = 96
 _HOST_MATRICES = 512
+# Where torch's BLAS runs at half speed, our kernels repay their planning from this many products.
+_NARROW_PRODUCTS = 1 << 26
 # A copy is quicker than many calls of BLAS on tiny matrices.
 _FEW_MATRICES, _TINY_PRODUCT = 8, 1 << 12
 # The least work for the matrix-vector kernel, and the longest sum for few results.
@@ -55,11 +57,26 @@ _CUDA_PRODUCTS = 1 << 31
 _FEW_OPERANDS, _NETWORK_ROOM = 7, 64
 
 
-def _host(size: int, room: int, lone: bool, pair: Pair, a: Layouts, b: Layouts) -> Recipe | None:
+def _host(
+    size: int,
+    room: int,
+    lone: bool,
+    torchs_model: Callable[[], Any] | None,
+    pair: Pair,
+    a: Layouts,
+    b: Layouts,
+) -> Recipe | None:
     if (recipe := recipe_of(pair, a, b)) is None:
         return None
     _, _, number, m, n, k, _, _, copies_left, copies_right, _ = recipe
     if number > _HOST_MATRICES or k > _HOST_TERMS:
+        return None
+    if (
+        lone
+        and torchs_model
+        and number * m * n * k >= _NARROW_PRODUCTS
+        and torchs_model().machine.narrow_torch
+    ):
         return None
     nbytes = number * (m * k + k * n + m * n) * size // room
     if copies_left or copies_right or pair.turn:
@@ -161,17 +178,22 @@ def _is_thin(recipe: Recipe) -> bool:
     return (m == 1 or n == 1) and recipe.number * m * n * recipe.k >= _MATVEC_PRODUCTS
 
 
-def rule_for(dtype: DType, device: str, count: int, model: Any) -> Rule | None:
-    """The rule for ``count`` factors of one type, if they have one."""
+def rule_for(
+    dtype: DType, device: str, count: int, rules: str, model: Callable[[], Any]
+) -> Rule | None:
+    """The rule for ``count`` factors of one type, if they have one.
+
+    Small work on the host never asks for the model, whose modules take time to load.
+    """
     # Intermediates of half types would have to be wider than the operands.
     narrowest = 4 if device == CPU or count > 2 else 2
     if dtype.kind not in "fc" or dtype.itemsize < narrowest or count < 2:
         return None
     room = 1 if count <= _FEW_OPERANDS else _NETWORK_ROOM
     if device == CPU:
-        return partial(_host, dtype.itemsize, room, count == 2)
-    matvecs = count == 2 and not model.backends["kernel"]
-    return partial(_cuda, dtype, room, count == 2, matvecs, model.device.takes_any_batch_stride)
+        return partial(_host, dtype.itemsize, room, count == 2, model if rules == "torch" else None)
+    matvecs = count == 2 and not model().backends["kernel"]
+    return partial(_cuda, dtype, room, count == 2, matvecs, model().device.takes_any_batch_stride)
 
 
 def is_plain(settings: Settings, dtype: DType) -> bool:

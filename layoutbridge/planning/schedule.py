@@ -195,6 +195,10 @@ def _contract_all(
             needed = _modes([*waiting.values(), whole.out])
             batch, m, n, _ = group(a, b, [mode for mode in a.strides | b.strides if mode in needed])
             modes = a.ordered(batch), a.ordered(m), b.ordered(n)
+            # The larger factor's own modes stay fast or slow, which spares a transpose.
+            larger = max(a, b, key=lambda term: builder.volume(term.strides))
+            if (larger.fastest in (*m, *n)) == (larger is a):
+                modes = a.ordered(batch), b.ordered(n), a.ordered(m)
             result = builder.temporary(f"intermediate {number + 1}", wide, *modes)
             waiting[len(factors) + number], work = result, wide
             add_by_family(builder, add_product, Contraction(a, b, result, wide))

@@ -117,6 +117,15 @@ def test_a_subclass_sees_the_call(cls, grad, device):
         assert_close(ours, theirs)
 
 
+def test_a_subclass_is_not_bypassed_by_a_plan_or_by_elementwise():
+    plain = torch.ones(2, 2)
+    plan = lb.plan(plain, plain)
+    for call in (plan, lambda *x: plan.bind(*x)(), lambda *x: lb.elementwise("ab,ab->ab", *x)):
+        assert (call(plain, plain.as_subclass(Tagged)) == 2).all()
+        with pytest.raises(lb.ExchangeError, match="Negating"):
+            call(plain, plain.as_subclass(Negating))
+
+
 def test_a_subclass_is_not_bypassed_by_an_option():
     x = torch.ones(2, 2).as_subclass(Negating)
     for options in ({"out": torch.empty(2, 2)}, {"backend": "blas"}, {"like": "numpy"}):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from layoutbridge.calls.by_rule.prepared import ByRule, Call, specs_of
@@ -45,8 +45,8 @@ def _call_of(
         inputs, output, _ = equation_of(form, [(2,) * rank for rank in ranks[:count]])
     except ShapeError:
         return None
-    model = None if index is None else models.hopeful_model(device)
-    if (rule := rules.rule_for(dtype, device, count, model)) is None:
+    model = partial(models.hopeful_model, device)
+    if (rule := rules.rule_for(dtype, device, count, result.rules, model)) is None:
         return None
     maker = maker_for(adapters, result, dtype, index, settings.alpha != Factor.ONE)
     pair = (

@@ -18,6 +18,7 @@ from layoutbridge.exchange.torch.private import (
 
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+_KEEPS_SUBCLASS = torch.Tensor.__torch_function__.__func__
 _NO_FUNCTION = torch.nn.Parameter.__torch_function__
 
 
@@ -44,6 +45,10 @@ def is_subclassed(x: Any) -> bool:
         and has_torch_function((x,))
         and not defines_operations(x)
     )
+
+
+def only_keeps_subclass(x: Any) -> bool:
+    return getattr(type(x).__torch_function__, "__func__", None) is _KEEPS_SUBCLASS
 
 
 def is_distributed(x: Any) -> bool:

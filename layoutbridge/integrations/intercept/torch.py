@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.overrides import has_torch_function
 
+from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.torch.private import (
     autocast_active,
     dual_level,
@@ -19,6 +20,7 @@ from layoutbridge.exchange.torch.state import (
     has_derivative,
     has_modes,
     is_subclassed,
+    only_keeps_subclass,
     why_more_than_memory,
 )
 from layoutbridge.integrations.intercept import LazyIntegration
@@ -37,6 +39,14 @@ class TorchIntegration(LazyIntegration):
         if has_torch_function(tensors) and (has_modes() or any(map(is_subclassed, tensors))):
             return True
         return dual_level() >= 0 and any(map(why_more_than_memory, tensors))
+
+    def require_memory(self, tensors: Sequence[Any]) -> None:
+        for x in tensors:
+            if is_subclassed(x) and not only_keeps_subclass(x):
+                raise ExchangeError(
+                    f"A {type(x).__name__} defines __torch_function__, which this call would "
+                    "bypass. Pass x.as_subclass(torch.Tensor), or use matmul or einsum."
+                )
 
 
 INTEGRATION = TorchIntegration("layoutbridge.integrations.torch.call")

@@ -27,6 +27,7 @@ from layoutbridge.exchange.torch.state import (
     has_modes,
     is_distributed,
     is_subclassed,
+    only_keeps_subclass,
     why_more_than_memory,
 )
 from layoutbridge.integrations.arguments import Outline, expression_of, read_arguments
@@ -46,7 +47,6 @@ _Compute = Callable[[Expression, Sequence[Any]], Any]
 # Of this, has_torch_function asks only whether a function mode is active.
 _ANY = (None,)
 _Tensor, _LIVE = torch.Tensor, scopes.LIVE
-_KEEPS_SUBCLASS = _Tensor.__torch_function__.__func__
 
 
 def call(form: Form, operands: tuple[Any, ...], out: Any, options: Mapping[str, Any]) -> Any:
@@ -65,7 +65,7 @@ def call(form: Form, operands: tuple[Any, ...], out: Any, options: Mapping[str, 
             return result
     tensors = (*operands, out, *[options[name] for name in options if name != "like"])
     subclassed = [*filter(is_subclassed, tensors)] if has_torch_function(tensors) else ()
-    if subclassed and all(map(_only_keeps_subclass, subclassed)):
+    if subclassed and all(map(only_keeps_subclass, subclassed)):
         # That method calls us again, with itself turned off, and gives the result its class.
         return handle_torch_function(entry.route, subclassed, form, operands, out, options)
     if out is None and autocast_active():
@@ -73,10 +73,6 @@ def call(form: Form, operands: tuple[Any, ...], out: Any, options: Mapping[str, 
     if watched or subclassed or any(map(why_more_than_memory, tensors)):
         return _followed(form, operands, out, options, subclassed)
     return entry.on_memory(form, operands, out, options)
-
-
-def _only_keeps_subclass(x: Any) -> bool:
-    return getattr(type(x).__torch_function__, "__func__", None) is _KEEPS_SUBCLASS
 
 
 def _followed(
