@@ -78,6 +78,7 @@ SCATTER_NEAR_CYCLES = 1.5
 SCATTER_FAR_CYCLES = 2.2
 TILE_CYCLES = 6.5
 CARRY_CYCLES = 2.0
+BFLOAT16_ROUNDING_CYCLES = 5.0
 LOGISTIC_CYCLES = 16.0
 # Operands that many tiles read in place, by how often and how.
 REREAD_SLOWDOWN = 1.02

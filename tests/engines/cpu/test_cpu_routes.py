@@ -181,3 +181,13 @@ def test_a_lone_panel_and_the_rest(plan_for, monkeypatch):
     rng = np.random.default_rng(0)
     a, b = (random_values(rng, (rows, 100), "f4") for rows in (8, 200))
     assert_right(lb.matmul(a, b.T, backend="blas"), np.matmul, [a, b.T], "f4")
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_kernels_fitted_from_a_much_larger_representative(
+    plan_for, small_blocks, monkeypatch, seed
+):
+    plan_for(cores=5, instructions=["avx512", "avx2"][seed % 2])
+    for name in ("KERNEL_LEAST_BYTES", "KERNEL_LEAST_GAIN_MICROSECONDS"):
+        monkeypatch.setattr(costs, name, 0)
+    check_contractions(20 + seed, 30, [*FLOATS, "int16"], epilogue=seed % 2 == 0)

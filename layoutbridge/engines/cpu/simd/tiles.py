@@ -7,6 +7,7 @@ from itertools import product as combinations
 from math import prod
 from typing import NamedTuple
 
+from layoutbridge.core.dtypes import BFLOAT16
 from layoutbridge.core.integers import ceil_div
 from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blocks import GROUPS, REVISITED_BY, Cut, by_stride, cuts_of
@@ -158,6 +159,7 @@ def _shape(
         store = 4 + lanes * (costs.SCATTER_NEAR_CYCLES if near else costs.SCATTER_FAR_CYCLES)
     else:
         store = costs.STORE_CYCLES + masking
+    store += costs.BFLOAT16_ROUNDING_CYCLES * (p.out.dtype == BFLOAT16)
     store += costs.CARRY_CYCLES * (steps["k"] // (FAR_ROWS if far else K_ROWS))
     store += sum(reading(i) for i in range(EPILOGUE, len(strides)))
     store += costs.LOGISTIC_CYCLES * bool(p.epilogue.activation)
