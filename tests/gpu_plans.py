@@ -79,6 +79,7 @@ def check_kernel(name, count, places):
                 (None, [(2, 1, m // 4, k), (2, 2, k, n // 4)]),
                 (None, [(m, 5, k), (m, k, 3)]),
                 ("abk,baknl->abn", [(3, 2, k), (2, 3, k, n, 1)]),
+                ("abk,anbk->abn", [(2, 6, k), (2, n, 6, k)]),
                 ("akbl,lckd->dbca", [(m // 8, k // 2, 6, 2), (2, 6, k // 2, n // 16)]),
             ])  # fmt: skip
             precision = next((x.precision for x in routes.KERNELS if x.name == name), None)

@@ -42,7 +42,8 @@ def test_a_short_campaign(device):
     options = f"--device {device} --cases {cases} --threads 8 --streams 4 --compile-share 0.002"
     report = stress(options)
     assert f"{cases:,} passed, 0 failed" in report
-    common = {kind for kind, (_, weight) in KINDS.items() if weight > 1}
+    total = sum(weight for _, weight in KINDS.values())
+    common = {kind for kind, (_, weight) in KINDS.items() if weight * cases > 8 * total}
     assert all(kind in report for kind in common - (GPU_ONLY if device == "cpu" else set()))
 
 

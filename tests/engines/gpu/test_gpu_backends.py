@@ -75,7 +75,7 @@ LARGER = {
 def test_kernels_on_larger_shapes(subscripts, dtype):
     rng = np.random.default_rng(0)
     values = [random_values(rng, shape, dtype) for shape in LARGER[subscripts]]
-    result = lb.einsum(subscripts, *map(TORCH_GPU.put, values), backend="kernel")
+    result = lb.einsum(subscripts, *map(TORCH_GPU.put, values), backend="kernel", dtype=dtype)
     assert_right(result, partial(np.einsum, subscripts), values, dtype)
 
 

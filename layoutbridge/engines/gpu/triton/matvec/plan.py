@@ -6,6 +6,7 @@ Its parameters are the extents and strides themselves, so a new length costs nex
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import gcd
 from typing import NamedTuple
 
 from layoutbridge.core.integers import ceil_div
@@ -25,6 +26,7 @@ from layoutbridge.planning.step import ProductStep
 
 _TILE_BYTES = 16 << 10
 _FULL_GRID = 512
+_MOST_HEADS = 32
 # Which of a launch's numbers take 64 bits: the strides of the batch.
 _WIDE = (False, False, False, True, True, False, True, True, False, False, True, True)
 
@@ -32,13 +34,15 @@ _WIDE = (False, False, False, True, True, False, True, True, False, False, True,
 class Tiling(NamedTuple):
     """A program sums ``depth`` terms at a time for ``results`` results.
 
-    ``widths`` are the elements in one load of the vector, and of the matrix.
+    ``widths`` are the elements in one load of the vector, and of the matrix. The results are
+    spread over ``heads`` neighbours along the inner batch axis.
     """
 
     results: int
     depth: int
     along_k: bool
     widths: tuple[int, int]
+    heads: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +80,7 @@ def matvec_call(
             tuple((tiling.along_k, width) for width in tiling.widths),
             tiling.results,
             tiling.depth,
+            tiling.heads,
         ),
     )
     return KernelCall("matvec.kernel:matvec", arguments, programs)
@@ -85,7 +90,7 @@ def tiled_for(
     numbers: tuple[int, ...], count: int, size: int, aligned: tuple[bool, bool]
 ) -> tuple[Tiling, int]:
     """The tiling and the programs, for ``count`` matrices with elements of ``size`` bytes."""
-    _, n, k, far, near, term, outer, inner, line, step, _, _ = numbers
+    neighbours, n, k, far, near, term, outer, inner, line, step, _, _ = numbers
     along_k, width, cells = step == 1, PLAN_ALIGNMENT // size, _TILE_BYTES // max(size, 4)
     run, others = (k, line) if along_k else (n, step)
     if not aligned[B] or (run | others | outer | inner) % width or not (along_k or line == 1):
@@ -97,9 +102,11 @@ def tiled_for(
     else:
         results = 128 if n > 64 and count * n >= 128 * _FULL_GRID else 32
         depth = cells // results
-    return Tiling(results, depth, along_k, (width if whole else 1, width)), count * ceil_div(
-        n, results
-    )
+    # Heads lie side by side in a cache, and memory is fastest in long runs.
+    interleaved = along_k and abs(inner) < line < INT32_MAX >> 7 and abs(near) < INT32_MAX >> 7
+    heads = gcd(neighbours, results, _MOST_HEADS) if interleaved else 1
+    tiling = Tiling(results, depth, along_k, (width if whole else 1, width), heads)
+    return tiling, count // heads * ceil_div(n, results // heads)
 
 
 def add_matvec(builder: PlanBuilder, product: Product, device: CudaDevice) -> None:
