@@ -47,6 +47,10 @@ def add_by_family(builder: PlanBuilder, add: Add, work: Contraction) -> None:
     size = max(nbytes / SMALL_BYTES, flops / SMALL_FLOPS)
     fine = size >= _MIDDLING_ROOM or builder.settings.backend == "kernel"
     grain = _FINE if fine else _MIDDLING if size >= 1 else _COARSE
+    long = sum(builder.extents[mode] > grain.exact for mode in work.a.strides | work.b.strides)
+    if grain is _MIDDLING and (long > 2 or flops >= SMALL_FLOPS):
+        # Many extents, all rounded up, would make the representative far larger than the work.
+        grain = grain._replace(bits=_FINE.bits)
     if not builder.settings.reused and (found := _family_of(builder, add, work, grain)) is not None:
         choices, notes = found
         trial = builder.branch()
