@@ -37,7 +37,9 @@ BLAS_MOVING = 1.35
 BLAS_GEMV_MOVING = 1.2
 # Rows or columns that each of its threads needs.
 BLAS_THREAD_ROWS = 16
-# What its spinning threads cost the same plan's kernels: a share of its own time, up to a limit.
+# What its spinning threads cost the same plan's kernels: a delay and a share of its own time,
+# up to a limit.
+CROWDING_MICROSECONDS = 100
 CROWDING_PERCENT = 50
 BLAS_SPIN_MILLISECONDS = 25
 # How much faster than float32 each kind of unit multiplies bfloat16.

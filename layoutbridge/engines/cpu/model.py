@@ -94,7 +94,7 @@ class HostModel:
         # Planning takes time too, and the kernels never beat BLAS at its best.
         if gemm is not None and (builder.settings.copy or not work.epilogue):
             library = library_for(builder, work, self.machine)
-            at_best = not (library.is_narrow or (library.crowded and not library.on_torch))
+            at_best = not (library.is_narrow or library.crowded)
             if at_best and is_dense(gemm.product.sizes, gemm.product.a.dtype):
                 return
             if gemm.seconds < costs.KERNEL_SECONDS + _least_gain(builder):

@@ -89,12 +89,12 @@ class Library(NamedTuple):
         starting = costs.BLAS_THREADED_CALL_SECONDS * (threads > 1)
         seconds = count * (starting + computing / threads)
         seconds += machine.streaming(count * nbytes, threads)
-        if self.crowded and threads > 1 and not self.on_torch:
-            # NumPy's threads go on spinning, on the cores that the next kernel needs.
-            seconds += min(
-                seconds * costs.CROWDING_PERCENT / 100, costs.BLAS_SPIN_MILLISECONDS / 1e3
-            )
-        return seconds
+        return self._with_crowding(seconds) if threads > 1 else seconds
+
+    def _with_crowding(self, seconds: float) -> float:
+        """A library's threads go on spinning, on the cores that the next kernel needs."""
+        delay = costs.CROWDING_MICROSECONDS / 1e6 + seconds * costs.CROWDING_PERCENT / 100
+        return seconds + self.crowded * min(delay, costs.BLAS_SPIN_MILLISECONDS / 1e3)
 
     def roofline(self, product: Product) -> float:
         count, m, n, k = product.sizes
@@ -149,7 +149,8 @@ class Library(NamedTuple):
             calls = count
         elif arguments.stride_c == m * n and arguments.batch > 1:
             alone = self.seconds(sizes, dtype, threaded=False)
-            seconds = min(seconds, alone / min(arguments.batch, machine.cores))
+            shared = self._with_crowding(alone / min(arguments.batch, machine.cores))
+            seconds = min(seconds, shared) if prod(sizes[1:]) > SERIAL_GEMM else shared
         elif count > 1:
             seconds += count * costs.STEP_SECONDS
         if dtype == BFLOAT16:
