@@ -30,7 +30,7 @@ from layoutbridge.planning.split_k import Shares, into_partials, share_out
 # The fewest terms in a share of k.
 _SHARE_DEPTH = 128
 # A result with this many rows or columns for each thread needs no split.
-_ROWS_PER_THREAD = 256
+_ROWS_PER_THREAD = 1024
 # Choosing blocks is the slow part of planning, so only this many ways to vectorise get it, of those
 # with a repack and of those without, and only if they are this close to the best.
 _WEIGHED = 2
