@@ -28,6 +28,8 @@ _SUM_RUN = 128
 _DOT_LANES = 8
 _BLOCKED_RESULTS = 256
 _GEMM_TERMS = 64
+# OpenBLAS starts its threads sooner for complex numbers, and sooner still if one side is a vector.
+_SERIAL_COMPLEX = {False: 1 << 15, True: 1 << 12}
 # torch keeps smaller products off the matrix units.
 _UNIT_PRODUCTS = 1 << 14
 
@@ -117,7 +119,8 @@ class Library(NamedTuple):
         finishing += machine.streaming(passes * count * m * n * dtype.itemsize)
         # Each run is a GEMM of its own.
         sizes = (count * k / run, m, n, run) if run else sizes  # type: ignore[assignment]
-        large, options = prod(sizes[1:]) > SERIAL_GEMM, []
+        serial = _SERIAL_COMPLEX[min(m, n) == 1] if dtype.kind == "c" else SERIAL_GEMM
+        large, options = prod(sizes[1:]) > serial, []
         # NumPy cannot ask BLAS to conjugate, and only torch makes conjugated views.
         conjugates = product.a.conjugated or product.b.conjugated
         needs_torch = (
