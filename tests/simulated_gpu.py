@@ -19,6 +19,7 @@ from layoutbridge.engines.cpu.blas import launch as host
 from layoutbridge.engines.cpu.blas.views import viewer
 from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.model import CudaModel
+from layoutbridge.engines.gpu.triton.matvec import plan as matvec
 from layoutbridge.planning.loops import Buffer
 from layoutbridge.planning.product import EPILOGUE
 from layoutbridge.planning.step import Combine, ProductStep
@@ -128,6 +129,7 @@ def main(name, count):
     from tests.products import check_einsums, check_matmuls
 
     if name in KERNEL_NAMES:
+        matvec._SWEEP, matvec._SWEPT_PROGRAMS = 2, 4
         simulate(CudaDevice())
         check_kernel(name, count, [NUMPY, TORCH])
         return

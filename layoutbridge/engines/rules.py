@@ -136,8 +136,9 @@ def _cuda(
         and products < _CUDA_SINGLE_PRODUCTS
     ):
         return recipe
-    if matvecs and len(recipe.batch) == 1 and _takes_matvec(recipe, dtype):
-        return recipe._replace(batch=((1, 0, 0), *recipe.batch))
+    if _is_thin(recipe) and m * n * k >= _TINY_PRODUCT and size == 2 and number > 1:
+        # cuBLAS reads such matrices at the speed of memory.
+        return recipe
     aligned = not (left | right | n | k) * size % PLAN_ALIGNMENT
     if number > 1 or k < _LAYER_WIDTH or n < _LAYER_WIDTH or not aligned:
         return None

@@ -92,11 +92,10 @@ def test_a_copy_is_reported_and_can_be_forbidden(place):
 @pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("width", [64, 100, 129])
 def test_attention_over_a_growing_cache_copies_nothing(dtype, width):
-    store = torch.randint(-2, 3, (4, 1100, 16, width), device="cuda").to(dtype)
+    store = torch.randint(-2, 3, (16, 1100, 16, width), device="cuda").to(dtype)
     side = torch.cuda.Stream()
     for length in (600, 601, 608, 1025, 1100):
         values = store[:, :length].transpose(1, 2)
-        values = values.contiguous() if length > 1024 else values
         for x, y in (
             (values[:, :, :1], values.mT),
             (values.mT[:, :, :1], values),

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from math import gcd
 from typing import NamedTuple
 
-from layoutbridge.core.integers import ceil_div
+from layoutbridge.core.integers import ceil_div, power_of_two
 from layoutbridge.core.layout import PLAN_ALIGNMENT
 from layoutbridge.engines.gpu import costs
 from layoutbridge.engines.gpu.device import INT32_MAX, CudaDevice, overlapped
@@ -27,6 +27,8 @@ from layoutbridge.planning.step import ProductStep
 _TILE_BYTES = 16 << 10
 _FULL_GRID = 512
 _MOST_HEADS = 32
+# Short sums are swept, if that leaves programs enough to fill the device.
+_SWEEP, _SWEPT_PROGRAMS = 8, 1024
 # Which of a launch's numbers take 64 bits: the strides of the batch.
 _WIDE = (False, False, False, True, True, False, True, True, False, False, True, True)
 
@@ -35,7 +37,7 @@ class Tiling(NamedTuple):
     """A program sums ``depth`` terms at a time for ``results`` results.
 
     ``widths`` are the elements in one load of the vector, and of the matrix. The results are
-    spread over ``heads`` neighbours along the inner batch axis.
+    spread over ``heads`` neighbours along the inner batch axis. It does ``sweep`` such tiles.
     """
 
     results: int
@@ -43,6 +45,7 @@ class Tiling(NamedTuple):
     along_k: bool
     widths: tuple[int, int]
     heads: int
+    sweep: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +84,7 @@ def matvec_call(
             tiling.results,
             tiling.depth,
             tiling.heads,
+            tiling.sweep,
         ),
     )
     return KernelCall("matvec.kernel:matvec", arguments, programs)
@@ -97,7 +101,7 @@ def tiled_for(
         width = 1
     whole = along_k and aligned[A] and term == 1 and not (far | near) % width
     if along_k:
-        depth = 32 if k <= 48 else 128 if k <= 1024 else 1024
+        depth = max(power_of_two(k), 32) if k <= 256 else 128 if k <= 1024 else 1024
         results = cells // depth
     else:
         results = 128 if n > 64 and count * n >= 128 * _FULL_GRID else 32
@@ -105,8 +109,10 @@ def tiled_for(
     # Heads lie side by side in a cache, and memory is fastest in long runs.
     interleaved = along_k and abs(inner) < line < INT32_MAX >> 7 and abs(near) < INT32_MAX >> 7
     heads = gcd(neighbours, results, _MOST_HEADS) if interleaved else 1
-    tiling = Tiling(results, depth, along_k, (width if whole else 1, width), heads)
-    return tiling, count // heads * ceil_div(n, results // heads)
+    swept = along_k and k <= depth and count * n >= results * _SWEEP * _SWEPT_PROGRAMS
+    sweep = _SWEEP if swept else 1
+    tiling = Tiling(results, depth, along_k, (width if whole else 1, width), heads, sweep)
+    return tiling, count // heads * ceil_div(n, results // heads * sweep)
 
 
 def add_matvec(builder: PlanBuilder, product: Product, device: CudaDevice) -> None:
