@@ -30,6 +30,7 @@ def peers_of(case, tensors):
     subscripts, common = case.subscripts, reduce(torch.promote_types, [x.dtype for x in tensors])
     path = opt_einsum.contract_path(subscripts, *case.shapes, shapes=True)[0]
     expression = opt_einsum.contract_expression(subscripts, *case.shapes, optimize=path)
+    steps = ["einsum_path", *path]
 
     def on_torch(contract):
         return lambda: contract(*(x.to(common) for x in tensors)).contiguous()
@@ -42,7 +43,7 @@ def peers_of(case, tensors):
     def with_cupy():
         import cupy
 
-        return on_arrays(cupy, ["einsum_path", *path])
+        return on_arrays(cupy, steps)
 
     def with_tblis():
         import pytblis
@@ -50,14 +51,14 @@ def peers_of(case, tensors):
         if len({x.dtype for x in tensors}) > 1 or common.itemsize < 4:
             raise TypeError("pytblis would hand these types to NumPy")
         arrays = [x.numpy() for x in tensors]
-        return lambda: np.ascontiguousarray(pytblis.einsum(subscripts, *arrays, optimize=path))
+        return lambda: np.ascontiguousarray(pytblis.einsum(subscripts, *arrays, optimize=steps))
 
     peers = {"torch einsum": partial(on_torch, partial(torch.einsum, subscripts))}
     if len(tensors) > 2:
         peers["opt_einsum"] = partial(on_torch, expression)
     if tensors[0].is_cuda:
         return peers | {"cupy": with_cupy}
-    numpy = partial(on_arrays, np, ["einsum_path", *path])
+    numpy = partial(on_arrays, np, steps)
     return peers | {"numpy einsum": numpy, "pytblis": with_tblis}
 
 

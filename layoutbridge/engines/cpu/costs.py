@@ -14,6 +14,7 @@ STREAMING_CORES = 12
 # NumPy's ufuncs
 STEP_SECONDS = 2.8e-6
 UFUNC_STRIDED_SLOWDOWN = 3.6
+UFUNC_STRIDED_SECONDS = 3e-10
 UFUNC_LOOP_SECONDS = 5e-9
 FLOAT16_CAST_SECONDS = 1e-9
 # For each element and each pass through a temporary block.

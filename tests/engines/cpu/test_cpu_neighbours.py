@@ -86,6 +86,20 @@ print(right(), helpers())"""
     assert run(code) == ["True", "0"]
 
 
+def test_torchs_threads_run_its_kernels_until_they_stall():
+    code = """
+import torch
+from layoutbridge.engines.cpu.simd import threads
+threads.thread_limit = int
+x = torch.rand(200_000, 3, 3)
+threads._STALL_SECONDS = float("inf")
+first, on_team = lb.matmul(x, x), threads._team() is not None
+print(helpers() == 0 or not on_team)
+threads._STALL_SECONDS, threads._REST_SECONDS = -1e9, 1e9
+print(all(torch.equal(lb.matmul(x, x), first) for _ in range(2)), helpers())"""
+    assert run(code) == ["True", "True", "3"]
+
+
 def test_omp_num_threads_is_obeyed():
     assert run("print(right(), helpers())", OMP_NUM_THREADS="1") == ["True", "0"]
 

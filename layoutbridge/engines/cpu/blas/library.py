@@ -40,7 +40,7 @@ class Library(NamedTuple):
     After a product, the threads of each BLAS spin for milliseconds and hold up any other's. So the
     products of torch's tensors, which come between torch's own, use its pool and not NumPy's.
     ``sums`` says that one operand is all ones. ``crowded`` says that our kernels may run the
-    plan's other steps.
+    plan's other steps, on threads other than this library's.
     """
 
     machine: Machine
@@ -91,12 +91,11 @@ class Library(NamedTuple):
         starting = costs.BLAS_THREADED_CALL_SECONDS * (threads > 1)
         seconds = count * (starting + computing / threads)
         seconds += machine.streaming(count * nbytes, threads)
-        return self._with_crowding(seconds) if threads > 1 else seconds
-
-    def _with_crowding(self, seconds: float) -> float:
-        """A library's threads go on spinning, on the cores that the next kernel needs."""
-        delay = costs.CROWDING_MICROSECONDS / 1e6 + seconds * costs.CROWDING_PERCENT / 100
-        return seconds + self.crowded * min(delay, costs.BLAS_SPIN_MILLISECONDS / 1e3)
+        if self.crowded and threads > 1:
+            # NumPy's threads go on spinning, on the cores that the next kernel needs.
+            delay = costs.CROWDING_MICROSECONDS / 1e6 + seconds * costs.CROWDING_PERCENT / 100
+            seconds += min(delay, costs.BLAS_SPIN_MILLISECONDS / 1e3)
+        return seconds
 
     def roofline(self, product: Product) -> float:
         count, m, n, k = product.sizes
@@ -152,8 +151,7 @@ class Library(NamedTuple):
             calls = count
         elif arguments.stride_c == m * n and arguments.batch > 1:
             alone = self.seconds(sizes, dtype, threaded=False)
-            shared = self._with_crowding(alone / min(arguments.batch, machine.cores))
-            seconds = min(seconds, shared) if prod(sizes[1:]) > SERIAL_GEMM else shared
+            seconds = min(seconds, alone / min(arguments.batch, machine.cores))
         elif count > 1:
             seconds += count * costs.STEP_SECONDS
         if dtype == BFLOAT16:
@@ -182,8 +180,9 @@ def _require_units(product: Product, arguments: GemmArgs) -> None:
 
 def library_for(builder: PlanBuilder, work: Contraction, machine: Machine) -> Library:
     kernels = builder.may_compile and builder.allows("kernel")
-    crowded = kernels and any(term.own for term in work.matrices)
-    return Library(machine, builder.settings.rules == "torch", is_ones(work.b), crowded)
+    on_torch = builder.settings.rules == "torch"
+    crowded = kernels and not on_torch and any(term.own for term in work.matrices)
+    return Library(machine, on_torch, is_ones(work.b), crowded)
 
 
 def is_dots(arguments: GemmArgs) -> bool:

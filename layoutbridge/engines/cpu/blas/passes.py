@@ -28,9 +28,10 @@ def _seconds(axes: Axes, buffers: Sequence[Buffer], machine: Machine, on_torch: 
     """One pass, whose inner loop is the last axis."""
     count, inner = volume(axes), axes[-1] if axes else Axis(1, (1,))
     nbytes: float = count * sum([buffer.dtype.itemsize for buffer in buffers])
+    looping = count * costs.UFUNC_LOOP_SECONDS / inner.extent
     if any(abs(stride) > 1 for stride in inner.strides):
         nbytes *= costs.UFUNC_STRIDED_SLOWDOWN
-    looping = count * costs.UFUNC_LOOP_SECONDS / inner.extent
+        looping += count * costs.UFUNC_STRIDED_SECONDS
     if on_torch:
         threads = min(machine.cores, count // costs.TORCH_GRAIN)
         return costs.TORCH_CALL_SECONDS + machine.streaming(nbytes, threads) + looping / threads

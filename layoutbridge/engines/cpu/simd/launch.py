@@ -29,9 +29,7 @@ def prepare(step: TiledCombine | TiledProduct, index: None) -> Launch:
 
 
 class _Grid(NamedTuple):
-    address: int
-    threads: int
-    workspace_bytes: int
+    work: threads.Work
     tables: Tables
 
 
@@ -69,7 +67,8 @@ def _grid(
         *(tasks, block_count(cuts, "k"), shares, share_bytes, *starts),
         *(first_axis, first_axis + 8 * len(axes), tables.record(*programs)),
     )
-    return _Grid(address, min(step.threads, tasks), size, tables)
+    work = threads.Work(address, min(step.threads, tasks), size, step.seconds, step.on_torch)
+    return _Grid(work, tables)
 
 
 def _launch(
@@ -88,7 +87,7 @@ def _launch(
         values = b""
         for scale in scales:
             values += dtypes.scalar(scale.value(scalars), work).tobytes().ljust(8 * SCALAR_WORDS)
-        threads.run(grid.address, grid.threads, grid.workspace_bytes, words, values)
+        threads.run(grid.work, words, values)
 
     return Launch(run, nbytes=grid.tables.nbytes)
 

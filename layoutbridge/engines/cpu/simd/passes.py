@@ -111,6 +111,7 @@ def _add(
     kept = {name: getattr(step, name) for name in _FIELDS}
     kept |= {"engine": SIMD, "seconds": kernel_seconds([(cycles, traffic)], threads, machine)}
     kept |= {"inputs": tuple(inputs), "out": out}
+    kept["on_torch"] = builder.settings.rules == "torch"
     builder.steps.append(TiledCombine(**kept, cuts=blocks, pack=pack, threads=threads))
 
 

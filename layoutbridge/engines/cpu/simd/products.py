@@ -60,6 +60,7 @@ class Task(NamedTuple):
     machine: Machine
     shares: Shares
     sums: bool
+    on_torch: bool
 
 
 def tiled_product(task: Task, shape: Shape) -> TiledProduct:
@@ -87,6 +88,7 @@ def tiled_product(task: Task, shape: Shape) -> TiledProduct:
     step = TiledProduct(
         *(p, blocks, lane, _tile(task, shape, blocks, sizes), shape.packs, threads),
         swapped=shape.swapped,
+        on_torch=task.on_torch,
         engine=SIMD,
     )
     step, repeats = _fitted(task, step, p, blocks, 0)
@@ -137,7 +139,7 @@ def _fitted(
     packed = [i for i in (A, B) if step.packs[i]]
     names = " and ".join([p.factors[i].name for i in packed])
     fitted = TiledProduct(
-        *(p, cuts, step.lane, tile, step.packs, threads, step.swapped),
+        *(p, cuts, step.lane, tile, step.packs, threads, step.swapped, task.on_torch),
         shares=shares,
         share_bytes=task.shares.stride * p.out.unit,
         engine=SIMD,

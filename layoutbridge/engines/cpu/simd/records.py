@@ -94,6 +94,9 @@ class Pool(IntEnum):
     YIELD = 0
     ACQUIRE = 1
     RELEASE = 2
+    # OpenMP's, for a team in place of helpers: run a function on it, and tell a member its number.
+    PARALLEL = 3
+    NUMBER = 4
     TAKEN = 16
     JOB = 32
     SERIAL = 33

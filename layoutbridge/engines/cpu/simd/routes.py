@@ -113,14 +113,14 @@ def _add(
     def add(product: Product) -> None:
         shares = _shares(product, machine) if way.split else Shares(1, product.sizes.k)
         first, summation = into_partials(builder, product, shares)
-        task = Task(first, machine, shares, sums)
+        task = Task(first, machine, shares, sums, on_torch)
         builder.steps.append(step := _step(task, patterns[:1], way, shapes))
         if summation is not None:
             summation = summation._replace(k=(Axis(step.shares, summation.k[0].strides),))
-            task = Task(summation, machine, Shares(1, step.shares), True)
+            task = Task(summation, machine, Shares(1, step.shares), True, on_torch)
             builder.steps.append(_step(task, patterns[1:], _Way(), shapes))
 
-    a = regular(work.a)
+    a, on_torch = regular(work.a), builder.settings.rules == "torch"
     ones = Term(a.buffer, work.b.strides if is_ones(work.b) else {})
     work = work._replace(a=a, b=ones if sums else regular(work.b))
     add_strided(builder, work, _writable(work, machine), add)

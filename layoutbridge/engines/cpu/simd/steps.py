@@ -129,7 +129,8 @@ class TiledProduct(ProductStep):
 
     Within each group, ``cuts`` run slowest first. Lanes run along cut ``lane``. With several
     ``shares``, k is split, and the sum of each share lands ``share_bytes`` after the last.
-    ``swapped`` says that the call's operands have changed places.
+    ``swapped`` says that the call's operands have changed places, and ``on_torch`` that it comes
+    between torch's own operations.
     """
 
     cuts: tuple[Cut, ...]
@@ -138,6 +139,7 @@ class TiledProduct(ProductStep):
     packs: tuple[Pack | None, ...]
     threads: int
     swapped: bool
+    on_torch: bool
     shares: int = 1
     share_bytes: int = 0
 
@@ -161,3 +163,4 @@ class TiledCombine(Combine):
     cuts: tuple[Cut, ...]
     pack: Pack
     threads: int
+    on_torch: bool

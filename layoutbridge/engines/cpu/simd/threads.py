@@ -14,17 +14,21 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import count
 from struct import Struct
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from layoutbridge.core.integers import power_of_two, round_up
-from layoutbridge.core.memory import WORDS, address_of
+from layoutbridge.core.memory import FIRST_PROCESS, WORDS, address_of
 from layoutbridge.engines.cpu.limits import thread_limit
 from layoutbridge.engines.cpu.simd import native
 from layoutbridge.engines.cpu.simd.records import MOST_SEATS, POOL_WORDS, Job, Pool
 
 _PAGE_BYTES = 4096
+# A job has stalled if it took this long beyond so many times its estimate.
+_STALL_SECONDS, _STALL_FACTOR = 1e-3, 4
+_REST_SECONDS = 0.5
 _WORD = ctypes.c_int64
 _pack_job = Struct(f"{Job.SCALARS:d}q").pack
 
@@ -115,19 +119,60 @@ class _Pool:
             return
 
 
+class _Team(_Pool):
+    """The OpenMP threads of torch's own operations, which spin long after each of those.
+
+    Helpers beside them would wait for cores. But a team waits for all its members, so after it has
+    stalled, as it does beside another busy pool, it is left alone until ``rests_until``.
+    """
+
+    def __init__(self, openmp: Any) -> None:
+        super().__init__()
+        self[Pool.PARALLEL] = _address(openmp.GOMP_parallel)
+        self[Pool.NUMBER] = _address(openmp.omp_get_thread_num)
+        self.rests_until = 0.0
+
+    def _start(self, seat: int) -> None:
+        return
+
+
+@cache
+def _team() -> _Team | None:
+    # The extension's dependencies are searched too, and OpenMP is among them where torch uses it.
+    library = ctypes.CDLL(sys.modules["torch"]._C.__file__)
+    return _Team(library) if hasattr(library, "GOMP_parallel") else None
+
+
 _local, _pool = _Local(), _Pool()
 if hasattr(os, "register_at_fork"):
     # A child has none of its parent's threads.
     os.register_at_fork(after_in_child=_pool.start_afresh)
 
 
-def run(grid: int, threads: int, size: int, words: Sequence[int], scalars: bytes) -> None:
-    """Run a grid with workspaces of ``size`` bytes. ``words`` are a job's, from ``C_SHIFT`` on."""
+class Work(NamedTuple):
+    """A grid of blocks, with what it needs and the ``seconds`` that it should take."""
+
+    grid: int
+    threads: int
+    workspace_bytes: int
+    seconds: float
+    on_torch: bool
+
+
+def run(work: Work, words: Sequence[int], scalars: bytes) -> None:
+    """``words`` are a job's, from ``C_SHIFT`` on. Which threads run it changes no bit."""
+    grid, threads, size, seconds, on_torch = work
     seats = thread_limit(min(threads, MOST_SEATS)) if threads > 1 else 1
-    own, spaces = _local.own, _pool.spaces
+    # In a forked child, OpenMP would wait for the parent's threads.
+    joins = on_torch and seats > 1 and "torch" in sys.modules and os.getpid() == FIRST_PROCESS
+    team, start = _team() if joins else None, perf_counter()
+    pool = team if team and start >= team.rests_until else _pool
+    own, spaces = _local.own, pool.spaces
     if own.size < size:
         own = _local.own = own.grown(size, 1)
     if seats > 1 and (spaces.size < size or spaces.number < seats - 1):
-        spaces = _pool.grown(size, seats - 1)
+        spaces = pool.grown(size, seats - 1)
     job = _pack_job(grid, seats, own.address, spaces.address, spaces.size, *words)
-    runtime().share(_pool.address, job + scalars)
+    runtime().share(pool.address, job + scalars)
+    if team is pool and (end := perf_counter()) - start > _STALL_SECONDS + _STALL_FACTOR * seconds:
+        team.rests_until = end + _REST_SECONDS

@@ -29,7 +29,7 @@ _WAKES = 4
 
 
 def emit(module: Any) -> None:
-    for function in (_wake, _work, _share, _serve):
+    for function in (_wake, _work, _member, _share, _serve):
         function(module)
 
 
@@ -107,6 +107,16 @@ def _work(module: Any) -> None:
     f.give()
 
 
+def _member(module: Any) -> None:
+    """What each thread of an OpenMP team runs."""
+    f = Function(module, "member", 1)
+    (pool,) = f.arguments
+    seat = pool[Pool.NUMBER]() & _FIELD
+    with f.when(seat < pool[Pool.JOB][Job.SEATS]):
+        f.address_of("work")(pool, seat)
+    f.give()
+
+
 def _share(module: Any) -> None:
     """``share(pool, job)`` returns when the job is done. A busy pool leaves it to the caller."""
     f = Function(module, "share", 2)
@@ -119,8 +129,13 @@ def _share(module: Any) -> None:
         with f.range(0, seats) as seat:
             first, end = seat * units // seats, (seat + 1) * units // seats
             pool.swap(_range(seat), first | end << _FIELD_BITS | seats << 2 * _FIELD_BITS)
-        f.address_of("wake")(pool, seats)
-        f.address_of("work")(pool, 0)
+        with f.builder.if_else(pool[Pool.PARALLEL].differs(0).value) as (on_team, on_helpers):
+            with on_team:
+                # A team of any other size than the usual would make OpenMP end or start threads.
+                pool[Pool.PARALLEL](f.address_of("member"), pool, 0, 0)
+            with on_helpers:
+                f.address_of("wake")(pool, seats)
+                f.address_of("work")(pool, 0)
         restart, is_spent = _timer(f)
         with f.forever() as leave:
             leave(pool.watch(Pool.DONE).equals(units))
