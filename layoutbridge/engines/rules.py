@@ -36,7 +36,7 @@ _FULL_TILE, _CUDA_TILED_BYTES = 32, 24 << 20
 # A plain layer stays with the library up to this size, even if it has few rows.
 _HOST_LAYER_BYTES, _CUDA_LAYER_BYTES = 16 << 20, 96 << 20
 _LAYER_WIDTH = 96
-_HOST_MATRICES = 512
+_HOST_MATRICES, _STACKED_PRODUCTS = 512, 1 << 23
 # Where torch's BLAS runs at half speed, our kernels repay their planning from this many products.
 _NARROW_PRODUCTS = 1 << 26
 # A copy is quicker than many calls of BLAS on tiny matrices.
@@ -79,11 +79,15 @@ def _host(
     ):
         return None
     nbytes = number * (m * k + k * n + m * n) * size // room
+    # A stack of GEMMs would run on one thread.
+    stackable = not lone or number * m * n * k < _STACKED_PRODUCTS
+    if number > 1 and not stackable:
+        return None
     if copies_left or copies_right or pair.turn:
         # A larger batch seldom spares both copies.
         if not (copies_left and copies_right) and (looped := copy_free(pair.looped, a, b)):
             worthwhile = looped.number <= _FEW_MATRICES or looped.m * looped.n * k >= _TINY_PRODUCT
-            if worthwhile and nbytes < _HOST_BYTES:
+            if worthwhile and stackable and nbytes < _HOST_BYTES:
                 return looped
         return (
             recipe if nbytes < _HOST_COPYING_BYTES and not (lone and _only_turns(recipe)) else None

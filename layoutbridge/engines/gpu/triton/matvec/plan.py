@@ -102,7 +102,8 @@ def tiled_for(
     whole = along_k and aligned[A] and term == 1 and not (far | near) % width
     if along_k:
         depth = max(power_of_two(k), 32) if k <= 256 else 128 if k <= 1024 else 1024
-        results = cells // depth
+        # A tile that is partly empty takes more lines, to keep as many loads in flight.
+        results = cells // depth * (2 if 4 * k < 3 * depth and depth > 32 else 1)
     else:
         results = 128 if n > 64 and count * n >= 128 * _FULL_GRID else 32
         depth = cells // results
