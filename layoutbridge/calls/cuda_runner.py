@@ -41,6 +41,7 @@ def cuda_runner(
     offsets = (*schedule.scratch_offsets, schedule.scratch_bytes)
     size = schedule.scratch_bytes + max((launch.workspace for launch in prepared), default=0)
     one_stream = has_one_stream(adapters, result, index)
+    streams_of = [adapter.current_stream for adapter in dict.fromkeys(adapters)]
     find_capture = ordering.capture_finder(result, adapters, index)
     context, current_context = driver.context(index), driver.cu.cuCtxGetCurrent
     current_stream, publish = result.current_stream, result.publish
@@ -72,7 +73,7 @@ def cuda_runner(
                 scratch, base = lender.scratch(size, index, stream)
                 addresses += [base + offset for offset in offsets]
             uses = None
-            if stream != own or not one_stream:
+            if stream != own or (not one_stream and any(x(index) != own for x in streams_of)):
                 uses = [*zip(adapters, tensors, held, strict=True)]
                 ordering.acquire(uses, index, stream)
                 if allocate is not None and stream != own:
