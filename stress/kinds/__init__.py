@@ -33,4 +33,4 @@ GPU_ONLY = {"busy_stream", "captured"}
 # Dask's blocks, in "edge", enter the traces of every thread.
 ALONE = {"derivative", "traced", "captured", "changed", "edge"}
 # These have only a few kernels among them, and may always wait for a compiler.
-FEW_KERNELS = {"allocation", "edge", "long_sum", "busy_stream", "captured"}
+FEW_KERNELS = {"allocation", "edge", "long_sum", "changed", "busy_stream", "captured"}

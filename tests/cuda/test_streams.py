@@ -39,6 +39,8 @@ each_route = pytest.mark.parametrize("route", ROUTES)
 def test_work_is_queued_on_the_callers_stream_without_waiting(route, named):
     a, b = ROUTES[route]()
     side = torch.cuda.Stream()
+    # The first use of a kernel loads it, for which CUDA may wait.
+    lb.matmul(a, b, stream=side)
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         lb.matmul(a.mul_(1), b)
