@@ -41,16 +41,20 @@ def framework_rules(case: Case) -> None:
     ]
     try:
         theirs = getattr(xp, name)(*first, *operands)
+        if place.framework == "torch" and 0 in sum(shapes, ()):
+            # torch refuses mixed types, also those that its own sums of integers make, but forgets
+            # to check them in some empty products.
+            getattr(xp, name)(*first, *(_filled(x) for x in operands))
     except (TypeError, ValueError, RuntimeError, OverflowError, AssertionError):
-        return
-    mixed = len({getattr(x, "dtype", None) for x in operands}) > 1
-    if place.framework == "torch" and mixed and 0 in sum(shapes, ()):
-        # torch refuses mixed types, but forgets to check them in some empty products.
         return
     ours = getattr(lb, name)(*first, *operands)
     story = f"{place} {first} of {[getattr(x, 'dtype', x) for x in operands]}, shapes {shapes}"
     assert type(ours) is type(theirs), story
     np.testing.assert_allclose(fetch(ours), fetch(theirs), 1e-5, err_msg=story, strict=True)
+
+
+def _filled(x: Any) -> Any:
+    return x.new_ones([n or 2 for n in x.shape]) if hasattr(x, "shape") else x
 
 
 def edge(case: Case) -> None:
