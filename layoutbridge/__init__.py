@@ -77,6 +77,10 @@ _LAZY = {
     "Plan": "layoutbridge.calls.plans",
     "convert": "layoutbridge.conversion.convert",
     "from_pointer": "layoutbridge.exchange.raw",
+    "accelerate": "layoutbridge.integrations.accelerate",
+    "gather_matmul": "layoutbridge.groups.api",
+    "grouped_matmul": "layoutbridge.groups.api",
+    "ragged_matmul": "layoutbridge.groups.api",
     "transpose": "layoutbridge.integrations.opt_einsum",
 }
 
