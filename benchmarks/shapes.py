@@ -25,7 +25,7 @@ print(time.perf_counter() - start)
 """
 LATTICE = """
 import sys, time, torch, layoutbridge as lb
-from benchmarks.programs import lattice, with_torch
+from benchmarks.shapes import lattice, with_torch
 network = lattice(int(sys.argv[3]), sys.argv[1])
 for _ in range(3):
     start = time.perf_counter()
