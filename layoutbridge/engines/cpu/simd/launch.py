@@ -64,6 +64,7 @@ def _grid(
     *starts, size = accumulate([8 * Frame.WORDS, *[round_up(room, LINE_BYTES) for room in rooms]])
     tasks, first_axis = block_count(cuts, "batch", "m", "n") * shares, tables.record(*axes)
     address = tables.record(
+        threads.runtime().run,
         *(tasks, block_count(cuts, "k"), shares, share_bytes, *starts),
         *(first_axis, first_axis + 8 * len(axes), tables.record(*programs)),
     )

@@ -26,21 +26,33 @@ class Job(IntEnum):
     SCALARS = ADDRESSES + TENSORS
 
 
+class Tasks(IntEnum):
+    """How a job's ``GRID`` starts, which is all that the threads know of it.
+
+    They call ``RUN(job, workspace, first task, end task, fresh)``. A workspace is fresh unless the
+    same job used it last.
+    """
+
+    RUN = 0
+    COUNT = 1
+
+
 class Grid(IntEnum):
     """The blocks of a step. A task is one block of out and one share of the ``DEPTH`` blocks of k.
 
     The rooms are offsets into a workspace. ``AXES`` to ``AXES_END`` and ``PROGRAMS`` are tables.
     """
 
-    TASKS = 0
-    DEPTH = 1
-    SHARES = 2
-    SHARE_BYTES = 3
-    PACKED_ROOMS = 4
-    PARTIAL_ROOM = 6
-    AXES = 7
-    AXES_END = 8
-    PROGRAMS = 9
+    RUN = Tasks.RUN
+    TASKS = Tasks.COUNT
+    DEPTH = 2
+    SHARES = 3
+    SHARE_BYTES = 4
+    PACKED_ROOMS = 5
+    PARTIAL_ROOM = 7
+    AXES = 8
+    AXES_END = 9
+    PROGRAMS = 10
 
 
 class GridAxis(IntEnum):

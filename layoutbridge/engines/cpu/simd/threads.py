@@ -37,16 +37,19 @@ class Runtime(NamedTuple):
     share: Any
     serve: Any
     fill: Any
+    # The address of the function that runs a grid of blocks.
+    run: int
 
 
 @cache
 def runtime() -> Runtime:
-    share, serve, fill = native.functions(None, *Runtime._fields)
+    share, serve, fill, run = native.functions(None, *Runtime._fields)
     return Runtime(
         share=ctypes.CFUNCTYPE(None, _WORD, ctypes.c_char_p)(share),
         serve=ctypes.CFUNCTYPE(None, _WORD, _WORD)(serve),
         # Filling a table is too brief to be worth releasing the GIL.
         fill=ctypes.PYFUNCTYPE(None, _WORD, ctypes.c_char_p)(fill),
+        run=run,
     )
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from llvmlite import ir
 
 from layoutbridge.engines.cpu.simd.kernels.words import WORD, Function, Variable, Word
-from layoutbridge.engines.cpu.simd.records import RANGE_WORDS, Grid, Job, Pool
+from layoutbridge.engines.cpu.simd.records import RANGE_WORDS, Job, Pool, Tasks
 
 # A range is one word: its first unit, its end, and how many seats its job has.
 _FIELD_BITS = 20
@@ -96,13 +96,13 @@ def _work(module: Any) -> None:
         leave((first >= end) | (seat >= allowed))
         with f.when(pool.replace(place, word, own.choose(word + 1, word - (1 << _FIELD_BITS)))):
             unit, job, units = own.choose(first, end - 1), pool[Pool.JOB], pool[Pool.UNITS]
-            tasks = job[Job.GRID][Grid.TASKS]
+            tasks = job[Job.GRID][Tasks.COUNT]
             space = job[Job.SPACES] + (seat - 1) * job[Job.SPACE_BYTES]
             frame = seat.equals(0).choose(job[Job.WORKSPACE], space)
             fresh = pool[Pool.SERIAL] - serial
             serial.set(pool[Pool.SERIAL])
             span = unit * tasks // units, (unit + 1) * tasks // units
-            f.address_of("run")(job, frame, *span, fresh)
+            job[Job.GRID][Tasks.RUN](job, frame, *span, fresh)
             pool.increase(Pool.DONE, 1)
     f.give()
 
@@ -121,7 +121,7 @@ def _share(module: Any) -> None:
     """``share(pool, job)`` returns when the job is done. A busy pool leaves it to the caller."""
     f = Function(module, "share", 2)
     pool, job = f.arguments
-    tasks, seats = job[Job.GRID][Grid.TASKS], job[Job.SEATS]
+    tasks, seats = job[Job.GRID][Tasks.COUNT], job[Job.SEATS]
     with f.when(seats > 1), f.when(pool.replace(Pool.TAKEN, 0, 1)):
         units = tasks.at_most(seats * _UNITS_PER_SEAT)
         pool[Pool.JOB], pool[Pool.UNITS], pool[Pool.DONE] = job, units, 0
@@ -144,7 +144,7 @@ def _share(module: Any) -> None:
                 restart()
         pool.swap(Pool.TAKEN, 0)
         f.give()
-    f.address_of("run")(job, job[Job.WORKSPACE], 0, tasks, 1)
+    job[Job.GRID][Tasks.RUN](job, job[Job.WORKSPACE], 0, tasks, 1)
     f.give()
 
 
