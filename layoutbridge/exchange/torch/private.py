@@ -90,6 +90,14 @@ set_forward_mode = _find("autograd.forward_ad._set_fwd_grad_enabled", None)
 host_sums_in_float16: Callable[[], bool] = _find(
     "_C._get_cpu_allow_fp16_reduced_precision_reduction", lambda: True
 )
+profiling: Callable[[], bool] = _find("_C._autograd._profiler_enabled", lambda: False)
+deterministic: Callable[[], bool] = _find(
+    "_C._get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
+)
+# Takes False. Gives None unless something, such as checkpointing, handles what autograd saves.
+saved_tensor_hooks: Callable[[bool], Any] = _find(
+    "_C._autograd._top_saved_tensors_default_hooks", lambda _: True
+)
 _interpreters = _find("_C._functorch.get_interpreter_stack", None)
 _Guards = _find("_C._dynamo.guards.TensorGuards", None)
 
@@ -99,6 +107,13 @@ def active_transforms() -> set[str]:
     if _interpreters is None:
         return {"Vmap", "Grad", "Jvp", "Functionalize"}
     return {interpreter.key().name for interpreter in _interpreters() or ()}
+
+
+def hide_from_dynamo(function: Any) -> None:
+    """Have ``torch.compile`` trace neither this function nor what it calls, without loading it."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def metadata_test(x: Any) -> Callable[[Any], bool]:

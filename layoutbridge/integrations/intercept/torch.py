@@ -13,6 +13,7 @@ from layoutbridge.exchange.torch.private import (
     dual_level,
     jit_tracing,
     modes_active,
+    profiling,
     transforms_active,
 )
 from layoutbridge.exchange.torch.state import (
@@ -28,7 +29,13 @@ from layoutbridge.integrations.intercept import LazyIntegration
 
 class TorchIntegration(LazyIntegration):
     def intercepts(self, tensors: Sequence[Any]) -> bool:
-        if autocast_active() or modes_active() or transforms_active() or jit_tracing():
+        if (
+            autocast_active()
+            or modes_active()
+            or transforms_active()
+            or jit_tracing()
+            or profiling()
+        ):
             return True
         for x in tensors:
             if type(x) in PLAIN_TYPES:
