@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from math import prod
 from typing import NamedTuple
 
 from layoutbridge.core import dtypes
 from layoutbridge.errors import BackendError
 from layoutbridge.planning.builder import PlanBuilder
-from layoutbridge.planning.contraction import add_product, add_sum
+from layoutbridge.planning.contraction import add_sum
 from layoutbridge.planning.family import add_by_family
+from layoutbridge.planning.fusion import add_pairs
 from layoutbridge.planning.loops import ONE, Scale
 from layoutbridge.planning.modes import Contraction, Term, group, terms_of
-from layoutbridge.planning.order import bits_of, contraction_order
+from layoutbridge.planning.order import Order, bits_of, contraction_order
 from layoutbridge.planning.recipes import Link
 from layoutbridge.planning.routes import Model, NotApplicable
 from layoutbridge.planning.scratch import place
 from layoutbridge.planning.staging import staged_out
-from layoutbridge.planning.step import Copied, ProductStep, Reduce, Step
+from layoutbridge.planning.step import Compound, Copied, ProductStep, Reduce, Step
 from layoutbridge.problem.problem import Problem
 from layoutbridge.problem.settings import Factor
 from layoutbridge.problem.types import operand_type
@@ -54,7 +55,7 @@ class Schedule(NamedTuple):
         """The backend of the costliest product, or else of the costliest step."""
         main = max(
             self.launched,
-            key=lambda step: (isinstance(step, ProductStep | Reduce), step.seconds),
+            key=lambda step: (isinstance(step, ProductStep | Reduce | Compound), step.seconds),
             default=None,
         )
         chosen = next(iter(self.model.backends)) if main is None else main.engine.backend
@@ -189,6 +190,14 @@ def _contract_all(
                 wide,
             )
             add_by_family(builder, add_sum, Contraction(term, term, waiting[number], wide))
+    add_pairs(builder, _pairs(builder, waiting, order, whole._replace(work=work)))
+
+
+def _pairs(
+    builder: PlanBuilder, waiting: dict[int, Term], order: Order, whole: Contraction
+) -> Iterator[Contraction]:
+    work, wide = whole.work, whole.work.accumulator
+    count = len(waiting)
     for number, pair in enumerate(order):
         a, b = map(waiting.pop, sorted(pair))
         if waiting:
@@ -200,10 +209,10 @@ def _contract_all(
             if (larger.fastest in (*m, *n)) == (larger is a):
                 modes = a.ordered(batch), b.ordered(n), a.ordered(m)
             result = builder.temporary(f"intermediate {number + 1}", wide, *modes)
-            waiting[len(factors) + number], work = result, wide
-            add_by_family(builder, add_product, Contraction(a, b, result, wide))
+            waiting[count + number], work = result, wide
+            yield Contraction(a, b, result, wide)
         else:
-            add_by_family(builder, add_product, whole._replace(a=a, b=b, work=work))
+            yield whole._replace(a=a, b=b, work=work)
 
 
 def _modes(terms: Iterable[Term]) -> set[int]:

@@ -130,6 +130,11 @@ class Reduce(Step):
 
 
 @dataclass(frozen=True, slots=True)
+class Compound(Step):
+    """A step that runs several products of its own."""
+
+
+@dataclass(frozen=True, slots=True)
 class ProductStep(Step):
     """A product that its engine reads in place, however many axes each group has."""
 

@@ -91,6 +91,8 @@ MOVE_CYCLES = 4.0
 FAR_PACK_SLOWDOWN = 1.3
 SHUFFLE_CYCLES = 1.0
 GATHER_CYCLES = 1.15
+# The intermediates of a fused chain take one of so many parts of the second-level cache.
+CHAIN_CACHE_PARTS = 4
 
 # A whole copy is one more step to prepare, and must save this much besides.
 COPY_MICROSECONDS = 8

@@ -20,13 +20,14 @@ from layoutbridge.engines.cpu.blas.routes import (
 )
 from layoutbridge.engines.cpu.describe import this_machine
 from layoutbridge.engines.cpu.machine import Machine
+from layoutbridge.engines.cpu.simd import chains
 from layoutbridge.engines.cpu.simd.passes import pass_route
 from layoutbridge.engines.cpu.simd.routes import kernel_routes
 from layoutbridge.engines.cpu.tensors import is_ones
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import ONE
 from layoutbridge.planning.modes import Contraction
-from layoutbridge.planning.routes import NotApplicable, Route
+from layoutbridge.planning.routes import Fuser, NotApplicable, Route
 from layoutbridge.planning.staging import with_copy_handicap
 from layoutbridge.planning.step import Combine, Fill, Gemm
 
@@ -66,11 +67,12 @@ class HostModel:
         gemm = self._in_place(builder, work)
         kernels = list(self._kernel_routes(builder, work, gemm))
         regular = not any(term.buffer.irregularity for term in work.matrices)
-        if not builder.allows("blas"):
-            pass
-        elif not work.groups.k and work.c is None and regular:
+        has_kernel, has_blas = any(x.trial for x in kernels), builder.allows("blas")
+        if not work.groups.k and work.c is None and regular and (has_blas or has_kernel):
             yield Route("an elementwise product", _multiply)
-        elif not (regular and any(x.trial for x in kernels) and _outruns_copies(builder, work)):
+        elif not has_blas:
+            pass
+        elif not (regular and has_kernel and _outruns_copies(builder, work)):
             yield from blas_routes(builder, work, self.machine)
         elif gemm is not None:
             yield next(blas_routes(builder, work, self.machine))
@@ -119,6 +121,11 @@ class HostModel:
             if forced and (route.trial or builder.settings.op):
                 return
         yield Route("the library's pass", partial(add_combine, machine=machine))
+
+    def fuser(self, builder: PlanBuilder) -> Fuser | None:
+        if not builder.allows("kernel"):
+            return None
+        return chains.fuser(self.machine, HostModel(replace(self.machine, cores=1)))
 
     def add_fill(self, builder: PlanBuilder, step: Fill) -> None:
         builder.steps.append(replace(step, engine=NUMPY, seconds=costs.STEP_SECONDS))

@@ -99,6 +99,9 @@ class CudaModel:
                 yield Route(name, partial(add, device=self.device))
         yield Route("two casts", add_relay)
 
+    def fuser(self, builder: PlanBuilder) -> None:
+        return None
+
     def add_fill(self, builder: PlanBuilder, step: Fill) -> None:
         """The driver's memset takes one run of elements and one pitch. A loop covers the rest."""
         (out,), axes = forwards(step.buffers, step.axes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from layoutbridge.core import dtypes
 from layoutbridge.core.dtypes import DType
@@ -14,23 +14,104 @@ from layoutbridge.engines.cpu.blocks import GROUPS, Cut, block_count
 from layoutbridge.engines.cpu.machine import LINE_BYTES
 from layoutbridge.engines.cpu.simd import threads
 from layoutbridge.engines.cpu.simd.native import kernel
-from layoutbridge.engines.cpu.simd.records import SCALAR_WORDS, SOURCES, TENSORS, Frame, Program
+from layoutbridge.engines.cpu.simd.records import (
+    SCALAR_WORDS,
+    SOURCES,
+    STAGE_JOB_WORDS,
+    TENSORS,
+    Frame,
+    Job,
+    Program,
+)
 from layoutbridge.engines.cpu.simd.steps import TiledCombine, TiledProduct, lane_type
 from layoutbridge.engines.cpu.simd.tables import Tables, Walks, packed_strides, walks_of
 from layoutbridge.engines.registry import Launch
+from layoutbridge.planning.fusion import Fused
 from layoutbridge.planning.loops import Buffer, Scale
 from layoutbridge.planning.product import OUT, A, B
+from layoutbridge.planning.step import Step
 
 
-def prepare(step: TiledCombine | TiledProduct, index: None) -> Launch:
+def prepare(step: TiledCombine | TiledProduct | Fused, index: None) -> Launch:
     # If this cannot be built then nothing can, which is better learnt before any kernel is tried.
     threads.runtime()
-    return _combine(step) if isinstance(step, TiledCombine) else _product(step)
+    if isinstance(step, Fused):
+        return _fused(step)
+    job = _job(step)
+    work, arguments = job.grid.work, job.arguments
+
+    def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
+        threads.run(work, *arguments(pointers, scalars))
+
+    return Launch(run, nbytes=job.grid.tables.nbytes)
 
 
 class _Grid(NamedTuple):
+    """``work`` points into ``tables``, so whatever runs it must hold both."""
+
     work: threads.Work
     tables: Tables
+
+
+class _Job:
+    """A step's grid, and what each call must add to it."""
+
+    def __init__(
+        self,
+        grid: _Grid,
+        buffers: Sequence[Buffer],
+        c: Buffer | None,
+        scales: Sequence[Scale],
+        work: DType,
+    ) -> None:
+        self.grid, self.slots = grid, [x.slot for x in buffers]
+        self._places = [(x.slot, x.offset) for x in (c or buffers[OUT], *buffers)]
+        self._unused = [0] * (TENSORS - len(buffers))
+        self._scales, self._work = scales, lane_type(work)
+
+    def arguments(
+        self, pointers: list[int], scalars: tuple[complex, ...]
+    ) -> tuple[list[int], bytes]:
+        """The job's words from ``C_SHIFT`` on, and its scalars."""
+        words = [pointers[slot] + offset for slot, offset in self._places] + self._unused
+        words[0] -= words[1 + OUT]
+        values = b""
+        for scale in self._scales:
+            number = dtypes.scalar(scale.value(scalars), self._work)
+            values += number.tobytes().ljust(8 * SCALAR_WORDS)
+        return words, values
+
+
+def _job(step: Step) -> _Job:
+    return _product(step) if isinstance(step, TiledProduct) else _combine(cast(TiledCombine, step))
+
+
+def _fused(step: Fused) -> Launch:
+    tables, moves, own = Tables(), dict(step.moves), step.first_own_slot
+    still, stages = (0,) * len(step.counts), list[tuple[int, _Job, tuple[int, ...]]]()
+    size = round_up(max(block.nbytes for block in step.blocks), LINE_BYTES)
+    for block, when in zip(step.blocks, [(3,), (1, 2)][len(step.blocks) - 1], strict=True):
+        for job in map(_job, block.steps):
+            unused, axes = [0] * (TENSORS - len(job.slots)), list[int]()
+            for i, count in reversed([*enumerate(step.counts)]):
+                axes += [count, 0, *[moves.get(slot, still)[i] for slot in job.slots], *unused]
+            first = tables.record(*axes)
+            words = job.grid.work.grid, when, size, first, first + 8 * len(axes)
+            masks = [-(slot >= own) for slot in job.slots]
+            stages.append((tables.record(*words, *masks, *unused), job, block.offsets))
+            size += 8 * STAGE_JOB_WORDS + job.grid.work.workspace_bytes
+    chain = tables.record(threads.runtime().chain, prod(step.counts), len(stages), step.counts[-1])
+    grid = _Grid(threads.Work(chain, step.threads, size, step.seconds, step.on_torch), tables)
+    room, idle = 8 * (Job.WORDS - Job.SCALARS), [0] * (1 + TENSORS)
+
+    def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
+        jobs, shared = bytes(room), pointers[:own]
+        for stage, job, offsets in stages:
+            words, values = job.arguments([*shared, *offsets], scalars)
+            jobs += threads.pack_job(stage, 0, 0, 0, 0, *words) + values.ljust(room)
+        threads.run(grid.work, idle, jobs)
+
+    return Launch(run, nbytes=tables.nbytes + sum(x.grid.tables.nbytes for _, x, _ in stages))
 
 
 def _grid(
@@ -72,28 +153,7 @@ def _grid(
     return _Grid(work, tables)
 
 
-def _launch(
-    grid: _Grid,
-    buffers: Sequence[Buffer],
-    c: Buffer | None,
-    scales: Sequence[Scale],
-    work: DType,
-) -> Launch:
-    places = [(x.slot, x.offset) for x in (c or buffers[OUT], *buffers)]
-    unused, work = [0] * (TENSORS - len(buffers)), lane_type(work)
-
-    def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
-        words = [pointers[slot] + offset for slot, offset in places] + unused
-        words[0] -= words[1 + OUT]
-        values = b""
-        for scale in scales:
-            values += dtypes.scalar(scale.value(scalars), work).tobytes().ljust(8 * SCALAR_WORDS)
-        threads.run(grid.work, words, values)
-
-    return Launch(run, nbytes=grid.tables.nbytes)
-
-
-def _combine(step: TiledCombine) -> Launch:
+def _combine(step: TiledCombine) -> _Job:
     cuts, pack, positions = step.cuts, step.pack, SOURCES[: len(step.inputs)]
     targets = [cut.strides[OUT] for cut in cuts]
     targets[pack.lane] *= pack.kernel.lanes
@@ -106,10 +166,10 @@ def _combine(step: TiledCombine) -> Launch:
     buffers = [sources.get(position, step.out) for position in range(max(SOURCES) + 1)]
     scales = step.scales if any(pack.kernel.scaled) else ()
     grid = _grid(step, program, OUT)
-    return _launch(grid, buffers, None, scales, pack.kernel.work)
+    return _Job(grid, buffers, None, scales, pack.kernel.work)
 
 
-def _product(step: TiledProduct) -> Launch:
+def _product(step: TiledProduct) -> _Job:
     p, cuts, tile, walks = step.product, step.cuts, step.tile, walks_of(step)
     (a_strides, a_bytes), (b_strides, b_bytes) = (packed_strides(step, i, walks) for i in (A, B))
     packed, strides = (a_strides, b_strides), [list(cut.strides) for cut in cuts]
@@ -133,7 +193,7 @@ def _product(step: TiledProduct) -> Launch:
     rooms, leader = (a_bytes, b_bytes, _partial_bytes(step, walks)), max(A, B, OUT, key=p.elements)
     grid = _grid(step, program, leader, rooms, step.shares, step.share_bytes)
     scales = (p.alpha, p.beta) if tile.adds else (p.alpha,) * tile.scaled
-    return _launch(grid, p.strided, p.c, scales, tile.work)
+    return _Job(grid, p.strided, p.c, scales, tile.work)
 
 
 def _partial_bytes(step: TiledProduct, walks: Walks) -> int:

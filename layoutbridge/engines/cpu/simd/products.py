@@ -45,6 +45,8 @@ _RESULT_BYTES = 2 << 20
 _TABLE_ROWS = 2048
 # A sum of up to this many steps is unrolled.
 _UNROLLED = 4
+# A run of addresses this long is worth prefetching as one stream.
+_STREAM_BYTES = 16 << 10
 _BLOCK_OVERHEAD = 4096
 # Blocks of the result for each thread, or shares of k. A late thread leaves its own to the others.
 _TASKS_PER_THREAD = 4
@@ -187,16 +189,19 @@ def _tile(task: Task, shape: Shape, cuts: Sequence[Cut], sizes: Sequence[int]) -
 def _ahead(shape: Shape, cuts: Sequence[Cut], position: int, machine: Machine) -> Ahead:
     """Rows read side by side defeat the processor's own prefetcher, unless they are used long."""
     p = shape.product
-    size = p.factors[position].dtype.itemsize
-    cached = p.elements(position) * size <= 4 * operand_bytes(machine)
+    size, streamed = p.factors[position].dtype.itemsize, p.factors[position].streamed
+    cached = not streamed and p.elements(position) * size <= 4 * operand_bytes(machine)
     if shape.packs[position] or cached or getattr(p.sizes, REVISITED_BY[position]) > 64:
         return Ahead.NOTHING
-    for i in by_stride(cuts, position):
-        if cuts[i].block > 1 and cuts[i].strides[position] != size:
-            along_n = position == B and cuts[shape.lane].group == "n"
-            return Ahead.NEXT_TILE if along_n else Ahead.NOTHING
-        size *= cuts[i].block
-    return Ahead.STREAM
+    along_n, groups = cuts[shape.lane].group == "n", list[str]()
+    for cut in (cuts[i] for i in by_stride(cuts, position) if cuts[i].block > 1):
+        if cut.strides[position] != size:
+            if size >= _STREAM_BYTES:
+                break
+            return Ahead.NEXT_TILE if along_n and position == B else Ahead.NOTHING
+        size *= cut.block
+        groups.append(cut.group)
+    return Ahead.ROWS if along_n and position == A and groups[:2] == ["k", "m"] else Ahead.STREAM
 
 
 def _seeded(

@@ -24,6 +24,7 @@ class Job(IntEnum):
     ADDRESSES = 6
     # Alpha and beta, or the scale of each source.
     SCALARS = ADDRESSES + TENSORS
+    WORDS = SCALARS + len(SOURCES) * SCALAR_WORDS
 
 
 class Tasks(IntEnum):
@@ -62,6 +63,39 @@ class GridAxis(IntEnum):
     EDGE = 1
     STEPS = 2
     WORDS = STEPS + TENSORS
+
+
+class Chain(IntEnum):
+    """A fused step. A task is one block, which goes through each ``Stage`` of a table in turn.
+
+    One more job follows the call's own for each stage. Its ``GRID`` is the stage.
+    """
+
+    RUN = Tasks.RUN
+    TASKS = Tasks.COUNT
+    STAGES = 2
+    # The axis whose last block is shorter has so many blocks, and they count fastest.
+    PERIOD = 3
+
+
+class Stage(IntEnum):
+    """One step of a chain. ``AXES`` to ``AXES_END`` is a table of the chain's axes.
+
+    ``WHEN`` has bit 0 set if it runs in a whole block, and bit 1 if in the last of a period.
+    ``SPACE`` is the offset in the workspace of the job for its own ``GRID``, which its frame
+    follows. From ``OWN`` on, each tensor has -1 if its address counts from the workspace, or 0.
+    """
+
+    GRID = 0
+    WHEN = 1
+    SPACE = 2
+    AXES = 3
+    AXES_END = 4
+    OWN = 5
+
+
+# From a stage's job to its frame, which starts a cache line.
+STAGE_JOB_WORDS = 24
 
 
 class Program(IntEnum):

@@ -65,6 +65,8 @@ class Ahead(IntEnum):
     STREAM = 1
     # What the next tile along n will read.
     NEXT_TILE = 2
+    # The rows of a later tile along m, which lie end to end, in the order of their addresses.
+    ROWS = 3
 
 
 class Carry(IntEnum):

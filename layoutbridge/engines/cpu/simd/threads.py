@@ -30,26 +30,28 @@ _PAGE_BYTES = 4096
 _STALL_SECONDS, _STALL_FACTOR = 1e-3, 4
 _REST_SECONDS = 0.5
 _WORD = ctypes.c_int64
-_pack_job = Struct(f"{Job.SCALARS:d}q").pack
+pack_job = Struct(f"{Job.SCALARS:d}q").pack
 
 
 class Runtime(NamedTuple):
     share: Any
     serve: Any
     fill: Any
-    # The address of the function that runs a grid of blocks.
+    # The addresses of the functions that run a grid of blocks, and a fused step.
     run: int
+    chain: int
 
 
 @cache
 def runtime() -> Runtime:
-    share, serve, fill, run = native.functions(None, *Runtime._fields)
+    share, serve, fill, run, chain = native.functions(None, *Runtime._fields)
     return Runtime(
         share=ctypes.CFUNCTYPE(None, _WORD, ctypes.c_char_p)(share),
         serve=ctypes.CFUNCTYPE(None, _WORD, _WORD)(serve),
         # Filling a table is too brief to be worth releasing the GIL.
         fill=ctypes.PYFUNCTYPE(None, _WORD, ctypes.c_char_p)(fill),
         run=run,
+        chain=chain,
     )
 
 
@@ -175,7 +177,7 @@ def run(work: Work, words: Sequence[int], scalars: bytes) -> None:
         own = _local.own = own.grown(size, 1)
     if seats > 1 and (spaces.size < size or spaces.number < seats - 1):
         spaces = pool.grown(size, seats - 1)
-    job = _pack_job(grid, seats, own.address, spaces.address, spaces.size, *words)
+    job = pack_job(grid, seats, own.address, spaces.address, spaces.size, *words)
     runtime().share(pool.address, job + scalars)
     if team is pool and (end := perf_counter()) - start > _STALL_SECONDS + _STALL_FACTOR * seconds:
         team.rests_until = end + _REST_SECONDS

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from layoutbridge.engines.cpu.simd.kernels.words import Function, Word
 from layoutbridge.engines.cpu.simd.records import (
+    STAGE_JOB_WORDS,
     TENSORS,
+    Chain,
     Frame,
     Grid,
     GridAxis,
     Job,
     Program,
+    Stage,
     Table,
 )
 from layoutbridge.planning.product import OUT, A, B
@@ -31,7 +36,9 @@ def emit_run(module: Any) -> None:
         block, share = task // shares, task % shares
         first, end = share * depth // shares, (share + 1) * depth // shares
         with f.range(first, end) as step:
-            addresses, program = _locate(f, job, block * depth + step)
+            axes = grid[Grid.AXES], grid[Grid.AXES_END]
+            addresses, edges = _locate(f, job, axes, block * depth + step)
+            program = grid[Grid.PROGRAMS].at(edges * Program.WORDS)
             addresses[OUT] += share * grid[Grid.SHARE_BYTES]
             frame[Frame.FIRST] = step.equals(first).choose(1, 0)
             frame[Frame.LAST] = step.equals(end - 1).choose(1, 0)
@@ -41,20 +48,56 @@ def emit_run(module: Any) -> None:
                 frame[Frame.ADDRESSES + position] = address
             program[Program.KERNEL](program[Program.HEADER], frame)
     f.give()
+    _emit_chain(module)
 
 
-def _locate(f: Function, job: Word, number: Word) -> tuple[list[Word], Word]:
-    """Where a block starts in each tensor, and its program. The axes of k count fastest."""
-    grid, rest, edges = job[Job.GRID], f.variable(number), f.variable(0)
+def _emit_chain(module: Any) -> None:
+    """``chain`` is like ``run``, for the tasks of a fused step."""
+    f = Function(module, "chain", 5)
+    whole, space, first_task, end_task, fresh = f.arguments
+    chain, run = whole[Job.GRID], f.address_of("run")
+
+    @contextmanager
+    def stages() -> Iterator[tuple[Word, ...]]:
+        """Each stage, with its job for the whole call, its job for one block, and its frame."""
+        with f.range(1, chain[Chain.STAGES] + 1) as number:
+            stage = (given := whole.at(number * Job.WORDS))[Job.GRID]
+            job = space + stage[Stage.SPACE]
+            yield stage, given, job, job.at(STAGE_JOB_WORDS)
+
+    with f.when(fresh.differs(0)), stages() as (stage, given, job, frame):
+        with f.range(0, Job.WORDS) as word:
+            job[word] = given[word]
+        job[Job.GRID] = stage[Stage.GRID]
+        run(job, frame, 0, 0, 1)
+    with f.range(first_task, end_task) as task, stages() as (stage, given, job, frame):
+        kind = ((task + 1) % chain[Chain.PERIOD]).equals(0).choose(2, 1)
+        with f.when((stage[Stage.WHEN] & kind).differs(0)):
+            addresses, _ = _locate(f, given, (stage[Stage.AXES], stage[Stage.AXES_END]), task)
+            for i, address in enumerate(addresses):
+                job[Job.ADDRESSES + i] = address + (space & stage[Stage.OWN + i])
+            for i in (A, B):
+                # An intermediate has new values at the same address.
+                with f.when(stage[Stage.OWN + i].differs(0)):
+                    frame[Frame.HELD + 2 * i] = 0
+            run(job, frame, 0, stage[Stage.GRID][Grid.TASKS], 0)
+    f.give()
+
+
+def _locate(
+    f: Function, job: Word, axes: tuple[Word, Word], number: Word
+) -> tuple[list[Word], Word]:
+    """Where a block starts in each tensor, and its edges. The first of the axes counts fastest."""
+    rest, edges = f.variable(number), f.variable(0)
     addresses = [f.variable(job[Job.ADDRESSES + i]) for i in range(TENSORS)]
-    with f.range(grid[Grid.AXES], grid[Grid.AXES_END], 8 * GridAxis.WORDS) as axis:
+    with f.range(*axes, 8 * GridAxis.WORDS) as axis:
         count = axis[GridAxis.COUNT]
         index = rest % count
         rest.set(rest // count)
         for i, address in enumerate(addresses):
             address.set(address + index * axis[GridAxis.STEPS + i])
         edges.set(edges | index.equals(count - 1).choose(axis[GridAxis.EDGE], 0))
-    return [*addresses], grid[Grid.PROGRAMS].at(edges * Program.WORDS)
+    return [*addresses], edges
 
 
 def _packed(f: Function, frame: Word, program: Word, position: int, source: Word) -> Word:

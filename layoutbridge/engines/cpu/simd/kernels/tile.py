@@ -58,10 +58,15 @@ def emit(f: Function, tile: Tile) -> None:
             ahead = [v.at(row, sizes[inner] * row_bytes) for row in rows[inner]]
             for target in _places(v, OUT, rows | {inner: ahead}):
                 v.prefetch(target)
-        here, there = (
-            v.word(v.at(rows["n"][0], i * row_bytes), _OFFSETS + B) for i in (0, tile.columns)
+        down, across = (
+            builder.sub(*[v.word(v.at(rows[g][0], i * row_bytes), at) for i in (sizes[g], 0)])
+            for g, at in (("m", _OFFSETS + A), ("n", _OFFSETS + B))
         )
-        distances = {Ahead.STREAM: _AHEAD_BYTES, Ahead.NEXT_TILE: builder.sub(there, here)}
+        distances = {
+            Ahead.STREAM: _AHEAD_BYTES,
+            Ahead.NEXT_TILE: across,
+            Ahead.ROWS: v.at(down, _AHEAD_BYTES),
+        }
         sums = _sums(v, tile, xs, ys, counts, spans["k"], [distances.get(x) for x in tile.ahead])
         if tile.along == "k":
             sums = [v.totals(sums[i : i + v.lanes]) for i in range(0, len(sums), v.lanes)]
@@ -120,7 +125,8 @@ def _sums(
             use, distance = tile.operands[position], distances[position]
             address = v.at(base, offsets[position])
             if distance is not None and (use.access != Access.BROADCAST or base is first[position]):
-                v.prefetch(v.at(address, distance))
+                pace = tile.rows if tile.ahead[position] == Ahead.ROWS else 1
+                v.prefetch(v.at(v.at(base, builder.mul(offsets[position], WORD(pace))), distance))
             # Spare lanes of a sum must be zero in both factors, as zero times infinity is NaN.
             # Other spare lanes may hold anything that can be read.
             masked = tile.along == "k" or use.access in (Access.ADJACENT, Access.STEPPED)
