@@ -52,7 +52,8 @@ def call(
             cache.remember(key, prepared, prepared.nbytes)
     elif prepared.guard is not None:
         prepared.guard.check(out, held, addresses)
-    result = prepared.run(tensors, addresses, keepalive, request.scalars, request.stream)
+    scalars = request.scalars if request.progress is None else request.reporting()
+    result = prepared.run(tensors, addresses, keepalive, scalars, request.stream)
     if observe is not None:
         observe(form, request, prepared)
     return result

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache, partial
 from math import inf
-from numbers import Integral, Number
+from numbers import Integral, Number, Real
 from sys import float_info
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
+from layoutbridge.calls.running import reporter
 from layoutbridge.calls.spellings import read_path, read_precision
 from layoutbridge.core.dtypes import as_dtype
+from layoutbridge.core.memory import ADDRESS_LIMIT
 from layoutbridge.errors import DTypeError, ExchangeError, OptionError
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.registry import adapter_named, adapter_of, is_framework_tensor
@@ -35,6 +37,8 @@ class PlacementOptions(TypedDict, total=False):
     backend: str | None
     stream: Any
     allow_transposed_out: bool
+    memory_limit: float | None
+    progress: Callable[[float], object] | None
 
 
 class Options(PlacementOptions, total=False):
@@ -62,7 +66,7 @@ _PLACEMENT = frozenset(PlacementOptions.__annotations__)
 _PRODUCT = frozenset(Options.__annotations__) - {"preferred_element_type"} | {"optimize"}
 _TENSORS = tuple(name for name in KEYWORD_ROLES if name != "out")
 # The options whose values may change from call to call, or cannot be hashed as they are given.
-_NOT_AS_GIVEN = frozenset({*_TENSORS, "alpha", "beta", "stream", "like", "optimize"})
+_NOT_AS_GIVEN = frozenset({*_TENSORS, "alpha", "beta", "stream", "like", "optimize", "progress"})
 _ZERO, _ONE, _INTEGER, _REAL, _COMPLEX = Factor
 _new_tuple = tuple.__new__
 
@@ -83,6 +87,11 @@ class Request(NamedTuple):
     scalars: tuple[complex, ...] = (1, 1, 0)
     extras: tuple[Any, ...] = ()
     stream: int | None = None
+    progress: Callable[[float], object] | None = None
+
+    def reporting(self) -> tuple[Any, ...]:
+        """The scalars of a call that has a callback, which travels to its launch behind them."""
+        return self.scalars if self.progress is None else (*self.scalars, reporter(self.progress))
 
 
 DEFAULTS = Request()
@@ -95,7 +104,7 @@ def read_options(options: Mapping[str, Any], has_out: bool) -> Request:
     """
     alpha: complex = 1
     beta: complex = 0
-    alpha_factor, beta_factor, extreme, stream = _ONE, _ZERO, False, None
+    alpha_factor, beta_factor, extreme, stream, progress = _ONE, _ZERO, False, None, None
     names: tuple[str, ...] = ()
     tensors: tuple[Any, ...] = ()
     named: tuple[Any, ...] = ()
@@ -119,6 +128,11 @@ def read_options(options: Mapping[str, Any], has_out: bool) -> Request:
             continue
         elif name == "stream":
             stream = read_stream(value)
+        elif name == "progress":
+            progress = (
+                partial(value) if callable(value) and not isinstance(value, Hashable) else value
+            )
+            named += (name, callable(value))
         elif name in _TENSORS:
             names += (name,)
             tensors += (value,)
@@ -132,7 +146,7 @@ def read_options(options: Mapping[str, Any], has_out: bool) -> Request:
         raise _unusable(options, error) from None
     if len(names) > 1 and names != choices.extras:
         tensors = tuple([options[name] for name in choices.extras])
-    return _new_tuple(Request, (choices, (1, alpha, beta), tensors, stream))
+    return _new_tuple(Request, (choices, (1, alpha, beta), tensors, stream, progress))
 
 
 def _joined(first: complex, second: complex) -> complex:
@@ -160,7 +174,7 @@ def read_elementwise_options(
     values, factors = zip(*(read_scalar("a scale", scale) for scale in scales), strict=True)
     request, op = read_options(options, False), one_of("op", op, OPERATIONS)
     choices = _elementwise_choices(request.choices, factors, any(map(is_extreme, values)), op)
-    return Request(choices, (1, *values), (), request.stream)
+    return Request(choices, (1, *values), (), request.stream, request.progress)
 
 
 @lru_cache(maxsize=256)
@@ -203,6 +217,9 @@ def _choices(
             f"copy={copy!r} is not valid. Pass None to allow copies or False to forbid them."
         )
 
+    if get("progress") is False:
+        raise OptionError("progress must be a function, which is given the share that is done.")
+
     def chosen(name: str, valid: Sequence[str]) -> str | None:
         return None if get(name) is None else one_of(name, get(name), valid)
 
@@ -218,8 +235,20 @@ def _choices(
         precision=read_precision(get("precision")),
         backend=chosen("backend", BACKEND_NAMES),
         allow_transposed_out=bool(get("allow_transposed_out")),
+        memory_limit=_read_limit(get("memory_limit")),
+        progress="progress" in options,
     )
     return Choices(settings, get("like"), tuple(name for name in _TENSORS if name in tensors))
+
+
+def _read_limit(limit: Any) -> int | None:
+    if limit is None:
+        return None
+    if not isinstance(limit, Real) or not float(limit) >= 0:
+        raise OptionError(
+            f"memory_limit={limit!r} is not valid. Pass a number of bytes, such as 2**30 or 4e9."
+        )
+    return int(min(limit, ADDRESS_LIMIT))  # type: ignore[call-overload]
 
 
 def one_of(option: str, value: Any, valid: Sequence[str]) -> str:

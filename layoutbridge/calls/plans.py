@@ -36,6 +36,7 @@ class Plan:
     _stream: int | None
     # For a tuned plan, how many places behind the favourite of the cost model its route stood.
     _rank: int | None = None
+    _progress: Callable[[float], object] | None = None
 
     @property
     def backend(self) -> str:
@@ -81,7 +82,9 @@ class Plan:
         """Check these tensors once, and return the cheapest callable that runs the plan on them."""
         form, operands, request = self._request(operands, out, stream, extras)
         settings = request.choices.settings._replace(reused=True)
-        request = request._replace(choices=request.choices._replace(settings=settings))
+        request = request._replace(
+            choices=request.choices._replace(settings=settings), scalars=request.reporting()
+        )
         return bound(read(form, operands, out, request), request)
 
     def _request(
@@ -104,6 +107,7 @@ class Plan:
             self._scalars,
             tuple(extras[name] for name in names),
             self._stream if stream is None else read_stream(stream),
+            self._progress,
         )
         return without_scalars(self._form, operands, request)
 
@@ -153,7 +157,8 @@ def plan_of(
 ) -> Plan:
     choices = request.choices
     like = None if choices.like is None else choices.like.name
-    return Plan(form, count, choices.settings, steps, request.scalars, like, request.stream, rank)
+    given = request.scalars, like, request.stream, rank, request.progress
+    return Plan(form, count, choices.settings, steps, *given)
 
 
 def make_plan(

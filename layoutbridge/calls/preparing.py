@@ -15,8 +15,8 @@ from layoutbridge.calls.runners import make_runner
 from layoutbridge.calls.running import Runner
 from layoutbridge.core.layout import cuda_index
 from layoutbridge.engines import models
+from layoutbridge.engines.limits import plan_within
 from layoutbridge.engines.registry import Launch, Unavailable
-from layoutbridge.engines.rule_steps import plan
 from layoutbridge.errors import BackendError, CopyRequiredError
 from layoutbridge.planning.schedule import Schedule
 from layoutbridge.problem.settings import Factor
@@ -38,7 +38,7 @@ class Prepared(NamedTuple):
 def schedule_for(reading: Reading) -> Schedule:
     problem, held = reading.problem, reading.choices.plan
     model = models.model_of(problem.out.device)
-    return (held and held.schedule_if_same(problem, model)) or plan(problem, model)
+    return (held and held.schedule_if_same(problem, model)) or plan_within(problem, model)
 
 
 def _without_probing(reading: Reading) -> Schedule | None:
@@ -47,10 +47,11 @@ def _without_probing(reading: Reading) -> Schedule | None:
     if reading.choices.plan or problem.settings.backend or models.is_probed(problem.out.device):
         return None
     try:
-        steps = plan(problem, model)
+        steps = plan_within(problem, model)
     except (BackendError, CopyRequiredError):
         return None
-    return None if any(step.engine.backend == "cutensor" for step in steps.steps) else steps
+    # Any of a sliced step's own steps may be cuTENSOR's.
+    return None if {"cutensor", "slices"} & {x.engine.name for x in steps.steps} else steps
 
 
 def prepare(reading: Reading) -> Prepared:
@@ -92,7 +93,7 @@ def _without_backend(steps: Schedule, error: Unavailable) -> Schedule:
         steps.model if models.is_probed(problem.out.device) else models.model_of(problem.out.device)
     )
     try:
-        other = plan(problem, model.without(backend, str(error)))
+        other = plan_within(problem, model.without(backend, str(error)))
     except BackendError as refusal:
         raise refusal from error
     if backend not in _warned and not error.quiet:

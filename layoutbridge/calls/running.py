@@ -25,8 +25,27 @@ def _quiet_context() -> Context:
 quiet = Context().run(_quiet_context).copy
 
 
+class _FromCallback(Exception):
+    """Carries what a caller's own function raised, which is no failure of a library."""
+
+
+def reporter(progress: Callable[[float], object]) -> Callable[[float], None]:
+    """``progress`` as a launch calls it: in the caller's context, and free to raise."""
+    context = copy_context()
+
+    def report(share: float) -> None:
+        try:
+            context.copy().run(progress, share)
+        except Exception as error:
+            raise _FromCallback(error) from None
+
+    return report
+
+
 def reraise(error: Exception) -> NoReturn:
     """Raise a library's failure as one of our errors."""
+    if isinstance(error, _FromCallback):
+        raise error.args[0] from error.args[0].__cause__
     if isinstance(error, LayoutBridgeError | Warning | FloatingPointError):
         raise error
     text = f"{type(error).__name__}: {error}"

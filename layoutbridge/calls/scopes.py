@@ -83,7 +83,9 @@ def _entered(defaults: Mapping[str, Any], traces: tuple[Any, ...]) -> Iterator[N
         stack.callback(_scope.reset, _scope.set(Scope(defaults, traces)))
         if "jax" in sys.modules:
             key = load("layoutbridge.exchange.jax.adapter").JIT_KEY
-            stack.enter_context(key((request.choices, request.stream, bool(traces))))
+            stack.enter_context(
+                key((request.choices, request.stream, request.progress, bool(traces)))
+            )
         yield
 
 

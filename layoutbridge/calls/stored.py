@@ -7,13 +7,14 @@ change to what a key means needs a new ``FORMAT``, and a migration from this one
 from __future__ import annotations
 
 from dataclasses import asdict
+from math import inf
 from typing import Any
 
 from layoutbridge.core.dtypes import named
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import CPU, TensorSpec
 from layoutbridge.engines import models
-from layoutbridge.engines.rule_steps import plan
+from layoutbridge.engines.limits import plan_within
 from layoutbridge.errors import OptionError
 from layoutbridge.planning.routes import Model
 from layoutbridge.planning.schedule import Schedule
@@ -26,14 +27,14 @@ Record = dict[str, Any]
 
 
 def record_of(fields: dict[str, Any]) -> Record:
-    """The record of a plan with these fields. A stream means nothing in another process."""
+    """The record of a plan with these fields. A stream or a callback is not kept."""
     form, steps, rank = fields["_form"], fields["_schedule"], fields["_rank"]
     problem = steps.problem
     return {
         "format": FORMAT,
         "form": _changed(form) if isinstance(form, Subscripts) else _plain(form),
         "count": fields["_count"],
-        "settings": _changed(fields["_settings"]),
+        "settings": _changed(fields["_settings"]._replace(progress=False)),
         "scalars": fields["_scalars"],
         "like": fields["_like"],
         "rank": rank,
@@ -43,12 +44,19 @@ def record_of(fields: dict[str, Any]) -> Record:
             "inputs": problem.equation.inputs,
             "output": problem.equation.output,
             "tensors": {name: _changed(spec) for name, spec in problem.specs.items()},
-            "settings": _changed(problem.settings),
+            "settings": _changed(problem.settings._replace(progress=False)),
             "same_memory": any(x.same_as for x in problem.factors),
             "out_is_new": problem.out_is_new,
         },
         "gpu": None if problem.out.device == CPU else asdict(steps.model.device),
+        "default_limit": _default_limit(steps),
     }
+
+
+def _default_limit(steps: Schedule) -> float:
+    """A limit that gives the same slices as the device's default did."""
+    is_sliced = any(step.engine.name == "slices" for step in steps.steps)
+    return steps.scratch_bytes if is_sliced and not steps.problem.settings.progress else inf
 
 
 def fields_of(record: Record) -> dict[str, Any]:
@@ -68,6 +76,7 @@ def fields_of(record: Record) -> dict[str, Any]:
         "_like": record["like"],
         "_stream": None,
         "_rank": record["rank"],
+        "_progress": None,
     }
 
 
@@ -82,7 +91,9 @@ def _planned(record: Record) -> Schedule:
     factors, keyed = [spec for _, spec in tensors[: len(inputs)]], dict(tensors[len(inputs) :])
     problem = pose(form, factors, keyed, _settings(stored["settings"]), stored["same_memory"])
     problem = problem._replace(out_is_new=stored["out_is_new"])
-    steps = plan(problem, _model(record["gpu"]), record["rank"] or 0)
+    # A GPU is not asked for its memory, as there may be none.
+    default = None if record["gpu"] is None else record.get("default_limit", inf)
+    steps = plan_within(problem, _model(record["gpu"]), record["rank"] or 0, default)
     return steps._replace(notes=record["notes"] or steps.notes)
 
 

@@ -15,10 +15,11 @@ from layoutbridge.calls.running import reraise
 from layoutbridge.core.dtypes import INT8
 from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec, cuda_index
 from layoutbridge.engines import models
+from layoutbridge.engines.limits import plan_within
 from layoutbridge.engines.registry import Unavailable
 from layoutbridge.exchange import tensor
 from layoutbridge.exchange.adapter import Adapter
-from layoutbridge.planning.schedule import Schedule, schedule
+from layoutbridge.planning.schedule import Schedule
 from layoutbridge.problem.problem import Problem
 
 _CANDIDATES = 8
@@ -44,7 +45,7 @@ def candidates_of(problem: Problem) -> dict[int, Schedule]:
     problem = problem._replace(settings=problem.settings._replace(reused=True))
     model, found = models.model_of(problem.out.device), dict[Any, tuple[int, Schedule]]()
     for rank in range(_CANDIDATES):
-        candidate = schedule(problem, model, rank)
+        candidate = plan_within(problem, model, rank)
         found.setdefault(candidate.steps, (rank, candidate))
     return dict(found.values())
 

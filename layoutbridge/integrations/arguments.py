@@ -90,6 +90,8 @@ def expression_of(
     _, alpha, beta = request.scalars
     if alpha != 1 or beta != 0:
         expression = expression._replace(alpha=1 if expression.zero_operand else alpha, beta=beta)
+    if request.progress is not None:
+        expression = expression._replace(progress=request.progress)
     if not (expression.extras or copied):
         return expression, [*named.values()]
     names = [*islice(named, len(expression.inputs)), *expression.extras]
@@ -138,6 +140,7 @@ def _checked(
         "copy": None if settings.copy else False,
         "dtype": settings.dtype,
         "like": choices.like and choices.like.name,
+        "memory_limit": settings.memory_limit,
         "optimize": settings.path,
         "order": settings.order,
         "precision": settings.precision,

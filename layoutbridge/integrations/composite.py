@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from layoutbridge.core import dtypes
 from layoutbridge.core.dtypes import DType
 from layoutbridge.integrations.expression import Expression
-from layoutbridge.planning.order import bits_of, contraction_order
+from layoutbridge.integrations.pairs import pairs_of
 
 
 class Operations(Protocol):
@@ -75,16 +75,8 @@ def _contracted(expression: Expression, operands: Sequence[Any], ops: Operations
     inputs, output = expression.inputs, expression.output
     if len(inputs) <= 2:
         return ops.contract(inputs, output, operands)
-    extents = expression.extents(operands)
-    modes = {label: mode for mode, label in enumerate(extents)}
-    *bits, result = (bits_of(map(modes.__getitem__, labels)) for labels in (*inputs, output))
-    sizes = tuple(map(ops.estimate, extents.values()))
-    order = contraction_order(tuple(bits), result, sizes, expression.option("optimize"))
-    waiting = dict(enumerate(zip(inputs, operands, strict=True)))
-    for number, pair in enumerate(order, len(inputs)):
-        terms, tensors = zip(*map(waiting.pop, sorted(pair)), strict=True)
-        needed = output + "".join(labels for labels, _ in waiting.values())
-        kept = "".join(x for x in dict.fromkeys("".join(terms)) if x in needed)
-        kept = kept if waiting else output
-        waiting[number] = kept, ops.contract(terms, kept, tensors)
-    return waiting.popitem()[1][1]
+    extents = {label: ops.estimate(n) for label, n in expression.extents(operands).items()}
+    waiting = dict(enumerate(operands))
+    for number, (pair, terms, kept) in enumerate(pairs_of(expression, extents), len(inputs)):
+        waiting[number] = ops.contract(terms, kept, [waiting.pop(i) for i in pair])
+    return waiting.popitem()[1]

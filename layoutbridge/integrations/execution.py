@@ -11,6 +11,9 @@ from layoutbridge.calls.gain import gain
 from layoutbridge.calls.options import Request, read_options
 from layoutbridge.calls.scalar_operands import fold_scalars
 from layoutbridge.core.layout import TensorSpec
+from layoutbridge.engines.limits import fits
+from layoutbridge.engines.models import model_of
+from layoutbridge.engines.rule_steps import plan
 from layoutbridge.integrations.arguments import problem_of
 from layoutbridge.integrations.expression import Expression
 from layoutbridge.planning.schedule import size_of
@@ -27,19 +30,25 @@ def run(
     expression: Expression, tensors: Sequence[Any], out: Any = None, *, detached: bool = False
 ) -> Any:
     """Compute on memory. ``detached`` says that this thread may not be the caller's."""
+    if (progress := expression.progress) is not None:
+        expression = expression._replace(progress=_anyone)
     subscripts, request, slots = _request(expression, out is not None)
-    if slots:
+    if slots or progress is not None:
         extras = tuple([tensors[slot] for slot in slots])
-        request = Request(request.choices, request.scalars, extras)
+        request = Request(request.choices, request.scalars, extras, None, progress)
     observe = scopes.observer(expression.site, detached) if scopes.OPEN_TRACES else None
     return dispatch.call(
         subscripts, tuple(tensors[: len(expression.inputs)]), out, request, observe
     )
 
 
+def _anyone(share: float) -> None:
+    """Stands for the caller's callback in the key of a cache."""
+
+
 def problem_for(expression: Expression, specs: Sequence[TensorSpec]) -> Problem:
     """What ``run`` would plan for tensors with these specs."""
-    subscripts, request, slots = _request(expression, False)
+    subscripts, request, slots = _request(expression._replace(progress=None), False)
     ordered = [*specs[: len(expression.inputs)], *(specs[slot] for slot in slots)]
     return problem_of(subscripts, ordered, request.choices)
 
@@ -50,9 +59,17 @@ def is_small(nbytes: int, flops: int) -> bool:
 
 def is_worth_our_plan(problem: Problem, framework_is_hampered: bool) -> bool:
     """A framework is hampered by what the prediction does not count, such as its casts."""
+    if len(problem.factors) > 2 and _needs_slices(problem):
+        return True
     if is_small(*size_of(problem)):
         return gain(problem) >= _CLEAR_SMALL_GAIN
     return framework_is_hampered or gain(problem) >= _CLEAR_GAIN
+
+
+def _needs_slices(problem: Problem) -> bool:
+    """A framework would try to hold each intermediate whole."""
+    device = problem.out.device
+    return not fits(plan(problem, model_of(device)).scratch_bytes, None, device)
 
 
 @lru_cache(maxsize=1024)
@@ -62,6 +79,7 @@ def _request(expression: Expression, has_out: bool) -> tuple[str, Request, tuple
     # The framework of the tensors is settled, and may be one that only stands in for the caller's.
     options = dict(expression.without("like").options)
     options |= {"alpha": expression.alpha, "beta": expression.beta, "dtype": expression.dtype}
+    options["progress"] = expression.progress
     marks = {name: [slot] for slot, name in enumerate(expression.extras, count)}
     request = read_options(options | marks, has_out)
     path = request.choices.settings.path

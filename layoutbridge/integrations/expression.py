@@ -42,6 +42,8 @@ class Expression(NamedTuple):
     # Whether a compiler may be given its own operations in place of our plan.
     may_delegate: bool = False
     site: Site | None = None
+    # The caller's callback, which no cache may keep alive and no graph can hold.
+    progress: Any = None
 
     @property
     def subscripts(self) -> str:
@@ -63,6 +65,8 @@ class Expression(NamedTuple):
             self.option("backend") is not None
             or self.option("copy") is False
             or self.option("casting") == "unsafe"
+            or self.option("memory_limit") is not None
+            or self.progress is not None
         )
 
     def option(self, name: str) -> Any:

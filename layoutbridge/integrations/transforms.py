@@ -16,6 +16,8 @@ from layoutbridge.integrations.expression import Expression
 
 def differentiable(expression: Expression, tensors: Sequence[Any]) -> Expression:
     """The same, with the scales among its operands and with one extent for each label."""
+    if expression.progress is not None:
+        expression = expression._replace(progress=None)
     return expression.scales_as_operands(tensors).separated(tensors)
 
 
@@ -24,7 +26,7 @@ def linear_part(expression: Expression) -> Expression:
     site = expression.site and expression.site._replace(gradient=True)
     # The caller does not choose the layout of a gradient, so cannot be held to copy=False.
     return expression.without("activation", "casting", "copy", "order")._replace(
-        beta=0, extras=(), derived=True, copied=(), inherits_dtype=False, site=site
+        beta=0, extras=(), derived=True, copied=(), inherits_dtype=False, site=site, progress=None
     )
 
 

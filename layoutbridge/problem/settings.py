@@ -9,6 +9,8 @@ from layoutbridge.core.dtypes import DType
 
 # Positions to contract in turn, in a list of operands to which each result is appended.
 Path = tuple[tuple[int, ...], ...]
+# No default limit on scratch memory is lower, so most calls need not look it up.
+ALWAYS_ALLOWED = 64 << 20
 
 
 class Factor(IntEnum):
@@ -49,6 +51,10 @@ class Settings(NamedTuple):
     allow_transposed_out: bool = False
     # Whether the plan will run often enough to be worth any search and any compiling.
     reused: bool = False
+    # The most bytes of scratch memory, or None for the device's default.
+    memory_limit: int | None = None
+    # Whether a callback arrives with each call, to be told how far it has come.
+    progress: bool = False
 
     @property
     def alpha(self) -> Factor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
+from math import prod
 from typing import Any
 
 from layoutbridge.calls.by_rule.prepared import ByRule, Call, specs_of
@@ -17,7 +18,7 @@ from layoutbridge.errors import ShapeError
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.planning.recipes import Link, pair_of
 from layoutbridge.problem.problem import Form, equation_of
-from layoutbridge.problem.settings import Factor
+from layoutbridge.problem.settings import ALWAYS_ALLOWED, Factor
 
 
 @lru_cache(maxsize=1024)
@@ -86,7 +87,10 @@ def by_rule(key: tuple[Any, ...]) -> ByRule | None:
     if call is None:
         return None
     links = rules.links_of(call.inputs, call.output, listed, call.settings.path, call.rule)
-    return _prepared(key, call, links, listed) if links else None
+    # Only the general path can slice large intermediates.
+    held = sum([prod(recipe.shape) for *_, recipe in links[:-1]]) if links else 0
+    fits = held * listed[0].dtype.itemsize <= ALWAYS_ALLOWED
+    return _prepared(key, call, links, listed) if links and fits else None
 
 
 def _prepared(

@@ -14,8 +14,8 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.interpreters import mlir
 
 from layoutbridge.core.layout import CPU
+from layoutbridge.engines.limits import plan_within
 from layoutbridge.engines.models import model_of
-from layoutbridge.engines.rule_steps import plan
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange import dlpack
 from layoutbridge.exchange.adapter import Adapter, Probe
@@ -77,7 +77,8 @@ def lower(context: Any, *values: Any, expression: Expression) -> Any:
         if expression.needs_plan:
             raise ExchangeError(
                 "This program runs on several devices, and our own plan would have to gather the "
-                "operands. Omit backend= and copy=False, or call inside jax.shard_map."
+                "operands. Omit backend=, copy=False, memory_limit= and progress=, or call inside "
+                "jax.shard_map."
             )
         return own(context, *values)
     if not expression.needs_plan and (
@@ -91,7 +92,7 @@ def lower(context: Any, *values: Any, expression: Expression) -> Any:
         return own(context, *values)
     if expression.needs_plan:
         # From the callback, a refusal of the planner would arrive as XLA's error.
-        plan(problem, model_of(device))
+        plan_within(problem, model_of(device))
     if device == CPU:
         _finish_before_exit()
     (result,) = context.avals_out

@@ -12,11 +12,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from layoutbridge.core import dtypes
+from layoutbridge.core.layout import CPU
 from layoutbridge.errors import ExchangeError
 from layoutbridge.integrations.arguments import outline_of
 from layoutbridge.integrations.expression import Expression
 from layoutbridge.integrations.jax import native
 from layoutbridge.integrations.jax.lowering import lower
+from layoutbridge.integrations.pairs import in_stages, intermediate_type, stages_within_limit
 from layoutbridge.integrations.transforms import (
     adjoint,
     batch,
@@ -63,12 +65,20 @@ def _jvp(tensors: Sequence[Any], tangents: Sequence[Any], *, expression: Express
     if expression.dtype.is_exact:
         result = bind(expression, tensors)
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    moving = {
+        slot: tangent
+        for slot, tangent in enumerate(tangents)
+        if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
+    }
+    if both := _jvp_in_stages(expression, tensors, moving):
+        return both
     result = bind(expression.without("activation"), tensors)
     expression = differentiable(expression, tensors)
     split, terms = len(expression.inputs), []
-    for slot, tangent in enumerate(tangents):
-        if isinstance(tangent, ad.Zero) or tangent.dtype == jax.dtypes.float0:
-            continue
+    factors = {slot: tangent for slot, tangent in moving.items() if slot < split}
+    if both := _jvp_in_stages(linear_part(expression), tensors[:split], factors):
+        terms, moving = [both[1]], {slot: moving[slot] for slot in moving if slot >= split}
+    for slot, tangent in moving.items():
         if slot < split:
             operands = (*tensors[:slot], tangent, *tensors[slot + 1 : split])
             terms.append(bind(linear_part(expression), operands))
@@ -78,6 +88,24 @@ def _jvp(tensors: Sequence[Any], tangents: Sequence[Any], *, expression: Express
     if expression.activation is None:
         return result, change
     return jax.jvp(partial(native.activate, expression.activation), (result,), (change,))
+
+
+def _jvp_in_stages(expression: Expression, tensors: Sequence[Any], moving: dict[int, Any]) -> Any:
+    """As pairs, the derivatives by several operands share their intermediates."""
+    operands = tensors[: len(expression.inputs)]
+    if len(operands) < 3 or sum(slot < expression.linear_slots for slot in moving) < 2:
+        return None
+    shapes = (tuple(n if isinstance(n, int) else 2 for n in x.shape) for x in operands)
+    wide = native.representable(intermediate_type(expression, [outline_of(x)[1] for x in operands]))
+    # A trace does not know its device.
+    device = "cuda:0" if jax.default_backend() == "gpu" else CPU
+    if not (stages := stages_within_limit(expression, shapes, wide, device)):
+        return None
+
+    def staged(changed: dict[int, Any]) -> Any:
+        return in_stages(stages, [changed.get(i, x) for i, x in enumerate(tensors)], bind)
+
+    return jax.jvp(staged, ({slot: tensors[slot] for slot in moving},), (moving,))
 
 
 def _transpose(cotangent: Any, *tensors: Any, expression: Expression) -> list[Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
+from torch.profiler import record_function
 
 from layoutbridge.calls import entry, scopes
 from layoutbridge.calls.tracing import call_site
@@ -20,10 +21,12 @@ from layoutbridge.exchange.torch.private import (
     estimate,
     jit_tracing,
     modes_active,
+    profiling,
     transforms_active,
 )
 from layoutbridge.exchange.torch.state import (
     PLAIN_TYPES,
+    has_derivative,
     has_modes,
     is_distributed,
     is_subclassed,
@@ -49,7 +52,18 @@ _ANY = (None,)
 _Tensor, _LIVE = torch.Tensor, scopes.LIVE
 
 
-def call(form: Form, operands: tuple[Any, ...], out: Any, options: Mapping[str, Any]) -> Any:
+def call(
+    form: Form,
+    operands: tuple[Any, ...],
+    out: Any,
+    options: Mapping[str, Any],
+    profiled: bool = False,
+) -> Any:
+    if profiling() and not (profiled or has_modes()):
+        with record_function(f"layoutbridge::{'matmul' if form is None else 'einsum'}"):
+            if _is_only_profiled((*operands, out, *options.values())):
+                return entry.on_memory(form, operands, out, options)
+            return call(form, operands, out, options, True)
     watched = modes_active() or transforms_active() or jit_tracing()
     watched = watched or (has_torch_function(_ANY) and has_modes())
     if out is None and not (watched or _LIVE):
@@ -61,7 +75,8 @@ def call(form: Form, operands: tuple[Any, ...], out: Any, options: Mapping[str, 
                 and (result := small_product(form, a, b, bias)) is not None
             ):
                 return result
-        if dual_level() < 0 and (result := plain_product(form, operands, options)) is not None:
+        is_plain = dual_level() < 0 and (len(operands) < 3 or not _shares_gradients(operands))
+        if is_plain and (result := plain_product(form, operands, options)) is not None:
             return result
     tensors = (*operands, out, *[options[name] for name in options if name != "like"])
     subclassed = [*filter(is_subclassed, tensors)] if has_torch_function(tensors) else ()
@@ -73,6 +88,22 @@ def call(form: Form, operands: tuple[Any, ...], out: Any, options: Mapping[str, 
     if watched or subclassed or any(map(why_more_than_memory, tensors)):
         return _followed(form, operands, out, options, subclassed)
     return entry.on_memory(form, operands, out, options)
+
+
+def _is_only_profiled(values: tuple[Any, ...]) -> bool:
+    """Such a call takes the route that it takes unwatched, and so gives the same bits."""
+    return not (
+        autocast_active()
+        or transforms_active()
+        or jit_tracing()
+        or any(map(is_subclassed, values))
+        or any(map(why_more_than_memory, values))
+    )
+
+
+def _shares_gradients(operands: tuple[Any, ...]) -> bool:
+    """Whether several operands need one, for which the forward pass keeps its intermediates."""
+    return sum([isinstance(x, _Tensor) and has_derivative(x) for x in operands]) > 1
 
 
 def _followed(

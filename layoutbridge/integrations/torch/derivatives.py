@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
+from layoutbridge.calls import scopes
 from layoutbridge.core.layout import CPU, TensorSpec
 from layoutbridge.exchange.torch import private
-from layoutbridge.exchange.torch.adapter import dtype_of
+from layoutbridge.exchange.torch.adapter import device_name, dtype_of
 from layoutbridge.exchange.torch.private import (
     dual_level,
     jit_tracing,
     transforms_active,
 )
 from layoutbridge.exchange.torch.state import (
+    PLAIN_TYPES,
     defines_operations,
     has_derivative,
     has_modes,
@@ -25,8 +27,10 @@ from layoutbridge.exchange.torch.state import (
 )
 from layoutbridge.integrations.execution import run
 from layoutbridge.integrations.expression import Expression
+from layoutbridge.integrations.pairs import Stage, in_stages, intermediate_type, stages_within_limit
 from layoutbridge.integrations.torch import native
 from layoutbridge.integrations.torch.operator import CONTRACT, LIBRARY, contract, decode_for
+from layoutbridge.integrations.torch.small import small_product
 from layoutbridge.integrations.transforms import (
     adjoint,
     batch,
@@ -50,6 +54,8 @@ def evaluate(expression: Expression, tensors: Sequence[Any]) -> Any:
     if (activation := expression.activation) not in (None, RELU):
         before = evaluate(expression.without("activation"), tensors)
         return native.OPERATIONS.activate(activation, before)
+    if len(expression.inputs) > 2 and (stages := _eager_stages(expression, tensors)):
+        return in_stages(stages, tensors, _evaluate_pair)
     # An operator cannot carry a tangent, and costs more than a function does.
     if dual_level() >= 0 and any(map(has_tangent, tensors)):
         if why := _why_no_tangent():
@@ -64,11 +70,51 @@ def _transformed(expression: Expression, tensors: Sequence[Any]) -> Any:
     if "Jvp" in active and (why := _why_no_tangent()):
         return native.required(expression, tensors, why)
     if "Functionalize" not in active:
+        is_many = len(expression.inputs) > 2 and active & {"Grad", "Jvp"}
+        if is_many and (stages := _eager_stages(expression, tensors, True)):
+            return in_stages(stages, tensors, evaluate)
         return _Transformable.apply(expression, *tensors)
     # functionalize takes an operator but no function, and grad and jvp the other way round.
     if active & {"Grad", "Jvp"}:
         return native.required(expression, tensors, "functionalize and a derivative are nested")
     return contract(expression, tensors)
+
+
+def _eager_stages(
+    expression: Expression, tensors: Sequence[Any], transformed: bool = False
+) -> Sequence[Stage] | None:
+    """As pairs, the derivatives by several operands share the intermediates that torch keeps.
+
+    A graph holds the call as one operator, which leaves it free to follow new extents and types.
+    """
+    linear = tensors[: expression.linear_slots]
+    if not (transformed or sum(map(has_derivative, linear)) > 1) or not _is_memory(tensors):
+        return None
+    return _stages(expression, tensors)
+
+
+def _stages(expression: Expression, tensors: Sequence[Any]) -> Sequence[Stage] | None:
+    operands = tensors[: len(expression.inputs)]
+    shapes = (tuple(map(private.estimate, x.shape)) for x in operands)
+    wide = intermediate_type(expression, [dtype_of(x.dtype) for x in operands])
+    # Tensors that hold no memory, such as meta ones, have the host's limit.
+    device = device_name(operands[0].device) if operands[0].is_cuda else CPU
+    return stages_within_limit(expression, shapes, wide, device)
+
+
+def _evaluate_pair(expression: Expression, tensors: Sequence[Any]) -> Any:
+    a, b, *extras = tensors
+    is_plain = (
+        not (extras or expression.options or expression.zero_operand or expression.copied)
+        and expression.alpha == 1
+        and type(a) in PLAIN_TYPES
+        and type(b) in PLAIN_TYPES
+        and dtype_of(a.dtype) == expression.dtype
+        and not (scopes.LIVE or private.autocast_active())
+    )
+    if is_plain and (result := small_product(expression.subscripts, a, b, None)) is not None:
+        return result
+    return evaluate(expression, tensors)
 
 
 def _why_no_tangent() -> str | None:
@@ -128,14 +174,17 @@ def _memory_order(labels: str, strides: Sequence[int]) -> str:
     return "".join([labels[i] for i in sorted(range(len(labels)), key=lambda i: -strides[i])])
 
 
-def _save(
-    ctx: Any, expression: Expression, tensors: Sequence[Any], needed: Any, result: Any
-) -> None:
-    specs = [
+def _specs(tensors: Sequence[Any]) -> list[TensorSpec]:
+    return [
         TensorSpec(x.shape, tuple(map(private.estimate, x.stride())), dtype_of(x.dtype), CPU)
         for x in tensors
     ]
-    ctx.saved = saved_for(expression, specs, needed)
+
+
+def _save(
+    ctx: Any, expression: Expression, tensors: Sequence[Any], needed: Any, result: Any
+) -> None:
+    ctx.saved = saved_for(expression, _specs(tensors), needed)
     kept = read_by_gradients(
         tensors, expression.linear_slots, needed, expression.activation, result
     )
@@ -175,8 +224,12 @@ def gradients(saved: Saved, kept: Sequence[Any], grad: Any) -> list[Any]:
     if grad is None:
         return found
     grad, split = _through_activation(expression, tensors, result, grad), len(saved.steps)
+    if split > 2 and sum(saved.needed[:split]) > 1:
+        linear = linear_part(expression)
+        if stages := _stages(linear, tensors):
+            found[:split] = _by_stages(stages, tensors[:split], saved.needed[:split], grad)
     for slot, spec in enumerate(saved.specs):
-        if not saved.needed[slot]:
+        if not saved.needed[slot] or found[slot] is not None:
             continue
         if slot < split and (step := saved.steps[slot]) is not None:
             others, labels = tensors[:slot] + tensors[slot + 1 : split], expression.inputs[slot]
@@ -189,6 +242,24 @@ def gradients(saved: Saved, kept: Sequence[Any], grad: Any) -> list[Any]:
             value = _scaled(grad.sum_to_size(spec.shape), expression.addend_scale(slot).conjugate())
         found[slot] = value.real if value.is_complex() and spec.dtype.kind != "c" else value
     return found
+
+
+def _by_stages(
+    stages: Sequence[Stage], operands: Sequence[Any], wanted: Sequence[bool], grad: Any
+) -> list[Any]:
+    """The gradients of a call that ran whole. Its intermediates are made again, once for all."""
+    values, needed = list(operands), list(wanted)
+    for expression, (i, j), _ in stages[:-1]:
+        values.append(evaluate(expression, (values[i], values[j])))
+        needed.append(needed[i] or needed[j])
+    found = {len(values): grad}
+    for expression, slots, _ in reversed(stages):
+        if (change := found.pop(len(values), None)) is not None:
+            pair = [values[slot] for slot in slots]
+            saved = saved_for(expression, _specs(pair), [needed[slot] for slot in slots])
+            found.update(zip(slots, gradients(saved, (*pair, None), change), strict=True))
+        del values[-1]
+    return [found.get(slot) for slot in range(len(operands))]
 
 
 def _count(like: Any, length: int) -> Any:

@@ -116,7 +116,7 @@ def required(expression: Expression, tensors: Sequence[Any], why: str) -> Any:
 
 def _obstacle(expression: Expression, tensors: Sequence[Any]) -> str | None:
     if expression.needs_plan:
-        return "Omit backend=, copy=False and casting='unsafe'."
+        return "Omit backend=, copy=False, memory_limit=, progress= and casting='unsafe'."
     if len(expression.extents(tensors)) > len(ascii_letters):
         return f"Use at most {len(ascii_letters)} labels."
     return None

@@ -16,6 +16,7 @@ from layoutbridge.errors import OptionError
 from layoutbridge.exchange.torch.adapter import dtype_of
 from layoutbridge.integrations.execution import run
 from layoutbridge.integrations.expression import Expression
+from layoutbridge.integrations.torch.flops import flops_of, tell_counters
 
 # The text is a list of these fields. Saved programs hold such lists, so new ones go at the end.
 _STORED = (
@@ -26,10 +27,22 @@ _STORED = (
 
 def contract(expression: Expression, tensors: Sequence[Any], out: Any = None) -> Any:
     """Call the operator, for whatever records or redefines torch's operations to see."""
+    tell_counters(_flops)
+    if expression.progress is not None:
+        if scopes.current_defaults().get("progress") is None:
+            raise OptionError(
+                "A compiled, traced or distributed call cannot hold progress=. Run it inside "
+                "lb.options(progress=...)."
+            )
+        expression = expression._replace(progress=None)
     if out is None:
         return CONTRACT(list(tensors), len(expression.inputs), _encode(expression))
     _CONTRACT_INTO(list(tensors), out, len(expression.inputs), _encode(expression))
     return out
+
+
+def _flops(tensors: list[Any], *rest: Any, out_val: Any = None) -> int:
+    return flops_of(decode(rest[-1]), tensors)
 
 
 @lru_cache(maxsize=1024)
@@ -84,7 +97,8 @@ def _with_defaults(expression: Expression) -> Expression:
                 "distributed call. Pass the option to the call itself."
             )
     applied = {name: value for name, value in defaults.items() if name not in conflicts}
-    return expression._replace(options=tuple((applied | own).items()))
+    applied.pop("progress", None)
+    return expression._replace(options=tuple((applied | own).items()), progress=request.progress)
 
 
 def _contract(tensors: list[Any], operands: int, text: str) -> Any:
