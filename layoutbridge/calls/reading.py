@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from layoutbridge.calls.guards import OutputGuard
@@ -31,13 +31,21 @@ class Reading(NamedTuple):
 
 
 def read(
-    form: Form, operands: Sequence[Any], out: Any, request: Request, *, layouts_only: bool = False
+    form: Form,
+    operands: Sequence[Any],
+    out: Any,
+    request: Request,
+    *,
+    layouts_only: bool = False,
+    names: Sequence[str] = (),
+    pose: Callable[..., Problem] = pose,
 ) -> Reading:
+    """A call that is no contraction gives its operands' ``names``, and its own ``pose``."""
     choices, count = request.choices, len(operands)
     keyed = dict(zip(choices.extras, request.extras, strict=True))
     if out is not None:
         keyed["out"] = out
-    named = dict(zip(operand_names(form, count), operands, strict=True)) | keyed
+    named = dict(zip(names or operand_names(form, count), operands, strict=True)) | keyed
     adapters, addresses, keepalive, specs, copied = [], [], [], [], []
     for name, tensor in named.items():
         adapter = adapter_of(tensor)

@@ -10,7 +10,7 @@ from typing import Any
 
 from layoutbridge.core.imports import load
 from layoutbridge.engines import kernel_cache
-from layoutbridge.engines.cpu.simd.steps import Combiner, Tile
+from layoutbridge.engines.cpu.simd.steps import Combiner, Module, Tile
 from layoutbridge.engines.registry import Unavailable
 from layoutbridge.problem import epilogue
 
@@ -39,7 +39,7 @@ def _target(llvm: Any) -> Any:
     return target.create_target_machine(**_processor(), opt=2, jit=True)
 
 
-def _link(spec: Tile | Combiner | None, names: tuple[str, ...]) -> list[int]:
+def _link(spec: Tile | Combiner | Module | None, names: tuple[str, ...]) -> list[int]:
     llvm = load("llvmlite.binding")
     with _using_llvm:
         key = f"{kernel_cache.fingerprint('llvmlite', *_SOURCES)} {_processor()} {spec!r}"
@@ -59,7 +59,7 @@ def _link(spec: Tile | Combiner | None, names: tuple[str, ...]) -> list[int]:
 
 
 @cache
-def functions(spec: Tile | Combiner | None, *names: str) -> list[int]:
+def functions(spec: Tile | Combiner | Module | None, *names: str) -> list[int]:
     """The addresses of functions in a kernel, or for ``None`` in the code that runs kernels."""
     try:
         return _link(spec, names)

@@ -117,6 +117,13 @@ class Tile(NamedTuple):
     ahead: tuple[Ahead, ...]
 
 
+class Module(NamedTuple):
+    """Native functions that ``emit(module)`` of a Python module writes, and its sources' hash."""
+
+    name: str
+    fingerprint: str
+
+
 class Pack(NamedTuple):
     """How a block is copied: lanes run along cut ``lane``, and a square's rows along ``across``."""
 

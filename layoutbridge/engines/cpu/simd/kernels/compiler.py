@@ -7,12 +7,13 @@ from typing import Any
 from llvmlite import binding as llvm
 from llvmlite import ir
 
+from layoutbridge.core.imports import load
 from layoutbridge.engines.cpu.simd.kernels import blocks, combine, pool, tile
 from layoutbridge.engines.cpu.simd.kernels.words import Function
-from layoutbridge.engines.cpu.simd.steps import Combiner, Tile
+from layoutbridge.engines.cpu.simd.steps import Combiner, Module, Tile
 
 
-def object_code(spec: Tile | Combiner | None, target: Any) -> bytes:
+def object_code(spec: Tile | Combiner | Module | None, target: Any) -> bytes:
     """A function ``kernel(header, frame)``, or for ``None`` the functions that run kernels."""
     module = ir.Module()
     module.triple, module.data_layout = target.triple, str(target.target_data)
@@ -20,6 +21,8 @@ def object_code(spec: Tile | Combiner | None, target: Any) -> bytes:
         blocks.emit_run(module)
         blocks.emit_fill(module)
         pool.emit(module)
+    elif isinstance(spec, Module):
+        load(spec.name).emit(module)
     else:
         f = Function(module, "kernel", 2)
         tile.emit(f, spec) if isinstance(spec, Tile) else combine.emit(f, spec)

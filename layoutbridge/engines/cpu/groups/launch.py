@@ -1,0 +1,68 @@
+"""Make a step of many pairs ready to run."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from layoutbridge.core.imports import load
+from layoutbridge.core.memory import view
+from layoutbridge.engines import models
+from layoutbridge.engines.cpu.groups import KERNELS, ways
+from layoutbridge.engines.cpu.groups.library import Loop, suits_matrix_units
+from layoutbridge.engines.cpu.groups.tables import Tabulator
+from layoutbridge.engines.registry import Launch, Unavailable
+from layoutbridge.planning.groups import Grouped, Listed, Pair, Pairs
+
+# Takes a table of pairs, and the call's scalars.
+Multiply = Callable[[Any, tuple[complex, ...]], None]
+# The matrix units repay a call of torch, and the search for tiny numbers, from these sizes on.
+_UNIT_ROWS, _UNIT_PRODUCTS = {"tiles": 32, "dots": 96}, 1 << 24
+
+
+def prepare(step: Grouped | Listed, index: None) -> Launch:
+    if isinstance(step, Listed):
+        multiply, integer = multiplier(step, 0, 0), np.dtype(np.int64)
+
+        def run_listed(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
+            address, count = pointers
+            multiply(view(address, (Pair.WORDS, count), (8 * count, 8), integer), scalars)
+
+        return Launch(run_listed)
+    multiply, tabulate = multiplier(step, *step.product.sizes[2:]), Tabulator(step)
+
+    def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
+        table, _numbers = tabulate(pointers)
+        multiply(table, scalars)
+
+    return Launch(run)
+
+
+def multiplier(step: Pairs, columns: int, terms: int, mirror: bool | None = None) -> Multiply:
+    """Every pair has so many ``columns`` unless that is 0, and at most so many ``terms``."""
+    machine = models.model_of("cpu").machine  # type: ignore[attr-defined]
+    loop = Loop(step, machine, bool(mirror))
+    if step.engine != KERNELS:
+        return loop
+    kind = ways.kind_of(step, machine, columns, terms)._replace(mirror=mirror)
+    kernels = load(f"{__package__}.kernels").Kernels(step, kind)
+    units = step.packs and suits_matrix_units(step, machine)
+
+    def multiply(table: Any, scalars: tuple[complex, ...]) -> None:
+        if units:
+            m, n, k = table[Pair.M : Pair.A_M]
+            large = (m >= _UNIT_ROWS[machine.bfloat16_units]) & (m * n * k >= _UNIT_PRODUCTS)
+            if large.any():
+                loop(table[:, large], scalars)
+                table = table.compress(~large, 1)
+        try:
+            kernels(table, scalars)
+        except Unavailable as error:
+            models.retire("cpu", error.backend, str(error))
+            warnings.warn(f"{error} A library does this work instead.", RuntimeWarning, 2)
+            loop(table, scalars)
+
+    return multiply

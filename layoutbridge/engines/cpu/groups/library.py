@@ -1,0 +1,154 @@
+"""Run a table of pairs one after another through NumPy's BLAS, or through torch's."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from layoutbridge.core import dtypes
+from layoutbridge.core.imports import load
+from layoutbridge.core.memory import view
+from layoutbridge.engines.cpu.blas.epilogue import finish
+from layoutbridge.engines.cpu.blas.exact import exact_matmul
+from layoutbridge.engines.cpu.blas.library import Library
+from layoutbridge.engines.cpu.blas.steps import SERIAL_GEMM
+from layoutbridge.engines.cpu.blas.sums import add_into, in_runs
+from layoutbridge.engines.cpu.blas.views import Array, cast
+from layoutbridge.engines.cpu.machine import Machine
+from layoutbridge.planning.groups import Pair, Pairs
+from layoutbridge.planning.loops import ONE, Buffer
+from layoutbridge.planning.product import Product
+
+# The sides of a block that is copied.
+_ROWS, _SIDE = 2048, 1024
+# No shorter sum needs adding in runs.
+_SHORT_SUM = 4096
+
+
+def reads_in_place(buffer: Buffer, work: dtypes.DType) -> bool:
+    return buffer.dtype == work.accumulator and not (buffer.conjugated or buffer.irregularity)
+
+
+def suits_matrix_units(step: Pairs, machine: Machine) -> bool:
+    p = step.product
+    plain = p.alpha == ONE and p.c is None and not p.epilogue
+    halves = all(x.dtype == dtypes.BFLOAT16 and not x.irregularity for x in p.matrices)
+    return step.on_torch and machine.bfloat16_units is not None and plain and halves
+
+
+def mirror_triangle(z: Array, conjugate: bool) -> None:
+    """Overwrite the upper triangles of square matrices with the image of their lower ones."""
+    above = np.tri(z.shape[-1], k=-1, dtype=bool).T
+    np.copyto(z, z.mT.conj() if conjugate else z.mT, where=above)
+    if conjugate:
+        np.einsum("...ii->...i", z).imag = 0
+
+
+class Loop:
+    def __init__(self, step: Pairs, machine: Machine, conjugate_image: bool = False) -> None:
+        p = self._product = step.product
+        self._on_torch, self._library = step.on_torch, Library(machine)
+        self._units, self._conjugate_image = suits_matrix_units(step, machine), conjugate_image
+        self._types = [_stored(buffer) for buffer in p.matrices]
+        self._wide = dtypes.to_numpy(p.work.accumulator)
+        self._finishes = p.alpha != ONE or bool(p.epilogue)
+        in_place = all(reads_in_place(buffer, p.work) for buffer in p.matrices)
+        self.is_direct = in_place and p.c is None and not p.work.is_exact
+        self.is_plain = self.is_direct and not self._finishes
+
+    def __call__(self, table: Any, scalars: tuple[complex, ...]) -> None:
+        a_type, b_type, out_type = self._types
+        for fields in table[: Pair.WAY].T.tolist():
+            a, b, out, m, n, k, a_m, a_k, b_k, b_n, out_m, out_n, mirror, numbers = fields
+            if not (m and n):
+                continue
+            y = view(b, (k, n), (b_k, b_n), b_type) if k else np.empty((0, n), b_type)
+            if numbers:
+                rows = view(numbers, (m,), (8,), np.dtype(np.int64))
+                m = int(rows[-1]) + 1
+            x = view(a, (m, k), (a_m, a_k), a_type) if k else np.empty((m, 0), a_type)
+            z = view(out, (m, n), (out_m, out_n), out_type)
+            if numbers:
+                self._gathered(x, y, z, rows, scalars)
+            else:
+                self.multiply(x, y, z, scalars)
+            if mirror == out:
+                mirror_triangle(z, self._conjugate_image)
+            elif mirror:
+                image = view(mirror, (m, n), (out_n, out_m), out_type)
+                image[...] = z.conj() if self._conjugate_image else z
+
+    def _gathered(self, x: Array, y: Array, z: Array, rows: Array, scalars: Any) -> None:
+        for start in range(0, len(rows), _ROWS):
+            some = rows[start : start + _ROWS]
+            adds = self._product.c is not None
+            part = z[some] if adds else np.empty((len(some), z.shape[1]), z.dtype)
+            self.multiply(x[some], y, part, scalars)
+            z[some] = part
+
+    def multiply(self, x: Array, y: Array, z: Array, scalars: tuple[complex, ...]) -> None:
+        p, (m, k), n = self._product, x.shape, y.shape[1]
+        if self.is_direct:
+            self._matmul(x, y, z)(x, y, z)
+            if self._finishes:
+                finish(p, z, scalars)
+        elif not (self._units and _on_units(x, y, z)):
+            for j in range(0, n, _SIDE):
+                # Few columns are cast once, and not for each block of rows.
+                columns = y[:, j : j + _SIDE]
+                held = self._read(columns, p.b) if k <= _SIDE else None
+                for i in range(0, m, _ROWS):
+                    block = z[i : i + _ROWS, j : j + _SIDE]
+                    self._block(x[i : i + _ROWS], columns, held, block, scalars)
+
+    def _block(self, x: Array, y: Array, held: Any, z: Array, scalars: tuple[complex, ...]) -> None:
+        p = self._product
+
+        def part(start: int) -> Array:
+            terms, total = slice(start, start + _SIDE), np.zeros(z.shape, self._wide)
+            left = self._read(x[:, terms], p.a)
+            right = self._read(y[terms], p.b) if held is None else held
+            return self._matmul(left, right, total)(left, right, total) if len(y) else total
+
+        add_into(total := part(0), map(part, range(_SIDE, len(y), _SIDE)))
+        finish(p, total, scalars, None if p.c is None else z)
+        cast(z, np.conjugate(total, out=total) if p.out.conjugated else total)
+
+    def _read(self, x: Array, buffer: Buffer) -> Array:
+        x = x.astype(self._wide, copy=False)
+        return x.conj() if buffer.conjugated else x
+
+    def _matmul(self, x: Array, y: Array, z: Array) -> Any:
+        (m, k), n = x.shape, y.shape[1]
+        if self._product.work.is_exact:
+            return partial(exact_matmul, matmul=np.matmul)
+        matmul: Any = np.matmul
+        if (
+            self._on_torch
+            and m * n * k > SERIAL_GEMM
+            and min(x.strides + y.strides + z.strides) > 0
+        ):
+            matmul = load("layoutbridge.engines.cpu.blas.torch").matmul
+        if k <= _SHORT_SUM:
+            return matmul
+        return in_runs(matmul, self._library.run_length((1, m, n, k), dots=False))
+
+
+def _on_units(x: Array, y: Array, z: Array) -> bool:
+    """Multiply bfloat16 matrices on the matrix units, if those would keep our error bound."""
+    if not x.size or min(x.strides + y.strides) < 0 or z.strides[1] != z.itemsize:
+        return False
+    return bool(load("layoutbridge.engines.cpu.groups.units").multiply(x, y, z))
+
+
+def _stored(buffer: Buffer) -> np.dtype[Any]:
+    dtype = dtypes.to_numpy(buffer.dtype)
+    return dtype.newbyteorder() if buffer.byte_swapped else dtype
+
+
+def copies_of(p: Product) -> str:
+    """Why the loop copies blocks, if it does."""
+    staged = [x.name for x in p.matrices if not reads_in_place(x, p.work) or p.work.is_exact]
+    return " and ".join(staged) + f" must be plain {p.work.accumulator} for BLAS" if staged else ""

@@ -1,0 +1,1 @@
+"""Products of many matrices of different sizes: ragged, gathered and listed."""

@@ -1,0 +1,259 @@
+"""The products of listed pairs of tensors that are nothing but memory.
+
+Pairs of matrices that agree in their types, frameworks and device make one table and one launch.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from layoutbridge.calls import cache, dispatch, scopes
+from layoutbridge.calls.options import Choices, Request
+from layoutbridge.calls.reading import home_of, read
+from layoutbridge.calls.running import quiet, reraise
+from layoutbridge.core import dtypes
+from layoutbridge.core.imports import load
+from layoutbridge.core.layout import CPU, TensorSpec
+from layoutbridge.core.memory import ADDRESS_LIMIT, address_of
+from layoutbridge.engines import models, registry
+from layoutbridge.errors import LayoutBridgeError, OptionError, ShapeError
+from layoutbridge.exchange.adapter import Adapter
+from layoutbridge.exchange.numpy.adapter import NumPyAdapter
+from layoutbridge.exchange.numpy.matrices import addresses_of
+from layoutbridge.groups.problem import GROUP_FLOPS, K, M, N, planner_for
+from layoutbridge.groups.ragged import PREPARED_BYTES, request_of
+from layoutbridge.groups.separation import require_writable
+from layoutbridge.groups.stacks import ADDRESS, COLUMNS, DOWN, ROWS, Kind, Stack, stack_of
+from layoutbridge.planning.builder import PlanBuilder
+from layoutbridge.planning.groups import Listed, Pair, product_of
+from layoutbridge.planning.modes import Contraction, terms_of
+from layoutbridge.planning.schedule import Schedule, scale_of, schedule
+from layoutbridge.problem.problem import Problem, pose
+from layoutbridge.problem.settings import Factor
+
+_FORM = "grouped_matmul"
+
+
+class Prepared(NamedTuple):
+    """``run`` is ``None`` where the device has no launch for a table."""
+
+    run: registry.Run | None
+    schedule: Schedule
+    result: Adapter
+    out: TensorSpec
+
+
+class _Batch(NamedTuple):
+    """``numbers`` are the places of its pairs in the lists, or ``None`` for all."""
+
+    numbers: list[int] | None
+    table: Any
+    prepared: Prepared
+
+
+def on_memory(a: list[Any], b: list[Any], outs: list[Any] | None, options: Any) -> list[Any]:
+    observe = scopes.observer() if scopes.LIVE else None
+    return call(a, b, outs, request_of(options, outs is not None), observe)
+
+
+def require_no_tensor(request: Request) -> None:
+    if names := request.choices.extras:
+        raise OptionError(
+            f"grouped_matmul takes no {names[0]}=, as its results differ in shape. "
+            "To add to each product, pass out= and beta=."
+        )
+    if request.choices.settings.order != "C":
+        raise OptionError("grouped_matmul's results are row-major. Omit order=, or pass out=.")
+
+
+def call(
+    a: list[Any],
+    b: list[Any],
+    outs: list[Any] | None,
+    request: Request,
+    observe: scopes.Observer | None,
+) -> list[Any]:
+    require_no_tensor(request)
+    if not a:
+        return []
+    stacks = [stack_of("a_list", a), stack_of("b_list", b)]
+    stacks += [] if outs is None else [stack_of("out", outs)]
+    singles = sorted({i for stack in stacks for i in stack.others})
+    table = _table(stacks, singles, request)
+    batches = []
+    for numbers, kinds in _alike(stacks, singles):
+        part = table if numbers is None else table.take(numbers, 1)
+        with about_pair(numbers[0] if numbers else 0):
+            prepared = _prepared(kinds, request, part)
+        if prepared.run is None:
+            singles += range(len(a)) if numbers is None else numbers
+        else:
+            batches.append(_Batch(numbers, part, prepared))
+    if outs is not None:
+        allowed = request.choices.settings.allow_transposed_out
+        require_writable(stacks[2], stacks[:2], allowed)
+        for i in singles:
+            with about_pair(i):
+                read(None, (a[i], b[i]), outs[i], request)
+    results: list[Any] = [None] * len(a) if outs is None else outs
+    for i in singles:
+        with about_pair(i):
+            results[i] = dispatch.call(None, (a[i], b[i]), results[i], request, observe)
+    for batch in batches:
+        made = _run(batch, stacks, request)
+        if made is not None and batch.numbers is None:
+            results = made
+        elif made is not None:
+            for i, result in zip(batch.numbers or (), made, strict=True):
+                results[i] = result
+        if observe is not None:
+            observe(_FORM, request, batch.prepared)
+    return results
+
+
+@contextmanager
+def about_pair(number: int) -> Iterator[None]:
+    try:
+        yield
+    except LayoutBridgeError as error:
+        raise type(error)(f"In pair {number}: {error}") from error.__cause__
+
+
+def _table(stacks: Sequence[Stack], singles: list[int], request: Request) -> Any:
+    a, b, *out = (stack.table for stack in stacks)
+    table = np.zeros((Pair.WORDS, a.shape[1]), np.int64)
+    table[Pair.A], table[Pair.B], table[Pair.M], table[Pair.N] = a[ADDRESS], b[ADDRESS], a[ROWS], b[COLUMNS]  # fmt: skip
+    table[Pair.A_M : Pair.B_K], table[Pair.B_K : Pair.OUT_M] = a[DOWN:], b[DOWN:]
+    if request.choices.settings.alpha != Factor.ZERO:
+        table[Pair.K] = a[COLUMNS]
+    wrong = a[COLUMNS] != b[ROWS]
+    for x in out:
+        table[Pair.OUT], table[Pair.OUT_M : Pair.MIRROR] = x[ADDRESS], x[DOWN:]
+        wrong |= (x[ROWS:DOWN] != table[Pair.M : Pair.K]).any(0)
+    if singles:
+        wrong[singles] = False
+    if wrong.any():
+        i = int(wrong.argmax())
+        specs = [stack.spec(i) for stack in stacks]
+        with about_pair(i):
+            # This words the refusal.
+            pose(None, specs[:2], {"out": x for x in specs[2:]}, request.choices.settings)
+    return table
+
+
+def _alike(stacks: Sequence[Stack], singles: list[int]) -> Any:
+    """The numbers of some pairs, and the kinds of their tensors."""
+    if not singles and all(len(stack.kinds) == 1 for stack in stacks):
+        return [(None, tuple([stack.kinds[0] for stack in stacks]))]
+    numbers, left_out = defaultdict(list), set(singles)
+    for i in range(len(stacks[0].tensors)):
+        if i not in left_out:
+            numbers[tuple([stack.kind(i) for stack in stacks])].append(i)
+    return [(members, kinds) for kinds, members in numbers.items()]
+
+
+def _prepared(kinds: tuple[Kind, ...], request: Request, table: Any) -> Prepared:
+    m, n, k = table[Pair.M : Pair.A_M].astype(float)
+    results = m * n
+    if results.max() >= ADDRESS_LIMIT // 32:
+        raise ShapeError("A result would not fit in any memory.")
+    model = models.model_of(device := kinds[0].spec.device) if _is_supported(kinds) else None
+    flops = int(2 * (results @ k)) + GROUP_FLOPS * len(m)
+    large = model is not None and model.worth_compiling(0, flops)
+    traits = planner_for(device).traits_of(table, kinds[0].spec, kinds[1].spec) if model else ()
+    key = _FORM, kinds, request.choices, large, traits, model
+    if (prepared := cache.PREPARED.get(key)) is None:
+        prepared = _prepare(kinds, request.choices, large, traits)
+        cache.remember(key, prepared, PREPARED_BYTES)
+    return prepared
+
+
+def _is_supported(kinds: tuple[Kind, ...]) -> bool:
+    return kinds[0].spec.device.partition(":")[0] in (CPU, "cuda")
+
+
+def _prepare(kinds: tuple[Kind, ...], choices: Choices, large: bool, traits: Any) -> Prepared:
+    a, b, *out = kinds
+    result = out[0].adapter if out else choices.like or home_of([a.adapter, b.adapter])
+    settings = choices.settings._replace(rules=result.rules)
+    copied = tuple((name, x.copied) for name, x in zip("ab", kinds, strict=False) if x.copied)
+    if not settings.copy:
+        settings = settings._replace(copied=copied)
+    if result.rules == "jax" and not out:
+        examples = [np.zeros((), dtypes.to_numpy(x.spec.dtype)) for x in (a, b)]
+        promoted, _ = load("layoutbridge.exchange.jax.adapter").promotion(examples)
+        settings = settings._replace(promoted=promoted)
+    problem = pose(None, [a.spec, b.spec], {"out": x.spec for x in out}, settings)
+    device = problem.out.device
+    add = partial(_add, large=large, traits=traits)
+    steps = schedule(problem, models.model_of(device), add=add)
+    run = None
+    if steps.launched and device == CPU:
+        run = registry.prepare(steps.launched[0], None).run
+    elif steps.launched:
+        run = load("layoutbridge.groups.cuda").prepare(steps)
+    # The operands stand for many, so a trace does not show them.
+    return Prepared(run, steps._replace(problem=problem._replace(operands=())), result, problem.out)
+
+
+def _add(builder: PlanBuilder, problem: Problem, large: bool, traits: Any) -> None:
+    (a, b, out), settings = terms_of(problem).values(), problem.settings
+    if settings.activation and (out.negated or problem.work.is_exact):
+        # These take a second pass, which each pair makes by itself.
+        return
+    builder.may_compile = large or settings.backend == "kernel"
+    c, epilogue = None if settings.beta == Factor.ZERO else out, problem.epilogue
+    work = Contraction(a, b, out, problem.work, scale_of(problem, 0), c, scale_of(problem, 1))
+    product = product_of(builder, work._replace(epilogue=epilogue), (), M, N, K)  # type: ignore[arg-type]
+    step = Listed(product, settings.rules == "torch", settings.copy)
+    planner_for(problem.out.device).add_listed(builder, step, traits)
+
+
+def _run(batch: _Batch, stacks: Sequence[Stack], request: Request) -> list[Any] | None:
+    """Gives the new results, if there is no ``out``."""
+    numbers, table, (run, _, result, spec) = batch
+    assert run is not None
+    numbers = range(table.shape[1]) if numbers is None else numbers  # type: ignore[assignment]
+    outs = [stacks[2].tensors[i] for i in numbers or ()] if len(stacks) > 2 else None
+    try:
+        if spec.device != CPU:
+            allocate = partial(_allocate, result, spec, table)
+            cuda = load("layoutbridge.groups.cuda")
+            return cuda.run(batch.prepared, table, stacks, numbers, allocate, request)
+        if request.stream is not None:
+            raise OptionError("stream= applies to CUDA tensors, but these are on cpu. Omit it.")
+        made = _allocate(result, spec, table, 0) if outs is None else None
+        quiet().run(run, [address_of(table), table.shape[1]], request.scalars, 0)
+        for out in outs or ():
+            result.mark_written(out, None)
+        if made is None or result.name in ("numpy", "torch"):
+            return made
+        return [result.publish(x, None) for x in made]
+    except Exception as error:
+        reraise(error)
+
+
+def _allocate(result: Adapter, like: TensorSpec, table: Any, stream: int) -> list[Any]:
+    """Make each pair's result, and enter it in the table."""
+    m, n = table[Pair.M : Pair.K].tolist()
+    shapes, size = zip(m, n, strict=True), like.dtype.itemsize
+    table[Pair.OUT_M], table[Pair.OUT_N] = table[Pair.N] * size, size
+    if isinstance(result, NumPyAdapter) and like.device == CPU:
+        made = [*map(np.empty, shapes, repeat(dtypes.to_numpy(like.dtype)))]
+        table[Pair.OUT] = addresses_of(made)
+        return made
+    strides = zip(np.maximum(table[Pair.N], 1).tolist(), repeat(1))
+    if (allocate := result.quick_allocator(like.dtype, like.device)) is None:
+
+        def allocate(shape: Any, steps: Any, stream: int) -> tuple[Any, int]:
+            return result.allocator(TensorSpec(shape, steps, like.dtype, like.device))(stream)
+
+    tensors, table[Pair.OUT] = zip(*map(allocate, shapes, strides, repeat(stream)), strict=True)
+    return [*tensors]

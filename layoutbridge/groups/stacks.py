@@ -1,0 +1,95 @@
+"""Read a list of tensors into a table, at a small cost for each if they are of one plain kind."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from layoutbridge.core.imports import load
+from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec, alignment_of
+from layoutbridge.errors import ExchangeError
+from layoutbridge.exchange.adapter import Adapter
+from layoutbridge.exchange.numpy import matrices as numpy_matrices
+from layoutbridge.exchange.registry import READERS
+
+# The rows of a stack's table. Strides count bytes.
+ADDRESS, ROWS, COLUMNS, DOWN, ACROSS = range(5)
+
+
+class Kind(NamedTuple):
+    """All about a tensor but its address, extents and strides. Those of ``spec`` stand in."""
+
+    adapter: Adapter
+    spec: TensorSpec
+    copied: str | None
+
+
+class Stack(NamedTuple):
+    """``kinds`` has one entry for each tensor, or one for all. ``others`` are not matrices."""
+
+    name: str
+    tensors: Sequence[Any]
+    table: Any
+    kinds: list[Kind]
+    held: Sequence[Any]
+    others: dict[int, TensorSpec]
+
+    def kind(self, i: int) -> Kind:
+        return self.kinds[i if len(self.kinds) > 1 else 0]
+
+    def shape(self, i: int) -> tuple[int, ...]:
+        return self.spec(i).shape
+
+    def spec(self, i: int) -> TensorSpec:
+        if i in self.others:
+            return self.others[i]
+        _, rows, columns, *strides = self.table[:, i].tolist()
+        like = self.kind(i).spec
+        return like._replace(
+            shape=(rows, columns), strides=tuple([s // like.unit for s in strides])
+        )
+
+
+def stack_of(name: str, tensors: Sequence[Any]) -> Stack:
+    first = _one_by_one(name, tensors[:1])
+    kind = first.kinds[0]
+    table = None
+    if not (first.others or kind.copied):
+        types = set(map(type, tensors))
+        if types == {np.ndarray}:
+            table = numpy_matrices.table_of(tensors)
+        elif kind.adapter.name == "torch" and "torch" in sys.modules:
+            table = load("layoutbridge.exchange.torch.matrices").table_of(tensors, types)
+    size = kind.spec.dtype.itemsize
+    if table is None or np.bitwise_or.reduce(table[[ADDRESS, DOWN, ACROSS]], None) % size:
+        return _one_by_one(name, tensors)
+    return Stack(name, tensors, table, [kind], tensors, {})
+
+
+def _one_by_one(name: str, tensors: Sequence[Any]) -> Stack:
+    columns, kinds, keepalive, others = [], [], [], {}
+    described: dict[Any, tuple[TensorSpec, Kind, tuple[int, ...]]] = {}
+    for i, tensor in enumerate(tensors):
+        adapter, probe = READERS[type(tensor)]
+        try:
+            key, address, held = probe(tensor)
+        except ExchangeError as error:
+            raise type(error)(f"Cannot use {name}[{i}]: {error}") from error.__cause__
+        if (known := described.get(whole := (adapter, key, address % PLAN_ALIGNMENT))) is None:
+            spec = adapter.describe(key)
+            alignment = alignment_of(address, limit=spec.dtype.itemsize)
+            like = spec._replace(shape=(2, 2), strides=(2, 1), alignment=alignment)
+            shape, strides = spec.byte_layout if len(spec.shape) == 2 else ((0, 0), (0, 0))
+            kind = Kind(adapter, like, adapter.why_copied(key))
+            known = described[whole] = spec, kind, (*shape, *strides)
+        spec, kind, layout = known
+        if len(spec.shape) != 2:
+            others[i] = spec
+        columns.append((address, *layout))
+        kinds.append(kind)
+        keepalive.append(held)
+    table = np.array(columns, np.int64).T
+    return Stack(name, tensors, table, kinds if len({*kinds}) > 1 else kinds[:1], keepalive, others)

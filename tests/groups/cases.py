@@ -1,0 +1,102 @@
+"""Random ragged, gathered and listed calls, each judged against the products that it stands for."""
+
+import numpy as np
+
+import layoutbridge as lb
+from layoutbridge.core import dtypes
+from layoutbridge.testing import assert_groups_close, assert_product_close
+from tests.cases import pick, sample
+from tests.places import fetch
+
+
+def random_sizes(rng, total, count):
+    """They may leave some of the total over."""
+    total = int(rng.integers(total + 1)) if rng.random() < 0.3 else total
+    return rng.multinomial(total, rng.dirichlet([pick(rng, [0.1, 1, 10])] * count))
+
+
+def extent(rng, largest):
+    return int(pick(rng, [rng.integers(4), *rng.integers(1, largest + 1, 5), largest // 16 * 16]))
+
+
+def _integers(rng, places, values):
+    if rng.random() < 0.3:
+        return values.tolist()
+    dtype = pick(
+        rng, ["int32", "int64"] if values.max(initial=0) > 127 else ["int8", "uint8", "int32"]
+    )
+    place = pick(rng, places)
+    if rng.random() < 0.3 and place.framework != "jax":
+        return place.view(values.astype(dtype).repeat(2), values.shape, (2,), 0)[0]
+    return place.put(values.astype(dtype))
+
+
+def _scalars(rng, dtype):
+    """Options that every grouped call takes."""
+    chosen = {}
+    if rng.random() < 0.25 and dtype.kind != "b":
+        chosen["alpha"] = pick(rng, [2, -1, 0, *[0.5 - 2j] * (dtype.kind == "c")])
+    if rng.random() < 0.15 and dtype.kind in "fi":
+        chosen["activation"] = "relu"
+    return chosen
+
+
+def _output(rng, places, shape, dtype):
+    writable = [place for place in places if place.framework != "jax"]
+    return sample(rng, pick(rng, writable), shape, dtype, writable=True) if writable else None
+
+
+def check_groups(rng, places, types, largest=40, call=lambda function: function, **options):
+    form = pick(rng, ["rows", "terms", "index"])
+    m, k, n = (extent(rng, largest) for _ in range(3))
+    count = int(pick(rng, [1, 2, 5, 17]))
+    a = sample(rng, pick(rng, places), (m, k), pick(rng, types))
+    b_shape, shape = ((k, n), (count, m, n)) if form == "terms" else ((count, k, n), (m, n))
+    b = sample(rng, pick(rng, places), b_shape, pick(rng, types))
+    if form == "index":
+        function, name, values = lb.gather_matmul, "index", rng.integers(count, size=m)
+    else:
+        function, name = lb.ragged_matmul, "sizes"
+        values = random_sizes(rng, k if form == "terms" else m, count)
+    dtype = dtypes.promote(*(dtypes.named(x.values.dtype.name) for x in (a, b)))
+    judged = _scalars(rng, dtype)
+    given, out = {**judged, **options, "dtype": dtype}, None
+    if rng.random() < 0.3 and (out := _output(rng, places, shape, dtype)):
+        given |= {"out": out.tensor, "allow_transposed_out": True}
+        if rng.random() < 0.5:
+            given["beta"] = judged["beta"] = 1
+            judged["c"] = out.values
+    elif rng.random() < 0.15:
+        given["c"], judged["c"], *_ = sample(rng, pick(rng, places), shape, dtype)
+        given["beta"] = judged["beta"] = 1
+    if rng.random() < 0.15:
+        given["bias"], judged["bias"], *_ = sample(rng, pick(rng, places), (n,), dtype)
+    result = call(function)(a.tensor, b.tensor, _integers(rng, places, values), **given)
+    result = out.assert_surroundings_intact() if out else fetch(result)
+    assert result.dtype == dtypes.to_numpy(dtype)
+    assert_groups_close(result, a.values, b.values, **{name: values}, **judged)
+
+
+def check_lists(rng, places, types, largest=40, call=lambda function: function, **options):
+    if rng.random() < 0.6:
+        places, types = [pick(rng, places)], [pick(rng, types)]
+    a, b, shapes = [], [], []
+    for _ in range(int(pick(rng, [1, 2, 6, 20]))):
+        m, k, n = (extent(rng, largest) for _ in range(3))
+        batch = (2,) * (rng.random() < 0.03)
+        a.append(sample(rng, pick(rng, places), (*batch, m, k), pick(rng, types)))
+        b.append(sample(rng, pick(rng, places), (k, n), pick(rng, types)))
+        shapes.append((*batch, m, n))
+    dtype = dtypes.promote(*(dtypes.named(x.values.dtype.name) for x in a + b))
+    judged = _scalars(rng, dtype)
+    given, outs = {**judged, **options, "dtype": dtype}, []
+    if rng.random() < 0.4 and all(outs := [_output(rng, places, x, dtype) for x in shapes]):
+        given |= {"out": [x.tensor for x in outs], "allow_transposed_out": True}
+        given["beta"] = judged["beta"] = pick(rng, [0, 1])
+    results = call(lb.grouped_matmul)([x.tensor for x in a], [x.tensor for x in b], **given)
+    assert len(results) == len(a)
+    for i, result in enumerate(results):
+        if "out" in given:
+            assert result is outs[i].tensor
+            result, judged["c"] = outs[i].assert_surroundings_intact(), outs[i].values
+        assert_product_close(fetch(result), a[i].values, b[i].values, dtype=dtype, **judged)
