@@ -179,7 +179,9 @@ def run(device, arguments):
         wanted = {*(arguments.only or [title])}
         if not (chosen := [name for name in cases if wanted & {title, name}]):
             continue
-        print(f"\n{device} {title}: times in us; a ratio above 1 means that layoutbridge is faster\n")
+        print(
+            f"\n{device} {title}: times in us; a ratio above 1 means that layoutbridge is faster\n"
+        )
         print("| case | ours | peers | ratio to the best |\n|---|---|---|---|")
         ratios = {}
         for name in chosen:

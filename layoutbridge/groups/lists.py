@@ -129,7 +129,8 @@ def about_pair(number: int) -> Iterator[None]:
 def _table(stacks: Sequence[Stack], singles: list[int], request: Request) -> Any:
     a, b, *out = (stack.table for stack in stacks)
     table = np.zeros((Pair.WORDS, a.shape[1]), np.int64)
-    table[Pair.A], table[Pair.B], table[Pair.M], table[Pair.N] = a[ADDRESS], b[ADDRESS], a[ROWS], b[COLUMNS]  # fmt: skip
+    table[Pair.A], table[Pair.B] = a[ADDRESS], b[ADDRESS]
+    table[Pair.M], table[Pair.N] = a[ROWS], b[COLUMNS]
     table[Pair.A_M : Pair.B_K], table[Pair.B_K : Pair.OUT_M] = a[DOWN:], b[DOWN:]
     if request.choices.settings.alpha != Factor.ZERO:
         table[Pair.K] = a[COLUMNS]
@@ -144,7 +145,7 @@ def _table(stacks: Sequence[Stack], singles: list[int], request: Request) -> Any
         specs = [stack.spec(i) for stack in stacks]
         with about_pair(i):
             # This words the refusal.
-            pose(None, specs[:2], {"out": x for x in specs[2:]}, request.choices.settings)
+            pose(None, specs[:2], {"out": specs[2]} if out else {}, request.choices.settings)
     return table
 
 
@@ -190,7 +191,7 @@ def _prepare(kinds: tuple[Kind, ...], choices: Choices, large: bool, traits: Any
         examples = [np.zeros((), dtypes.to_numpy(x.spec.dtype)) for x in (a, b)]
         promoted, _ = load("layoutbridge.exchange.jax.adapter").promotion(examples)
         settings = settings._replace(promoted=promoted)
-    problem = pose(None, [a.spec, b.spec], {"out": x.spec for x in out}, settings)
+    problem = pose(None, [a.spec, b.spec], {"out": out[0].spec} if out else {}, settings)
     device = problem.out.device
     add = partial(_add, large=large, traits=traits)
     steps = schedule(problem, models.model_of(device), add=add)
@@ -212,7 +213,7 @@ def _add(builder: PlanBuilder, problem: Problem, large: bool, traits: Any) -> No
     c, epilogue = None if settings.beta == Factor.ZERO else out, problem.epilogue
     work = Contraction(a, b, out, problem.work, scale_of(problem, 0), c, scale_of(problem, 1))
     product = product_of(builder, work._replace(epilogue=epilogue), (), M, N, K)  # type: ignore[arg-type]
-    step = Listed(product, settings.rules == "torch", settings.copy)
+    step = Listed(product, builder.model, settings)
     planner_for(problem.out.device).add_listed(builder, step, traits)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from types import ModuleType
 
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import CPU, TensorSpec
@@ -127,8 +128,8 @@ def _add(builder: PlanBuilder, work: Contraction, problem: Problem, groups: Term
             builder.combine([(staged.c, ONE)], staged.out)
         step = Grouped(
             product_of(builder, staged, (G,), M, N, K),
-            on_torch=builder.settings.rules == "torch",
-            packs=builder.settings.copy,
+            builder.model,
+            builder.settings,
             grouping=grouping_in(problem),
             groups=groups.buffer,
             groups_step=next(iter(groups.strides.values()), 0),
@@ -137,6 +138,6 @@ def _add(builder: PlanBuilder, work: Contraction, problem: Problem, groups: Term
         planner_for(problem.out.device).add_grouped(builder, step)
 
 
-def planner_for(device: str):  # type: ignore[no-untyped-def]
+def planner_for(device: str) -> ModuleType:
     """The module that gives steps of many pairs their engine."""
     return load(f"layoutbridge.engines.{'cpu' if device == CPU else 'gpu.triton'}.groups.plan")

@@ -100,10 +100,7 @@ def _prepare(reading: Reading, groups_on_host: bool) -> _Prepared:
     try:
         run, _ = make_runner(steps, adapters, reading.result)
     except Unavailable as error:
-        if problem.out.device != "cpu" or problem.settings.backend:
-            raise BackendError(str(error)) from error
-        steps = plan_groups(problem, steps.model.without(error.backend, str(error)))
-        run, _ = make_runner(steps, adapters, reading.result)
+        raise BackendError(str(error)) from error
     if logger := debugging():
         logger.debug("new plan\n%s", steps)
     return _Prepared(run, reading.guard, steps, grouping_in(problem))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
+from typing import Any
 
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import Axis, Buffer
 from layoutbridge.planning.modes import Contraction
 from layoutbridge.planning.product import Product
 from layoutbridge.planning.step import ProductStep
+from layoutbridge.problem.settings import Settings
 
 MOST_GROUPS = 1 << 24
 
@@ -63,12 +65,22 @@ class Pair(IntEnum):
 class Pairs(ProductStep):
     """Products that have the types, scalars and activation of ``product``, and their own extents.
 
-    Each of its m, n and k is one axis, and its ``c`` is ``out`` or nothing. ``on_torch`` says that
-    they come between torch's own operations. Without ``packs``, no block of an operand is copied.
+    Each of its m, n and k is one axis, and its ``c`` is ``out`` or nothing. The rest of the choice
+    of kernels waits for the extents, so the step keeps the device's ``model`` and the ``settings``.
     """
 
-    on_torch: bool
-    packs: bool
+    model: Any
+    settings: Settings
+
+    @property
+    def on_torch(self) -> bool:
+        """Whether they come between torch's own operations."""
+        return self.settings.rules == "torch"
+
+    @property
+    def packs(self) -> bool:
+        """Whether blocks of the operands may be copied."""
+        return self.settings.copy
 
     def remarks(self) -> str:
         copies = f"; copies about {self.copied_bytes:,} bytes block by block: {self.reason}"

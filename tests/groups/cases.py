@@ -1,7 +1,5 @@
 """Random ragged, gathered and listed calls, each judged against the products that it stands for."""
 
-import numpy as np
-
 import layoutbridge as lb
 from layoutbridge.core import dtypes
 from layoutbridge.testing import assert_groups_close, assert_product_close

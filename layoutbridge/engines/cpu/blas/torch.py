@@ -42,10 +42,10 @@ def prepare(step: Step, index: None) -> Launch:
         Combine: _combine,
         Reduce: _reduce,
     }
-    return Launch(partial(_even_after_fork, makers[type(step)](step)))
+    return Launch(partial(even_after_fork, makers[type(step)](step)))
 
 
-def _even_after_fork(work: Callable[..., Any], *arguments: Any) -> None:
+def even_after_fork(work: Callable[..., Any], *arguments: Any) -> None:
     if os.getpid() == FIRST_PROCESS or torch.get_num_threads() == 1:
         work(*arguments)
     else:
@@ -56,11 +56,11 @@ def _even_after_fork(work: Callable[..., Any], *arguments: Any) -> None:
 
 def matmul(a: Array, b: Array, out: Array) -> Array:
     """``numpy.matmul`` for stacks of equal shape."""
-    _even_after_fork(_matmul, a, b, out)
+    even_after_fork(_matmul, a, b, out)
     return out
 
 
-def _tensor(array: Array) -> Any:
+def tensor_of(array: Array) -> Any:
     if array.dtype.kind == "V":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
@@ -95,7 +95,7 @@ def _gemm(step: Gemm) -> Run:
     return gemm(step, partial(_matmul, conjugated=(p.a.conjugated, p.b.conjugated)))
 
 
-def _has_tiny(values: Array) -> bool:
+def has_tiny(values: Array) -> bool:
     bits = values.view(np.int16)
     bits = bits[tuple(slice(None if stride else 1) for stride in bits.strides)]
     parts = [bits] if bits.size <= _SEARCHED else [bits[x] for x in blocks(bits.shape, _SEARCHED)]
@@ -113,12 +113,12 @@ def _on_matrix_units(step: Gemm) -> Run:
         if out.strides[-1] != out.itemsize:
             # torch has fast code only for a row-major result.
             a, b, out, c = b.mT, a.mT, out.mT, c.mT
-        exactly = _has_tiny(a) or _has_tiny(b)
+        exactly = has_tiny(a) or has_tiny(b)
         beta = 0 if p.c is None else p.beta.value(scalars).real
         multiply = torch.addmm if out.ndim == 2 else torch.baddbmm
         for index in np.ndindex(out.shape[:-3]):
-            x, y, z = _tensor(a[index]), _tensor(b[index]), _tensor(out[index])
-            addend = z if address_of(c) == address_of(out) else _tensor(c[index])
+            x, y, z = tensor_of(a[index]), tensor_of(b[index]), tensor_of(out[index])
+            addend = z if address_of(c) == address_of(out) else tensor_of(c[index])
             if exactly:
                 wide = [v.double() for v in (addend, x, y)]
                 z.copy_(multiply(*wide, beta=beta).float())
@@ -134,7 +134,7 @@ def _copy(target: Array, source: Array) -> None:
         x.dtype.isnative and x.flags.aligned and min(x.strides, default=0) >= 0 for x in arrays
     )
     if plain and torch_copies(type_of(source.dtype), type_of(target.dtype)):
-        _tensor(target).copy_(_tensor(source))
+        tensor_of(target).copy_(tensor_of(source))
     else:
         cast(target, source)
 
@@ -143,7 +143,7 @@ def _combine(step: Combine) -> Run:
     views = [viewer(buffer, step.axes, i) for i, buffer in enumerate(step.buffers)]
 
     def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
-        *inputs, out = (_tensor(view(pointers)) for view in views)
+        *inputs, out = (tensor_of(view(pointers)) for view in views)
         out.copy_(*inputs) if len(inputs) == 1 else _OPERATIONS[step.op](*inputs, out=out)
 
     return run
@@ -154,6 +154,6 @@ def _reduce(step: Reduce) -> Run:
     summed = list(range(-len(step.summed), 0))
 
     def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
-        torch.sum(_tensor(source(pointers)), summed, out=_tensor(out(pointers)))
+        torch.sum(tensor_of(source(pointers)), summed, out=tensor_of(out(pointers)))
 
     return run

@@ -194,7 +194,7 @@ def _copy(module: Any) -> None:
         [squares.choose(x, y) for x, y in zip(*order, strict=True)]
         for order in (tables, tables[::-1])
     )
-    header = [*outer, *inner, 0, line_step, along, between]
+    header: list[_Number] = [*outer, *inner, 0, line_step, along, between]
     _launch(copier[0], frame, header, {A: source, OUT: target})
     f.give()
 
@@ -256,7 +256,7 @@ def _block(module: Any) -> None:
             )  # fmt: skip
         frame[Frame.FIRST] = start.equals(0).choose(1, 0)
         frame[Frame.LAST] = (start + k).equals(terms).choose(1, 0)
-        header = [*spans, table, table.at(count * _ROW_WORDS), 0, 0, out_n]
+        header: list[_Number] = [*spans, table, table.at(count * _ROW_WORDS), 0, 0, out_n]
         starts = {A: packs_a.choose(a_room, x), B: packs_b.choose(b_room, y), OUT: out}
         _launch(way[Way.KERNEL], frame, header, starts)
     # A block on the diagonal is symmetric as it is: both halves add the same terms in one order.

@@ -25,7 +25,7 @@ from layoutbridge.planning.groups import Pairs
 # A late thread leaves its tasks to the others. More of them would pack more blocks twice.
 _TASKS_PER_THREAD = 8
 _NO_WORDS = (0,) * (1 + TENSORS)
-_start_listing = Struct(f"{Listing.ZEROS:d}q").pack_into
+_start_listing: Any = Struct(f"{Listing.ZEROS:d}q").pack_into
 
 
 @cache
@@ -40,7 +40,7 @@ def _driver() -> tuple[Any, int]:
 
 
 class _Ways:
-    """The address of the way for each number of traits. Each is built when a pair first needs it."""
+    """The address of the way for each number of traits. Each is built on first need."""
 
     def __init__(self, kind: ways.Kind) -> None:
         self._kind, self._records = kind, list[Any]()
@@ -54,7 +54,7 @@ class _Ways:
             squares = x is not None and x.sources[0].access == Access.TRANSPOSED
             words += [native.kernel(x), x.lanes, squares] if x else [0, 1, 0]
         lanes = (1, tile.lanes) if tile.along == "k" else (tile.lanes, 1)
-        words += [tile.rows, tile.columns, *lanes, lane_type(tile.work).itemsize, *limits]  # type: ignore[list-item]
+        words += [tile.rows, tile.columns, *lanes, lane_type(tile.work).itemsize, *limits]
         self._records.append(record := np.array(words, np.int64))
         self._table[traits] = address_of(record)
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from layoutbridge.core.imports import load
 from layoutbridge.core.memory import view
-from layoutbridge.engines import models
 from layoutbridge.engines.cpu.groups import KERNELS, ways
 from layoutbridge.engines.cpu.groups.library import Loop, suits_matrix_units
 from layoutbridge.engines.cpu.groups.tables import Tabulator
 from layoutbridge.engines.registry import Launch, Unavailable
+from layoutbridge.errors import BackendError
 from layoutbridge.planning.groups import Grouped, Listed, Pair, Pairs
 
 # Takes a table of pairs, and the call's scalars.
@@ -43,7 +43,7 @@ def prepare(step: Grouped | Listed, index: None) -> Launch:
 
 def multiplier(step: Pairs, columns: int, terms: int, mirror: bool | None = None) -> Multiply:
     """Every pair has so many ``columns`` unless that is 0, and at most so many ``terms``."""
-    machine = models.model_of("cpu").machine  # type: ignore[attr-defined]
+    machine = step.model.machine
     loop = Loop(step, machine, bool(mirror))
     if step.engine != KERNELS:
         return loop
@@ -52,6 +52,7 @@ def multiplier(step: Pairs, columns: int, terms: int, mirror: bool | None = None
     units = step.packs and suits_matrix_units(step, machine)
 
     def multiply(table: Any, scalars: tuple[complex, ...]) -> None:
+        nonlocal kernels
         if units:
             m, n, k = table[Pair.M : Pair.A_M]
             large = (m >= _UNIT_ROWS[machine.bfloat16_units]) & (m * n * k >= _UNIT_PRODUCTS)
@@ -61,7 +62,9 @@ def multiplier(step: Pairs, columns: int, terms: int, mirror: bool | None = None
         try:
             kernels(table, scalars)
         except Unavailable as error:
-            models.retire("cpu", error.backend, str(error))
+            if step.settings.backend:
+                raise BackendError(str(error)) from error
+            kernels = loop
             warnings.warn(f"{error} A library does this work instead.", RuntimeWarning, 2)
             loop(table, scalars)
 

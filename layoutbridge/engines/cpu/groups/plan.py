@@ -37,7 +37,7 @@ def obstacle(p: Product, machine: Machine) -> str | None:
 
 
 def with_engine(builder: PlanBuilder, step: _Step) -> _Step:
-    p, machine = step.product, builder.model.machine  # type: ignore[attr-defined]
+    p, machine = step.product, step.model.machine
     why_not = obstacle(p, machine)
     gathers = isinstance(step, Grouped) and step.grouping is Grouping.INDEX
     staged = copies_of(p) or ("BLAS takes only evenly spaced rows" if gathers else "")

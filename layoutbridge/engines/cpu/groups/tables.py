@@ -77,7 +77,7 @@ class Tabulator:
 
 
 def _sorted(index: Any, count: int) -> Any:
-    """The rows by group. NumPy sorts 16-bit numbers in linear time, so wider ones take two turns."""
+    """The rows by group. NumPy sorts 16-bit numbers in linear time, and wider ones in two turns."""
     order = index.astype(np.uint8 if count <= 1 << 8 else np.uint16).argsort(kind="stable")
     if count > 1 << 16:
         order = order[(index[order] >> 16).astype(np.uint16).argsort(kind="stable")]

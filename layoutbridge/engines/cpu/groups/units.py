@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from layoutbridge.engines.cpu.blas.torch import _even_after_fork, _has_tiny, _tensor
+from layoutbridge.engines.cpu.blas.torch import even_after_fork, has_tiny, tensor_of
 from layoutbridge.engines.cpu.blas.views import Array
 
 
@@ -13,8 +13,8 @@ def multiply(x: Array, y: Array, z: Array) -> bool:
     done = []
 
     def work() -> None:
-        if not (_has_tiny(x) or _has_tiny(y)):
-            done.append(torch.mm(_tensor(x), _tensor(y), out=_tensor(z)))
+        if not (has_tiny(x) or has_tiny(y)):
+            done.append(torch.mm(tensor_of(x), tensor_of(y), out=tensor_of(z)))
 
-    _even_after_fork(work)
+    even_after_fork(work)
     return bool(done)

@@ -62,8 +62,13 @@ def kind_of(step: Pairs, machine: Machine, columns: int, terms: int) -> Kind:
     columns = columns if columns <= 512 else 512 + (columns % 16 > 0)
     return Kind(
         *(a, b, p.out.dtype, p.work if narrow else lane_type(p.work)),
-        *(p.alpha != ONE, p.c is not None, p.epilogue.activation, step.packs, columns),
-        *(terms > LONG_SUM and not p.work.is_exact, machine),
+        scaled=p.alpha != ONE,
+        adds=p.c is not None,
+        activation=p.epilogue.activation,
+        packs=step.packs,
+        columns=columns,
+        long=terms > LONG_SUM and not p.work.is_exact,
+        machine=machine,
     )
 
 
