@@ -1,4 +1,4 @@
-"""``python -m layoutbridge``: run one awkward product on what is installed, and list the rest."""
+"""Check the installation with one awkward product, or with ``run``, accelerate a program."""
 
 from __future__ import annotations
 
@@ -6,17 +6,24 @@ import argparse
 import sys
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from itertools import takewhile
+from typing import Any, NoReturn
 
 import numpy as np
 
 import layoutbridge as lb
 from layoutbridge.engines.models import model_of
 from layoutbridge.exchange.registry import FRAMEWORKS
+from layoutbridge.integrations.accelerate import launcher
 
 Array = np.ndarray[Any, Any]
 # How to put an array on a device in one framework, and how to get one back.
 Mover = tuple[Callable[[Array], Any], Callable[[Any], Array]]
+_RUN_OPTIONS = {
+    "report": "say at the end, by line, what each product cost and what would help",
+    "wait": "wait for kernels to compile, so that every run gives the same bits",
+    "everything": "for tests: take every call that can be taken, even if it is slower",
+}
 
 
 def _list_frameworks() -> dict[str, Any]:
@@ -68,8 +75,30 @@ def _demonstrate(mover: Mover) -> bool:
     return right
 
 
+def _run(parser: argparse.ArgumentParser, arguments: list[str]) -> NoReturn:
+    """Our options end where the program begins, and all that follows is the program's."""
+    count = len([*takewhile(lambda x: x.startswith("--") or x == "-h", arguments)])
+    options, program = vars(parser.parse_args(arguments[:count])), arguments[count:]
+    if not program:
+        parser.error("name a script, or a module after -m")
+    try:
+        launcher.run(program, [name for name in options if options[name]])
+    except lb.OptionError as error:
+        parser.error(str(error))
+
+
 def main() -> int:
-    argparse.ArgumentParser(prog="python -m layoutbridge", description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(prog="python -m layoutbridge", description=__doc__)
+    runner = parser.add_subparsers().add_parser(
+        "run",
+        help="run a program with its NumPy, torch and CuPy products accelerated",
+        usage="python -m layoutbridge run [options] (script.py | -m module) [arguments]",
+    )
+    for name, text in _RUN_OPTIONS.items():
+        runner.add_argument(f"--{name}", action="store_true", help=text)
+    if sys.argv[1:2] == ["run"]:
+        _run(runner, sys.argv[2:])
+    parser.parse_args()
     print(f"layoutbridge {lb.__version__}")
     found = _list_frameworks()
     movers: list[Mover | None] = [(np.asarray, np.asarray)]

@@ -16,7 +16,10 @@ from layoutbridge.calls.scopes import OPEN_TRACES
 from layoutbridge.problem.problem import Form
 
 # Frames of these packages only pass a call on.
-_GO_BETWEENS = ("layoutbridge", "torch", "jax", "dask", "opt_einsum", "concurrent", "threading")
+_GO_BETWEENS = (
+    "layoutbridge", "numpy", "torch", "cupy", "jax", "dask", "opt_einsum", "autoray", "cotengra",
+    "einops", "concurrent", "threading",
+)  # fmt: skip
 _Note = tuple[Form, Request, Prepared, tuple[Any, ...]]
 
 
@@ -100,10 +103,10 @@ def _tally(calls: Sequence[Call]) -> str:
 
 def call_site() -> Site:
     """The innermost line of the user's own code on this thread."""
-    return Site(*_users_line(sys._getframe(1)))
+    return Site(*users_line(sys._getframe(1)))
 
 
-def _users_line(frame: FrameType | None) -> tuple[str, int]:
+def users_line(frame: FrameType | None) -> tuple[str, int]:
     while frame is not None:
         if not _is_go_between(frame.f_globals.get("__name__")):
             return frame.f_code.co_filename, frame.f_lineno
@@ -123,7 +126,7 @@ def record(
     if request.extras:
         request = request._replace(extras=())
     # The two frames above are ours on every path, and a frame that is looked at must be built.
-    note = form, request, prepared, site or _users_line(sys._getframe(3))
+    note = form, request, prepared, site or users_line(sys._getframe(3))
     for trace in tuple(traces):
         if trace in OPEN_TRACES:
             trace.notes.append(note)

@@ -5,13 +5,29 @@ from __future__ import annotations
 import hashlib
 import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_may_compile: ContextVar[Callable[[], bool] | None] = ContextVar("may compile", default=None)
+
+
+class NotCompiled(BaseException):
+    """A kernel is missing where none may be compiled. No engine must take that for a failure."""
+
+
+@contextmanager
+def compiling_only_if(condition: Callable[[], bool]) -> Iterator[None]:
+    """In this block, a missing kernel raises ``NotCompiled`` unless the condition holds."""
+    token = _may_compile.set(condition)
+    try:
+        yield
+    finally:
+        _may_compile.reset(token)
 
 
 def _path(key: str) -> Path:
@@ -37,9 +53,13 @@ def stored(key: str) -> bytes | None:
     try:
         entry = _path(key).read_bytes()
     except OSError:
-        return None
+        entry = b""
     checksum, code = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    return code if checksum == hashlib.sha256(key.encode() + code).digest() else None
+    if checksum == hashlib.sha256(key.encode() + code).digest():
+        return code
+    if (condition := _may_compile.get()) is not None and not condition():
+        raise NotCompiled
+    return None
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:

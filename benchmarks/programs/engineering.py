@@ -1,0 +1,49 @@
+"""Decompositions with TensorLy, finite elements with scikit-fem, and SciPy's and NumPy's own."""
+
+import numpy as np
+
+
+def _tensor(tensorly, shape, device):
+    tensorly.set_backend("numpy" if device == "cpu" else "pytorch")
+    values = np.random.default_rng(0).random(shape)
+    return tensorly.tensor(values, **{} if device == "cpu" else {"device": device})
+
+
+def cp_decomposition(device):
+    """Rank 16 of a tensor of 120×130×140, by alternating least squares."""
+    import tensorly as tl
+    from tensorly.decomposition import parafac
+
+    x = _tensor(tl, (120, 130, 140), device)
+    return lambda: parafac(x, 16, 30, init="random", tol=0, random_state=0).factors[0]
+
+
+def tucker_decomposition(device):
+    """Rank 8×8×8×8 of a tensor of 40×40×40×40, with TensorLy's einsum backend."""
+    import tensorly as tl
+    from tensorly.decomposition import tucker
+
+    x = _tensor(tl, (40,) * 4, device)
+
+    def decompose():
+        with tl.tenalg.backend_context("einsum"):
+            return tl.norm(tucker(x, [8] * 4, n_iter_max=2, init="random", random_state=0).core)
+
+    return decompose
+
+
+def elasticity(device):
+    """The stiffness matrix of a cube of 512 hexahedra."""
+    import skfem
+    from skfem.models.elasticity import linear_elasticity
+
+    basis = skfem.Basis(skfem.MeshHex().refined(3), skfem.ElementVector(skfem.ElementHex1()))
+    return lambda: linear_elasticity().assemble(basis).diagonal()
+
+
+def walks(device):
+    """The walks of length six in a graph of 500 nodes, counted in integers."""
+    import networkx as nx
+
+    adjacency = nx.to_numpy_array(nx.gnp_random_graph(500, 0.05, seed=0), dtype=np.int64)
+    return lambda: np.linalg.matrix_power(adjacency, 6)

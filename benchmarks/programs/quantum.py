@@ -1,0 +1,37 @@
+"""Tensor networks with quimb, and state vectors with Cirq."""
+
+
+def dmrg(device):
+    """The ground state of a Heisenberg chain of 24 spins."""
+    import quimb as qu
+    import quimb.tensor as qtn
+
+    hamiltonian = qtn.MPO_ham_heis(24)
+
+    def solve():
+        qu.seed_rand(0)
+        solver = qtn.DMRG2(hamiltonian, bond_dims=[16, 32, 64], cutoffs=1e-14)
+        solver.solve(tol=0, max_sweeps=4)
+        return solver.energy
+
+    return solve
+
+
+def circuit(device):
+    """The state of 22 qubits after eight layers of gates."""
+    import quimb.tensor as qtn
+
+    network = qtn.circ_ansatz_1D_brickwork(22, 8, seed=0).psi
+    outer = [f"k{i}" for i in range(22)]
+    return lambda: network.contract(all, output_inds=outer, optimize="greedy").data.ravel()[::997]
+
+
+def cirq_circuit(device):
+    """A random circuit on 20 qubits."""
+    import cirq
+
+    qubits = cirq.GridQubit.rect(4, 5)
+    gates = cirq.experiments.random_rotations_between_grid_interaction_layers_circuit(
+        qubits, depth=8, seed=0
+    )
+    return lambda: cirq.Simulator().simulate(gates).final_state_vector[::997]

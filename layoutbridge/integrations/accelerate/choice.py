@@ -1,0 +1,230 @@
+"""Who serves the calls of one function on one set of layouts, and how that comes to be decided.
+
+By default the framework serves them, and is timed, until they have cost enough to be worth a plan.
+If the plan is predicted to win, its kernels are compiled in the background. From then on it serves
+them, for as long as the clock agrees.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import partial
+from math import prod
+from time import perf_counter, thread_time
+from typing import Any
+
+from layoutbridge.core.imports import load
+from layoutbridge.engines import kernel_cache
+from layoutbridge.errors import LayoutBridgeError
+from layoutbridge.integrations.accelerate import background, miniature, verdict
+from layoutbridge.integrations.accelerate.budget import BUDGET
+from layoutbridge.integrations.accelerate.calls import (
+    Call,
+    Declined,
+    Function,
+    Mode,
+    Outline,
+    Run,
+    Tensors,
+    describe,
+)
+from layoutbridge.integrations.accelerate.work import Work
+
+TOO_SHORT = "too short to gain"
+NOT_YET = "timed first, to see whether a plan is worth making"
+
+# No call of ours is quicker than this.
+_LEAST_SECONDS = 2e-5
+# The framework's time on one kind of call that is worth a plan, and on all that is worth loading
+# the planner.
+_PLAN_SECONDS, _PLANNER_SECONDS = 2e-3, 3e-2
+# A call that is predicted to take this long is planned at first sight. Only one with so many terms
+# in its sums is priced for that.
+_LONG_SECONDS, _LONG_TERMS = 3e-2, 1 << 23
+# Calls on a GPU cannot be timed without waiting for them, so they are counted.
+_GPU_CALLS = 8
+_SAMPLES = 3
+# A plan that seems far ahead serves so many calls before the framework is timed again.
+_FAR_CALLS = 100
+# Our calls must stay below this share of the framework's time. Their lead is remembered up to so
+# many calls and seconds, and they may fall behind by a tenth of that.
+_MOST_SHARE, _LEAD_CALLS, _LEAD_SECONDS = 0.95, 20, 2e-2
+
+
+class Choice:
+    """Once there is a ``reason``, the framework serves every call. ``run`` is our plan, if ready.
+
+    ``theirs`` is the time of one call by the framework: measured if there are ``samples``, or else
+    predicted.
+    """
+
+    reason: str | None = None
+    run: Run | None = None
+    call: Call | None = None
+    outline: Outline | None = None
+    is_compiling = False
+    is_timed = True
+    samples: tuple[float, ...] = ()
+    theirs = ours = stake = last = lead = backward = 0.0
+    seen = served = 0
+    next_check = 2
+
+    def __init__(self, function: Function, detail: Any, mode: Mode) -> None:
+        self.function, self.detail, self.mode = function, detail, mode
+
+    @property
+    def why_not(self) -> str:
+        """Why the framework serves a call just now."""
+        if self.reason or self.is_compiling:
+            return self.reason or "its kernel was still being compiled"
+        if self.run is None or self._needs_check():
+            return NOT_YET
+        return "its values or addresses needed the framework's own treatment"
+
+    def serve(self, tensors: Tensors, out: Any) -> Any:
+        """A hook's answer."""
+        if self.is_compiling:
+            background.resume()
+        elif self.run is None and self._is_due(tensors):
+            self._attempt(self._decide, tensors, out)
+        if self.reason:
+            return None
+        run, is_timed = self.run, self.is_timed and self.mode is Mode.MEASURING
+        if run is None or self._needs_check():
+            return partial(self._watch, perf_counter()) if is_timed else None
+        start = perf_counter()
+        try:
+            result = run(tensors, out)
+        except LayoutBridgeError as error:
+            # If memory has run out, the framework will say so in its own words.
+            self._decline(f"our plan failed: {error}")
+            return None
+        if is_timed:
+            self._account(perf_counter() - start + self.theirs * (result is None))
+        return result
+
+    def _is_due(self, tensors: Tensors) -> bool:
+        self.seen += 1
+        if self.mode is not Mode.MEASURING:
+            return True
+        if self.seen == 1:
+            self.is_timed = self.function.framework.is_on_host(tensors[0])
+        if not self.is_timed:
+            return self.seen >= _GPU_CALLS and BUDGET.allows()
+        if not self.samples:
+            return may_be_long(self.function, tensors) and BUDGET.allows(_LONG_SECONDS)
+        enough = len(self.samples) > 1 or self.stake >= _LONG_SECONDS
+        worth = self.stake >= _PLAN_SECONDS and BUDGET.watched >= _PLANNER_SECONDS
+        return enough and worth and BUDGET.allows(self.stake)
+
+    def _watch(self, start: float, result: Any) -> None:
+        seconds = perf_counter() - start
+        self.stake += seconds
+        self.next_check = max(3 * self.served, 2)
+        BUDGET.watched += seconds
+        # The compiler's thread slows the framework down.
+        if not (background.JOBS and self.samples):
+            samples = self.samples = (*self.samples[1 - _SAMPLES :], seconds)
+            self.theirs = sorted(samples)[(len(samples) - 1) // 2]
+        if seconds < _LEAST_SECONDS:
+            self._decline(TOO_SHORT)
+        elif self.outline is None and seconds >= _PLAN_SECONDS / 8:
+            self._attempt(self._note, result)
+
+    def _note(self, result: Any) -> None:
+        self.outline = self.function.framework.outline(result)
+
+    def _needs_check(self) -> bool:
+        """The framework is raced again ever more seldom, and only while that is cheap.
+
+        Its first calls may have been slowed by a cold start, or never have been timed.
+        """
+        is_due = self.mode is Mode.MEASURING and self.is_timed and self.served >= self.next_check
+        return is_due and (self.served >= _FAR_CALLS or 3 * self.last > self.theirs)
+
+    def _account(self, seconds: float) -> None:
+        self.served, self.last = self.served + 1, seconds
+        BUDGET.saved += self.theirs - seconds
+        # The first call starts threads and touches new memory.
+        if self.served > 1:
+            most = _LEAD_CALLS * self.theirs + _LEAD_SECONDS
+            self.lead = min(self.lead + _MOST_SHARE * self.theirs - seconds - self.backward, most)
+            if self.lead < -most / 10:
+                self._decline("our plan was tried, and was not faster")
+
+    def _decline(self, reason: str) -> None:
+        self.reason, self.run = reason, None
+
+    def _attempt(self, action: Any, *arguments: Any) -> None:
+        """No failure of ours may reach the program. The framework names a mistake in the call."""
+        try:
+            action(*arguments)
+        except Declined as reason:
+            self._decline(str(reason))
+        except Exception as error:
+            self._decline(f"we cannot plan it ({type(error).__name__}: {error})")
+
+    def _decide(self, tensors: Tensors, out: Any) -> None:
+        with BUDGET.spending():
+            call = self.call = self.call or describe(self.function, self.detail, tensors, out)
+            verdict.require_possible(call)
+            work = Work(call)
+            if self.mode is not Mode.EVERYTHING:
+                verdict.require_room(call, work)
+            if not self.samples and not self._predict(call, work):
+                return
+            # Only a rehearsal shows what autograd saves.
+            if self.outline is None or any(call.needs_gradients):
+                self.outline = miniature.outline_of(call, tensors, out)
+            self.backward = verdict.BACKWARD_SECONDS * any(call.needs_gradients)
+            self._adopt(call, self.outline, work)
+
+    def _predict(self, call: Call, work: Work) -> bool:
+        """Estimate the framework's time, and say whether to go on without having measured it."""
+        at_first_sight = self.mode is Mode.MEASURING and self.is_timed
+        if at_first_sight and not (work.terms_in_all >= _LONG_TERMS and miniature.is_cheap(call)):
+            return False
+        self.theirs = load(f"{__package__}.prices").seconds_of(call, work)
+        return not at_first_sight or self.theirs >= _LONG_SECONDS
+
+    def _plan(self, call: Call, outline: Outline, work: Work, kernels: bool) -> Any:
+        replacement = load(f"{__package__}.replacement")
+        steps = replacement.plan(call, outline.spec, work.copied_bytes, kernels)
+        ours = self.ours = verdict.our_seconds(call, steps.seconds)
+        if self.mode is not Mode.EVERYTHING:
+            verdict.require_difference(call, work, steps)
+            verdict.require_gain(call, self.theirs, ours, bool(self.samples))
+        return partial(replacement.prepare, call, outline, steps)
+
+    def _adopt(self, call: Call, outline: Outline, work: Work) -> None:
+        prepare = self._plan(call, outline, work, kernels=True)
+        if self.mode is not Mode.MEASURING:
+            self.run = prepare()
+            return
+        # Loading a kernel would have to wait for the one that is being compiled.
+        if not background.JOBS and self._prepare_at_once(prepare):
+            return
+        self.is_compiling = True
+        if self.theirs >= _LONG_SECONDS:
+            with suppress(Declined, LayoutBridgeError):
+                self._prepare_at_once(self._plan(call, outline, work, kernels=False))
+        background.submit(partial(self._attempt, self._compile, prepare))
+
+    def _prepare_at_once(self, prepare: Any) -> bool:
+        with suppress(kernel_cache.NotCompiled), kernel_cache.compiling_only_if(bool):
+            self.run = prepare()
+        return self.run is not None
+
+    def _compile(self, prepare: Any) -> None:
+        start = thread_time()
+        try:
+            self.run, self.lead, self.served = prepare(), 0.0, 0
+            self.is_compiling = False
+        finally:
+            BUDGET.spent += thread_time() - start
+
+
+def may_be_long(function: Function, tensors: Tensors) -> bool:
+    """Whether a call is large enough to be looked at before the framework has made it once."""
+    sizes = [*map(function.framework.size, tensors)]
+    return sum(sizes) >= 1 << 18 or (len(sizes) > 2 and prod(sizes) >= 1 << 32)

@@ -1,0 +1,1 @@
+"""For each framework: its hooks, what it does behind each call, and when it must be left alone."""

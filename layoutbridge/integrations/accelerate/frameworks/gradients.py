@@ -1,0 +1,86 @@
+"""A call that we have taken, in torch's autograd.
+
+Each gradient is a ``torch.einsum``. So it can be differentiated again, waits for no compiler, and
+is taken or declined as the program's own calls are.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from layoutbridge.integrations.accelerate.calls import Call, Outline, Run, Tensors
+
+
+class _Unsuitable(Exception):
+    """The plan cannot run on these tensors after all."""
+
+
+def differentiable(run: Run, call: Call, outline: Outline) -> Run:
+    needs, count = call.needs_gradients, len(call.factors)
+    read = [i for i in range(count) if any(needs[j] for j in range(count) if j != i)]
+    # Where torch would keep a copy, the program is free to change the operand before backward.
+    cloned = [i for i in read if not outline.saved[i]]
+
+    def recorded(tensors: Tensors, out: Any) -> Any:
+        copies = [tensors[i].clone() for i in cloned]
+        try:
+            return AcceleratedProduct.apply((run, call, read, cloned), *tensors, *copies)
+        except _Unsuitable:
+            return None
+
+    return recorded
+
+
+class AcceleratedProduct(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, product: Any, *tensors: Any) -> Any:
+        run, ctx.call, ctx.read, cloned = product
+        count = len(ctx.call.specs)
+        if (result := run(tensors[:count], None)) is None:
+            raise _Unsuitable
+        copies = dict(zip(cloned, tensors[count:], strict=True))
+        ctx.save_for_backward(*[copies.get(i, tensors[i]) for i in ctx.read])
+        ctx.copies = len(copies)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
+        call: Call = ctx.call
+        inputs, output, _ = call.equation
+        factors = {
+            i: _stepped(x.conj(), inputs[i])
+            for i, x in zip(ctx.read, ctx.saved_tensors, strict=True)
+        }
+        gradients: list[Any] = [None] * (len(call.specs) + ctx.copies)
+        for i, spec in enumerate(call.specs):
+            if not ctx.needs_input_grad[i + 1]:
+                continue
+            if i < len(inputs):
+                others = [_stepped(grad, output), *(factors[j] for j in factors if j != i)]
+                gradients[i] = _gradient(others, inputs[i], spec.shape, spec.strides)
+            else:
+                gradients[i] = grad.sum_to_size(spec.shape)
+        return None, *gradients
+
+
+def _stepped(x: Any, modes: tuple[int, ...]) -> tuple[Any, list[int]]:
+    """Without its axes of extent 1, which may stand for longer ones."""
+    kept = [mode for mode, extent in zip(modes, x.shape, strict=True) if extent > 1]
+    return x if len(kept) == len(modes) else x.squeeze(), kept
+
+
+def _gradient(others: list[tuple[Any, list[int]]], modes: Any, shape: Any, strides: Any) -> Any:
+    known = {mode for _, labels in others for mode in labels}
+    axes = [i for i, mode in enumerate(modes) if shape[i] > 1 and mode in known]
+    slowest_first = [modes[i] for i in sorted(axes, key=lambda i: -strides[i])]
+    # torch puts the first factor's own axes first. A gradient that lies as its operand does needs
+    # no copy later.
+    own = [mode for mode in slowest_first if not all(mode in labels for _, labels in others)]
+    others.sort(key=lambda other: bool(own) and own[0] not in other[1])
+    total = torch.einsum(*[x for other in others for x in other], slowest_first)
+    total = total.permute([slowest_first.index(modes[i]) for i in axes])
+    if len(axes) == len(shape):
+        return total
+    return total.reshape([n if i in axes else 1 for i, n in enumerate(shape)]).expand(shape)

@@ -1,0 +1,74 @@
+"""Our plan for a framework's call, with the result that the framework would give."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from layoutbridge.calls.options import DEFAULTS
+from layoutbridge.calls.runners import make_runner
+from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec
+from layoutbridge.engines import models
+from layoutbridge.errors import ExchangeError
+from layoutbridge.integrations.accelerate.calls import Call, Declined, Outline, Run, Tensors
+from layoutbridge.planning.schedule import Schedule, schedule
+from layoutbridge.problem.problem import pose
+from layoutbridge.problem.settings import Settings
+
+# Beyond this, scratch memory may be only twice what the call's tensors and the framework's copies
+# take. A loop over all labels at once needs none, so the program may have none to spare.
+_FREE_BYTES = 256 << 20
+_SCALARS = DEFAULTS.scalars
+
+
+def _alignment(call: Call, spec: TensorSpec) -> int:
+    """What a plan assumes of an address. On the host, that is true of nearly every tensor."""
+    return spec.dtype.component.itemsize if call.on_host else PLAN_ALIGNMENT
+
+
+def plan(call: Call, result: TensorSpec | None, copied: int, kernels: bool = True) -> Schedule:
+    """Plan for a result with these strides, or for a row-major one."""
+    function, device, count = call.function, call.specs[0].device, len(call.factors)
+    specs = [spec._replace(alignment=_alignment(call, spec)) for spec in call.specs]
+    keyed = dict(zip(function.keywords, specs[count:], strict=True))
+    if call.out is not None:
+        keyed["out"] = call.out._replace(alignment=_alignment(call, call.out))
+    problem = pose(
+        call.form, specs[:count], keyed, Settings(rules=function.framework.adapter.rules)
+    )
+    if result is not None and call.out is None:
+        if result.dtype != problem.out.dtype:
+            raise Declined(f"{function.framework.title} gives this result the type {result.dtype}")
+        out = problem.operands[-1]._replace(spec=problem.out._replace(strides=result.strides))
+        problem = problem._replace(operands=(*problem.operands[:-1], out))
+    model = models.model_of(device)
+    steps = schedule(problem, model if kernels else model.without("kernel", "Not compiled yet."))
+    held = copied + sum(operand.spec.nbytes for operand in problem.operands)
+    if steps.scratch_bytes > max(_FREE_BYTES, 2 * held):
+        raise Declined(f"our plan would need {steps.scratch_bytes:,} more bytes of memory")
+    return steps
+
+
+def prepare(call: Call, outline: Outline, steps: Schedule) -> Run:
+    """Load or compile what the steps need."""
+    framework = call.function.framework
+    specs = call.specs if call.out is None else (*call.specs, call.out)
+    adapter, masks = framework.adapter, [_alignment(call, spec) - 1 for spec in specs]
+    result = framework.result_adapter(outline) if call.out is None else adapter
+    launch, probe = make_runner(steps, [adapter] * len(specs), result)[0], adapter.probe
+
+    def run(tensors: Tensors, out: Any) -> Any:
+        if out is not None:
+            tensors = (*tensors, out)
+        addresses, held = [], []
+        for x, mask in zip(tensors, masks, strict=True):
+            try:
+                _, address, owner = probe(x)
+            except ExchangeError:
+                return None
+            if address & mask:
+                return None
+            addresses.append(address)
+            held.append(owner)
+        return launch(tensors, addresses, held, _SCALARS, None)
+
+    return framework.finished(run, call, outline)
