@@ -82,6 +82,7 @@ _LAZY = {
     "grouped_matmul": "layoutbridge.groups.api",
     "ragged_matmul": "layoutbridge.groups.api",
     "transpose": "layoutbridge.integrations.opt_einsum",
+    **dict.fromkeys(("abs", "array", "log10", "max", "stack"), "layoutbridge.integrations.autoray"),
 }
 
 

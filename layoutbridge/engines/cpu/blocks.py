@@ -27,12 +27,20 @@ _FINER_SLOWDOWN = 0.08
 
 
 class Cut(NamedTuple):
-    """An axis cut into blocks. Strides count bytes, in ``a``, ``b``, ``out`` and any others."""
+    """An axis cut into blocks. Strides count bytes, in ``a``, ``b``, ``out`` and any others.
+
+    One that stands for several axes ``lists`` the offsets of its elements in each tensor where
+    they are not evenly spaced.
+    """
 
     group: str
     extent: int
     strides: tuple[int, ...]
     block: int = 1
+    lists: tuple[tuple[int, ...], ...] = ()
+
+    def listed(self, position: int) -> tuple[int, ...]:
+        return self.lists[position] if self.lists else ()
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -184,7 +192,7 @@ def resized(cuts: Sequence[Cut], pattern: Sequence[Cut]) -> tuple[Cut, ...]:
     for cut, like in zip(cuts, pattern, strict=True):
         count = max(like.count, ceil_div(cut.extent, like.block))
         block = min(round_up(ceil_div(cut.extent, count), cut.block), cut.extent)
-        blocks.append(Cut(cut.group, cut.extent, cut.strides, block))
+        blocks.append(Cut(cut.group, cut.extent, cut.strides, block, cut.lists))
     return tuple(blocks)
 
 

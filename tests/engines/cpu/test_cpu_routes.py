@@ -191,3 +191,38 @@ def test_kernels_fitted_from_a_much_larger_representative(
     for name in ("KERNEL_LEAST_BYTES", "KERNEL_LEAST_GAIN_MICROSECONDS"):
         monkeypatch.setattr(costs, name, 0)
     check_contractions(20 + seed, 30, [*FLOATS, "int16"], epilogue=seed % 2 == 0)
+
+
+@pytest.mark.parametrize("instructions", ["avx512", "avx2"])
+def test_short_axes_share_a_vector(plan_for, instructions):
+    plan_for(cores=2, instructions=instructions, cache_bytes=1 << 14)
+    runs = set()
+
+    def run(*arguments, **options):
+        for step in lb.plan(*arguments, **options)._schedule.steps:
+            if getattr(step, "bundle", None):
+                runs.add(step.tile.out.run)
+        return lb.einsum(*arguments, **options)
+
+    for case in range(16):
+        rng, letters = np.random.default_rng([len(instructions), case]), iter("abcdefghijklmnopq")
+        counts = pick(rng, [0, 0, 4]), 2, 4, 3
+        batch, m, n, k = ([next(letters) for _ in range(count)] for count in counts)
+        extents = {label: pick(rng, [2, 2, 2, 2, 3, 4]) for label in batch + m + n + k}
+        a, b, out = (rng.permutation(batch + x + y) for x, y in ((m, k), (k, n), (m, n)))
+        shapes = [tuple(extents[label] for label in term) for term in (a, b)]
+        subscripts = "{},{}->{}".format(*map("".join, (a, b, out)))
+        options = {"backend": "kernel", "epilogue": case % 4 == 0}
+        check_product(rng, [TORCH], [*FLOATS, "int8"], subscripts, shapes, run, **options)
+    assert runs >= {0, 1, 2}
+
+
+@pytest.mark.parametrize("subscripts", ["ik,kj->ij", "ik,kj->ji", "ik,jk->ij", "ikb,kjb->ijb"])
+@pytest.mark.parametrize("types", [("f4", "c8"), ("c16", "f4")])
+def test_a_real_factor_multiplies_both_parts(plan_for, subscripts, types):
+    plan_for(cores=1, instructions="avx512")
+    rng, extents = np.random.default_rng(0), {"i": 3, "j": 5, "k": 70, "b": 19}
+    terms = zip(subscripts.split("->")[0].split(","), types, strict=True)
+    operands = [random_values(rng, [extents[x] for x in term], dtype) for term, dtype in terms]
+    result = lb.einsum(subscripts, *operands, backend="kernel")
+    assert_right(result, partial(np.einsum, subscripts), operands, np.result_type(*types))

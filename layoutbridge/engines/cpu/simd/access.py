@@ -10,8 +10,10 @@ from layoutbridge.core.integers import power_of_two, round_up
 from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blocks import Cut
 from layoutbridge.engines.cpu.machine import Machine
+from layoutbridge.engines.cpu.simd.bundles import run_length
 from layoutbridge.engines.cpu.simd.steps import Access, Combiner, Pack, Use, lane_type
 from layoutbridge.planning.loops import Buffer
+from layoutbridge.planning.product import OUT
 
 # Lanes up to this many elements apart are picked from whole vectors.
 _LONGEST_STEP = 4
@@ -33,12 +35,38 @@ def use_of(buffer: Buffer, stride: int, machine: Machine) -> Use:
     return Use(dtype, near.get(stride, Access.STRIDED), buffer.conjugated)
 
 
+def lane_use(buffer: Buffer, cut: Cut, position: int, machine: Machine) -> Use:
+    """How to read the tensor at one position, with lanes along a cut."""
+    if offsets := cut.listed(position):
+        run = run_length(offsets, buffer.dtype.itemsize)
+        return Use(buffer.dtype, Access.STRIDED, buffer.conjugated, run=run)
+    return use_of(buffer, cut.strides[position], machine)
+
+
+def target_use(buffer: Buffer, cut: Cut, lanes: int, machine: Machine) -> Use:
+    """How to write a product's result."""
+    if cut.group == "k" or lanes == 1:
+        return Use(buffer.dtype, Access.ADJACENT)
+    use = lane_use(buffer, cut, OUT, machine)
+    # Elsewhere, a store that leaves lanes out is slower than one for each lane.
+    slow = use.access == Access.STEPPED and (machine.instructions != "avx512" or lanes <= use.step)
+    return Use(buffer.dtype, Access.STRIDED) if slow else use
+
+
 def structure(cuts: Sequence[Cut], buffers: Sequence[Buffer]) -> list[object]:
     """All about some cuts that a kernel depends on."""
     reach = [_LONGEST_STEP * buffer.dtype.itemsize for buffer in buffers]
+    runs = [
+        offsets and run_length(offsets, buffer.dtype.itemsize)
+        for offsets, buffer in zip(cuts[-1].lists, buffers, strict=False)
+    ]
     return [
-        (cut.group, [s if 0 <= s <= x else None for s, x in zip(cut.strides, reach, strict=True)])
-        for cut in cuts
+        runs and power_of_two(cuts[-1].extent),
+        *runs,
+        *[
+            (x.group, [s if 0 <= s <= n else None for s, n in zip(x.strides, reach, strict=True)])
+            for x in cuts
+        ],
     ]
 
 
@@ -48,11 +76,12 @@ def uses_and_across(
     """How to read the tensors at some positions, and the cut along which any are transposed."""
     uses, across = [], None
     for position, buffer in sources.items():
-        use = use_of(buffer, cuts[lane].strides[position], machine)
-        if use.access == Access.STRIDED:
+        use = lane_use(buffer, cuts[lane], position, machine)
+        if use.access == Access.STRIDED and use.run <= 1:
             size = buffer.dtype.itemsize
             for i, cut in enumerate(cuts):
-                if cut.strides[position] == size and 4 * cut.extent > lanes and across in (None, i):
+                adjacent = cut.strides[position] == size and not cut.lists
+                if adjacent and 4 * cut.extent > lanes and across in (None, i):
                     use, across = use._replace(access=Access.TRANSPOSED), i
         uses.append(use)
     return tuple(uses), across
@@ -73,7 +102,7 @@ def extra_cycles(use: Use, lanes: int) -> float:
     if use.access == Access.TRANSPOSED:
         return costs.SHUFFLE_CYCLES * (lanes.bit_length() - 1)
     if use.access == Access.STRIDED:
-        return costs.GATHER_CYCLES * lanes
+        return costs.GATHER_CYCLES * lanes / (use.run or 1)
     return costs.SHUFFLE_CYCLES * use.step
 
 

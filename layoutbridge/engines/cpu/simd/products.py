@@ -23,7 +23,13 @@ from layoutbridge.engines.cpu.blocks import (
 )
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.simd import SIMD
-from layoutbridge.engines.cpu.simd.access import kernel_seconds, structure, threads_for, use_of
+from layoutbridge.engines.cpu.simd.access import (
+    kernel_seconds,
+    lane_use,
+    structure,
+    target_use,
+    threads_for,
+)
 from layoutbridge.engines.cpu.simd.steps import (
     Access,
     Ahead,
@@ -34,7 +40,14 @@ from layoutbridge.engines.cpu.simd.steps import (
     Use,
     lane_type,
 )
-from layoutbridge.engines.cpu.simd.tiles import FAR_ROWS, K_ROWS, Shape, lane_cuts, operand_bytes
+from layoutbridge.engines.cpu.simd.tiles import (
+    FAR_ROWS,
+    K_ROWS,
+    Shape,
+    lane_cuts,
+    operand_bytes,
+    real_operand,
+)
 from layoutbridge.planning.loops import ONE, volume
 from layoutbridge.planning.product import EPILOGUE, OUT, A, B, Product
 from layoutbridge.planning.split_k import Shares
@@ -91,6 +104,7 @@ def tiled_product(task: Task, shape: Shape) -> TiledProduct:
         *(p, blocks, lane, _tile(task, shape, blocks, sizes), shape.packs, threads),
         swapped=shape.swapped,
         on_torch=task.on_torch,
+        bundle=shape.bundle,
         engine=SIMD,
     )
     step, repeats = _fitted(task, step, p, blocks, 0)
@@ -103,7 +117,7 @@ def tiled_product(task: Task, shape: Shape) -> TiledProduct:
 def product_like(task: Task, pattern: TiledProduct) -> TiledProduct | None:
     """The step of a product of about the same size, fitted to this one if its kernels will do."""
     p, tile = task.product.swapped() if pattern.swapped else task.product, pattern.tile
-    cuts = lane_cuts(p)
+    cuts = lane_cuts(p, task.machine, pattern.bundle)
     alike = len(p.strided) == len(pattern.product.strided) and (tile.adds, tile.scaled) == (
         p.c is not None,
         p.alpha != ONE,
@@ -144,6 +158,7 @@ def _fitted(
         *(p, cuts, step.lane, tile, step.packs, threads, step.swapped, task.on_torch),
         shares=shares,
         share_bytes=task.shares.stride * p.out.unit,
+        bundle=step.bundle,
         engine=SIMD,
         seconds=seconds,
         copied_bytes=sum([p.elements(i) * work.itemsize * repeats[i] for i in packed]),
@@ -153,21 +168,20 @@ def _fitted(
 
 
 def _tile(task: Task, shape: Shape, cuts: Sequence[Cut], sizes: Sequence[int]) -> Tile:
-    p, machine, (along, _, strides, _) = shape.product, task.machine, cuts[shape.lane]
+    p, machine, (along, _, strides, *_) = shape.product, task.machine, cuts[shape.lane]
     work, (_, m, _, k) = lane_type(p.work), p.sizes
-    uses = [use_of(x, stride, machine) for x, stride in zip(p.strided, strides, strict=True)]
+    uses = [lane_use(x, cuts[shape.lane], i, machine) for i, x in enumerate(p.strided)]
     for position, pack in enumerate(shape.packs):
         if pack:
             uses[position] = Use(work, Access.PADDED if strides[position] else Access.BROADCAST)
     if task.sums:
         uses[A if shape.swapped else B] = Use(work, Access.ONES)
-    adjacent = along == "k" or shape.lanes == 1 or uses[OUT].access == Access.ADJACENT
     extras = iter(uses[EPILOGUE:])
     scales, bias, activation = p.epilogue
     leader = max((i for i in (A, B, OUT) if i == OUT or not shape.packs[i]), key=sizes.__getitem__)
     return Tile(
         operands=(uses[A], uses[B]),
-        out=Use(p.out.dtype, Access.ADJACENT if adjacent else Access.STRIDED),
+        out=target_use(p.out, cuts[shape.lane], shape.lanes, machine),
         epilogue=Epilogue(tuple(next(extras) for _ in scales), bias and next(extras), activation),
         # Only truth values and activations can tell a narrow integer from its lanes.
         work=p.work if p.work.kind == "b" or (activation and work.is_exact) else work,
@@ -183,6 +197,7 @@ def _tile(task: Task, shape: Shape, cuts: Sequence[Cut], sizes: Sequence[int]) -
         adds=p.c is not None,
         prefetch=along != "k" and block_count(cuts, "k") == 1 and k >= 8 and m > 8,
         ahead=(_ahead(shape, cuts, A, machine), _ahead(shape, cuts, B, machine)),
+        real=real_operand(p),
     )
 
 
@@ -225,7 +240,7 @@ def _seeded(
             unit = lanes if i == lane else 1
             least[i] = max(least[i], needed * unit)
             needed = ceil_div(needed, ceil_div(cuts[i].extent, unit))
-    return [Cut(x.group, x.extent, x.strides, n) for x, n in zip(cuts, least, strict=True)]
+    return [Cut(x.group, x.extent, x.strides, n, x.lists) for x, n in zip(cuts, least, strict=True)]
 
 
 def _inner_first(cuts: Sequence[Cut], name: str, position: int, lane: int) -> list[int]:

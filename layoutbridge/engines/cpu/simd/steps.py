@@ -49,12 +49,17 @@ class Access(IntEnum):
 
 
 class Use(NamedTuple):
-    """How a kernel reads or writes one tensor. ``step`` is the elements between stepped lanes."""
+    """How a kernel reads or writes one tensor. ``step`` is the elements between stepped lanes.
+
+    With a ``run`` other than 0, the lanes come in adjacent runs of that length, and their stride
+    is the address of a list of the runs' offsets.
+    """
 
     dtype: DType
     access: Access
     conjugated: bool = False
     step: int = 0
+    run: int = 0
 
 
 class Ahead(IntEnum):
@@ -96,7 +101,7 @@ class Tile(NamedTuple):
     The lanes run ``along`` batch, n or k; ``ragged`` says that some vectors are not full.
     ``order`` lists the other loops, outermost first. A ``depth`` other than 0 is the number of
     steps along k, which are unrolled. ``prefetch`` asks ahead for ``out``, and ``ahead`` says how
-    to do so for each operand.
+    to do so for each operand. ``real`` is the position of a real operand of a complex product.
     """
 
     operands: tuple[Use, ...]
@@ -115,6 +120,7 @@ class Tile(NamedTuple):
     adds: bool
     prefetch: bool
     ahead: tuple[Ahead, ...]
+    real: int | None = None
 
 
 class Module(NamedTuple):
@@ -139,7 +145,8 @@ class TiledProduct(ProductStep):
     Within each group, ``cuts`` run slowest first. Lanes run along cut ``lane``. With several
     ``shares``, k is split, and the sum of each share lands ``share_bytes`` after the last.
     ``swapped`` says that the call's operands have changed places, and ``on_torch`` that it comes
-    between torch's own operations.
+    between torch's own operations. ``bundle`` is the group whose short axes share a vector, if
+    any do, and the position of the tensor that they were chosen for.
     """
 
     cuts: tuple[Cut, ...]
@@ -151,6 +158,7 @@ class TiledProduct(ProductStep):
     on_torch: bool
     shares: int = 1
     share_bytes: int = 0
+    bundle: tuple[str, int] | None = None
 
     def __str__(self) -> str:
         tile, p, text = self.tile, self.product, ProductStep.__str__(self)

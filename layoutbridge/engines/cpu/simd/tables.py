@@ -13,7 +13,7 @@ from layoutbridge.core.integers import ceil_div, round_up
 from layoutbridge.core.memory import address_of
 from layoutbridge.engines.cpu.blocks import GROUPS, GROUPS_OF, Cut
 from layoutbridge.engines.cpu.machine import LINE_BYTES
-from layoutbridge.engines.cpu.simd.steps import Pack, TiledProduct
+from layoutbridge.engines.cpu.simd.steps import Pack, TiledProduct, Use
 from layoutbridge.engines.cpu.simd.threads import runtime
 from layoutbridge.planning.product import OUT, A, B
 
@@ -123,7 +123,11 @@ class Tables:
             *self._span([extents[pack.lane], extents[across], *origin], loops[inner:]),
             *self._span([0, 0, *origin], loops[:inner]),
             *(0, targets[across]),
-            *[cuts[i].strides[position] for position in positions for i in (pack.lane, across)],
+            *[
+                word
+                for x, use in zip(positions, pack.kernel.sources, strict=True)
+                for word in (self._stride(cuts[pack.lane], x, use, lanes), cuts[across].strides[x])
+            ],
         )
 
     def tile(
@@ -148,4 +152,12 @@ class Tables:
                 start = extents[lane] if lane in cuts else 0, *origin
                 self._made[key] = self._span(start, loops, multiples.get(group, 1), tile.lanes)
             words += self._made[key]
-        return self.record(*words, *step.cuts[lane].strides)
+        uses = enumerate((*tile.operands, tile.out, *tile.epilogue.tensors))
+        return self.record(*words, *[self._stride(step.cuts[lane], *x, tile.lanes) for x in uses])
+
+    def _stride(self, cut: Cut, position: int, use: Use, lanes: int) -> int:
+        """The word that tells a kernel where a vector's lanes are. Spare runs repeat the last."""
+        if not use.run:
+            return cut.strides[position]
+        starts = cut.listed(position)[:: use.run]
+        return self.record(*starts, *starts[-1:] * (lanes // use.run - len(starts)))

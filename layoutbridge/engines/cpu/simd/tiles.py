@@ -14,11 +14,13 @@ from layoutbridge.engines.cpu.blocks import GROUPS, REVISITED_BY, Cut, by_stride
 from layoutbridge.engines.cpu.machine import LINE_BYTES, Machine
 from layoutbridge.engines.cpu.simd.access import (
     extra_cycles,
+    lane_use,
     lanes_for,
     pack_cycles,
     pack_for,
-    use_of,
+    target_use,
 )
+from layoutbridge.engines.cpu.simd.bundles import bundled
 from layoutbridge.engines.cpu.simd.steps import Access, Pack, lane_type
 from layoutbridge.planning.product import EPILOGUE, OUT, A, B, Product
 
@@ -29,6 +31,9 @@ K_ROWS = 384
 _FAR_BYTES = 2048
 FAR_ROWS = 16
 _WIDE = 4
+_BUNDLES = ("n", OUT), ("n", B), ("batch", OUT)
+# A vector in no more pieces than this may be read where it lies.
+_PIECES = 4
 # The largest tiles, in rows and columns, for so many registers.
 _TILES = {
     32: [(8, 3), (6, 4), (5, 5), (4, 6), (3, 7), (2, 8)],
@@ -56,20 +61,29 @@ class Shape(NamedTuple):
     packs: tuple[Pack | None, ...]
     pack_cycles: tuple[float, ...]
     far: bool
+    bundle: tuple[str, int] | None = None
 
     @property
     def hope(self) -> float:
         return self.cycles + sum(self.pack_cycles)
 
 
-def lane_cuts(product: Product) -> list[Cut]:
-    """The last cut gives lanes of one element, with which any strides will do."""
-    return [*cuts_of(product), Cut("n", 1, (0,) * len(product.strided))]
+def lane_cuts(product: Product, machine: Machine, bundle: tuple[str, int] | None) -> list[Cut]:
+    """The last cut is the bundle, or else has lanes of one element, which any strides allow."""
+    cuts, lanes = cuts_of(product), machine.vector_bytes // lane_type(product.work).itemsize
+    single = Cut("n", 1, (0,) * len(product.strided))
+    return (bundle and bundled(cuts, *bundle, lanes)) or [*cuts, single]
+
+
+def real_operand(p: Product) -> int | None:
+    """The position of a real operand of a complex product, which halves the multiplications."""
+    real = (i for i in (A, B) if p.work.kind == "c" and p.factors[i].dtype.kind != "c")
+    return next(real, None)
 
 
 def shapes_of(product: Product, machine: Machine) -> Iterator[Shape]:
     for swapped, p in ((False, product), (True, product.swapped())):
-        cuts = lane_cuts(p)
+        cuts = lane_cuts(p, machine, None)
         candidates = {order[0] for i in (A, B, OUT) if (order := by_stride(cuts, i))}
         longest = max(range(len(cuts)), key=lambda i: (cuts[i].group == "n", cuts[i].extent))
         for lane in sorted({*candidates, longest, len(cuts) - 1}):
@@ -78,6 +92,14 @@ def shapes_of(product: Product, machine: Machine) -> Iterator[Shape]:
                 continue
             for packs in combinations(*(_packs(p, cuts, i, lane, machine) for i in (A, B))):
                 yield _shape(p, swapped, cuts, lane, packs, machine)
+        seen = [cuts]
+        for bundle in _BUNDLES:
+            wanted = len(getattr(p, bundle[0])) > 1 and (bundle[0] == "n" or not swapped)
+            if wanted and (cuts := lane_cuts(p, machine, bundle)) not in seen:
+                seen.append(cuts)
+                lane = len(cuts) - 1
+                for packs in combinations(*(_packs(p, cuts, i, lane, machine) for i in (A, B))):
+                    yield _shape(p, swapped, cuts, lane, packs, machine)._replace(bundle=bundle)
 
 
 def _is_far(cuts: Sequence[Cut], position: int) -> bool:
@@ -110,9 +132,9 @@ def _packs(
     awkward = awkward or _in_place_slowdown(p, cuts, position, lane, machine) != 1
     if stride:
         pack = pack_for(cuts, position, buffer, lane, p.work, machine)
-        access = use_of(buffer, stride, machine).access
+        _, access, _, _, run = lane_use(buffer, cuts[lane], position, machine)
         if access == Access.STRIDED:
-            return [pack]
+            return [None, pack] if run * _PIECES >= pack.kernel.lanes else [pack]
         return [None, pack] if awkward or access == Access.STEPPED else [None]
     # An operand that is broadcast to the lanes is repacked so that k runs fastest.
     inner = [i for i in by_stride(cuts, position) if cuts[i].group == "k"]
@@ -129,7 +151,7 @@ def _shape(
     packs: tuple[Pack | None, ...],
     machine: Machine,
 ) -> Shape:
-    (along, extent, strides, _), work = cuts[lane], lane_type(p.work)
+    (along, extent, strides, *_), work = cuts[lane], lane_type(p.work)
     lanes, steps = lanes_for(extent, work, machine), dict(zip(GROUPS, p.sizes, strict=True))
     plain = all(s in (0, x.dtype.itemsize) for s, x in zip(strides, p.factors, strict=False))
     # A few sums would each wait for their last addition, unless a vector takes several registers.
@@ -150,22 +172,25 @@ def _shape(
         if position < OUT and packs[position]:
             return cycles
         cycles += masking + costs.WIDEN_CYCLES * (buffer.dtype != work or buffer.conjugated)
-        return cycles + extra_cycles(use_of(buffer, stride, machine), lanes)
+        return cycles + extra_cycles(lane_use(buffer, cuts[lane], position, machine), lanes)
 
+    target, real = target_use(p.out, cuts[lane], lanes, machine), real_operand(p) is not None
     if along == "k":
         store = costs.TOTAL_CYCLES
-    elif lanes > 1 and strides[OUT] != p.out.dtype.itemsize:
-        near = abs(strides[OUT]) <= LINE_BYTES
-        store = 4 + lanes * (costs.SCATTER_NEAR_CYCLES if near else costs.SCATTER_FAR_CYCLES)
+    elif target.access == Access.STRIDED:
+        near = max(map(abs, cuts[lane].listed(OUT)), default=abs(strides[OUT]) * lanes)
+        each = costs.SCATTER_NEAR_CYCLES if near <= LINE_BYTES * lanes else costs.SCATTER_FAR_CYCLES
+        store = 4 / (target.run or 1) + lanes / (target.run or 1) * each
     else:
         store = costs.STORE_CYCLES + masking
+        store += target.step * (costs.STORE_CYCLES + costs.SHUFFLE_CYCLES)
     store += costs.BFLOAT16_ROUNDING_CYCLES * (p.out.dtype == BFLOAT16)
     store += costs.CARRY_CYCLES * (steps["k"] // (FAR_ROWS if far else K_ROWS))
     store += sum(reading(i) for i in range(EPILOGUE, len(strides)))
     store += costs.LOGISTIC_CYCLES * bool(p.epilogue.activation)
-    multiply = costs.MULTIPLY_CYCLES * costs.MULTIPLY_SLOWDOWN.get(work, 1) * width
+    multiply = costs.MULTIPLY_CYCLES * (1 if real else costs.MULTIPLY_SLOWDOWN.get(work, 1)) * width
     # A complex tile has two sums for each result.
-    registers = machine.registers // (2 if work.kind == "c" else 1)
+    registers = machine.registers // (2 if work.kind == "c" and not real else 1)
     x, y, options = reading(A), reading(B), []
     for rows, columns in _tiles(steps["m"], steps["n"], registers):
         loads = 1 + rows * x + columns * y

@@ -68,7 +68,7 @@ def _read(
     lane_stride, row_stride = strides
     turned = use.access == Access.TRANSPOSED
     if turned:
-        places = list(v.rows(here, lane_stride, lanes))
+        places = v.places(use, here, lane_stride, lanes)
     else:
         places = [here] if rows is None else list(v.rows(here, row_stride, rows))
     if use.access not in (Access.BROADCAST, Access.STRIDED):

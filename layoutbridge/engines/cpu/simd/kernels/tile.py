@@ -95,13 +95,13 @@ def _sums(
     builder, (start, end) = v.builder, span
     first, ones = (xs[0], ys[0]), [use.access == Access.ONES for use in tile.operands]
     # The terms with the real and the imaginary part of x are summed apart, which takes no shuffle.
-    apart = v.work.kind == "c" and not any(ones)
+    apart = v.work.kind == "c" and not any(ones) and tile.real is None
     slots = [[[v.variable() for _ in ys] for _ in range(1 + apart)] for _ in xs]
 
     def add_term(x: Value, y: Value, total: Value) -> Value:
         if any(ones):
             return v.add(y if ones[A] else x, total)
-        return v.fused(x, y, total) if apart else v.multiply_add(x, y, total)
+        return v.fused(x, y, total) if v.work.kind == "c" else v.multiply_add(x, y, total)
 
     def visit(step: Value) -> None:
         if not (tile.ragged and tile.along == "k"):
@@ -130,7 +130,10 @@ def _sums(
             # Spare lanes of a sum must be zero in both factors, as zero times infinity is NaN.
             # Other spare lanes may hold anything that can be read.
             masked = tile.along == "k" or use.access in (Access.ADJACENT, Access.STEPPED)
-            return v.read(use, address, count if masked else None)
+            stride = v.word(v.header, _STRIDES + position)
+            value = v.read(use, address, count if masked else None, stride)
+            # A real number multiplies both parts of a complex one.
+            return v.parts(value)[0] if position == tile.real and not any(ones) else value
 
         columns = [read(B, base, count) for base, count in zip(ys, counted, strict=True)]
         for base, row in zip(xs, slots, strict=True):

@@ -57,7 +57,9 @@ class Vectors(Arithmetic):
         elif use.access == Access.BROADCAST:
             value = self._first(self.broadcast(address, use.dtype), count)
         elif use.access == Access.STRIDED:
-            value = self.gather(address, use.dtype, stride, count)
+            value = self._widen(
+                self._assemble(self.places(use, address, stride, count), use), use.dtype
+            )
         elif use.access == Access.STEPPED:
             value = self._stepped(address, use, count)
         else:
@@ -67,7 +69,9 @@ class Vectors(Arithmetic):
     def write(self, use: Use, value: Value, address: Value, count: Value, stride: Value) -> None:
         value = self.conjugate(value) if use.conjugated else value
         if use.access == Access.STRIDED:
-            self.scatter(value, address, use.dtype, stride, count)
+            self._scatter(value, self.places(use, address, stride, count), use.dtype)
+        elif use.access == Access.STEPPED:
+            self._spread(value, address, use, count)
         else:
             self.store(value, address, use.dtype, None if use.access == Access.PADDED else count)
 
@@ -78,14 +82,31 @@ class Vectors(Arithmetic):
 
     def _stepped(self, address: Value, use: Use, count: Value) -> Value:
         """Load all that lies from the first lane to the last, and pick the lanes out of it."""
+        places, size, inside = self._span(use, count)
+        value = self._masked_load(address, ir.VectorType(element_of(use.dtype), size), inside)
+        return self._widen(self._pick(value, value, places), use.dtype)
+
+    def _spread(self, value: Value, address: Value, use: Use, count: Value) -> None:
+        """Store stepped lanes from whole vectors, leaving out what lies between them."""
+        (places, size, inside), value = self._span(use, count), self._narrow(value, use.dtype)
+        wide = self._pick(
+            value, value, [places.index(i) if i in places else 0 for i in range(size)]
+        )
+        wanted = inside.type([int(i in places) for i in range(size)])
+        self._masked_store(wide, address, self.builder.and_(inside, wanted))
+
+    def _span(self, use: Use, count: Value) -> tuple[list[int], int, Value]:
+        """Where stepped lanes lie in a longer vector, its size, and a mask up to the last lane."""
         builder, parts = self.builder, parts_of(use.dtype)
         size = power_of_two(self.lanes * use.step) * parts
-        whole = ir.VectorType(element_of(use.dtype), size)
         last = builder.sub(WORD(self.lanes) if count is None else count, WORD(1))
         wanted = self.at(builder.mul(last, WORD(use.step * parts)), parts)
-        value = self._masked_load(address, whole, self._below(wanted, size, use.dtype))
         places = [i * use.step * parts + part for i in range(self.lanes) for part in range(parts)]
-        return self._widen(self._pick(value, value, places), use.dtype)
+        return places, size, self._below(wanted, size, use.dtype)
+
+    def _masked_store(self, value: Value, address: Value, mask: Value) -> None:
+        name = f"llvm.masked.store.{vector_name(value.type)}.p0"
+        self._call(name, ir.VoidType(), value, self._pointer(address, value.type), INDEX(1), mask)
 
     def _masked_load(self, address: Value, vector: Any, mask: Value) -> Value:
         name, pointer = f"llvm.masked.load.{vector_name(vector)}.p0", self._pointer(address, vector)
@@ -109,7 +130,7 @@ class Vectors(Arithmetic):
 
     def broadcast(self, address: Value, dtype: DType) -> Value:
         """One number in every lane."""
-        number = self._assemble([address], dtype)
+        number = self._assemble([address], Use(dtype, Access.BROADCAST))
         return self._widen(
             self._pick(number, number, [*range(parts_of(dtype))] * self.lanes), dtype
         )
@@ -121,9 +142,11 @@ class Vectors(Arithmetic):
             return self._widen(self.builder.load(self._pointer(address, vector), align=1), dtype)
         return self._widen(self._masked_load(address, vector, self._mask(count, dtype)), dtype)
 
-    def gather(self, address: Value, dtype: DType, stride: Value, count: Value) -> Value:
-        """Numbers ``stride`` bytes apart. Lanes from ``count`` on repeat the last of them."""
-        return self._widen(self._assemble([*self.rows(address, stride, count)], dtype), dtype)
+    def places(self, use: Use, address: Value, stride: Value, count: Value) -> list[Value]:
+        """The address of each lane, or of each run of lanes. Spare ones repeat the last."""
+        if not use.run:
+            return [*self.rows(address, stride, count)]
+        return [self.at(address, self.word(stride, i)) for i in range(self.lanes // use.run)]
 
     def rows(self, address: Value, stride: Value, count: Value) -> Iterator[Value]:
         """One address for each lane. Those from ``count`` on repeat the last."""
@@ -137,24 +160,19 @@ class Vectors(Arithmetic):
 
     def store(self, value: Value, address: Value, dtype: DType, count: Value = None) -> None:
         value = self._narrow(value, dtype)
-        pointer = self._pointer(address, value.type)
         if count is None:
-            self.builder.store(value, pointer, align=1)
+            self.builder.store(value, self._pointer(address, value.type), align=1)
         else:
-            name = f"llvm.masked.store.{vector_name(value.type)}.p0"
-            self._call(name, ir.VoidType(), value, pointer, INDEX(1), self._mask(count, dtype))
+            self._masked_store(value, address, self._mask(count, dtype))
 
-    def scatter(
-        self, value: Value, address: Value, dtype: DType, stride: Value, count: Value
-    ) -> None:
-        # Scalar stores are as fast as the scatter instructions, and exist everywhere.
+    def _scatter(self, value: Value, places: list[Value], dtype: DType) -> None:
+        # Plain stores are as fast as the scatter instructions, and exist everywhere.
         builder, value = self.builder, self._narrow(value, dtype)
-        number = ir.IntType(8 * dtype.itemsize)
-        numbers = builder.bitcast(value, ir.VectorType(number, self.lanes))
-        # Spare lanes land on the last lane that is wanted, before that is stored.
-        for lane, place in reversed(list(enumerate(self.rows(address, stride, count)))):
-            scalar = builder.extract_element(numbers, INDEX(lane))
-            builder.store(scalar, self._pointer(place, number), align=1)
+        size = value.type.count // len(places)
+        # Spare lanes land on the last that are wanted, before those are stored.
+        for i, place in reversed(list(enumerate(places))):
+            piece = self._pick(value, value, [*range(i * size, (i + 1) * size)])
+            builder.store(piece, self._pointer(place, piece.type), align=1)
 
     def prefetch(self, address: Value) -> None:
         pointer = self._pointer(address, ir.IntType(8))
@@ -173,16 +191,14 @@ class Vectors(Arithmetic):
             "<", vector([*range(size)]), self._pick(limit, limit, [0] * size)
         )
 
-    def _assemble(self, addresses: list[Value], dtype: DType) -> Value:
-        """A vector of the numbers at these addresses."""
-        builder, element = self.builder, element_of(dtype)
-        offsets = range(0, dtype.itemsize, dtype.component.itemsize)
-        places = [self.at(address, offset) for address in addresses for offset in offsets]
-        value = ir.VectorType(element, len(places))(None)
-        for i, place in enumerate(places):
-            scalar = builder.load(self._pointer(place, element), align=1)
-            value = builder.insert_element(value, scalar, INDEX(i))
-        return value
+    def _assemble(self, places: list[Value], use: Use) -> Value:
+        """A vector of the numbers, or the runs of them, at these addresses."""
+        piece = ir.VectorType(element_of(use.dtype), parts_of(use.dtype) * (use.run or 1))
+        level = [self.builder.load(self._pointer(place, piece), align=1) for place in places]
+        while len(level) > 1:
+            both = [*range(2 * level[0].type.count)]
+            level = [self._pick(x, y, both) for x, y in zip(level[::2], level[1::2], strict=True)]
+        return level[0]
 
     def _pointer(self, address: Value, pointee: Any) -> Value:
         return self.builder.inttoptr(address, pointee.as_pointer())
