@@ -12,6 +12,8 @@ BUDGET_BYTES = 48 << 20
 
 # A hit is one look-up in this dictionary.
 PREPARED: dict[Any, Any] = {}
+# Tables that bound themselves, and are cleared along with it.
+LESSER: list[dict[Any, Any]] = []
 _entries: list[tuple[Any, int]] = []
 _bytes = 0
 _random = Random(0).random
@@ -41,4 +43,6 @@ def clear() -> None:
     global _bytes
     PREPARED.clear()
     _entries.clear()
+    for table in LESSER:
+        table.clear()
     _bytes = 0

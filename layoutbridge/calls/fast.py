@@ -20,7 +20,7 @@ from layoutbridge.calls.spellings import tensordot_form
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import PLAN_ALIGNMENT, cuda_index
 from layoutbridge.errors import ExchangeError
-from layoutbridge.exchange.registry import READERS
+from layoutbridge.exchange.registry import BY_TYPE, READERS, REGISTERED
 from layoutbridge.problem.problem import Form
 from layoutbridge.problem.subscripts import Subscripts
 
@@ -30,15 +30,44 @@ if TYPE_CHECKING:
     from layoutbridge.planning.schedule import Schedule
 
 MISALIGNMENT = PLAN_ALIGNMENT - 1
-_MOST_FORMS = 1 << 14
+_MOST_FORMS, _MOST_TYPES = 1 << 14, 1024
 _forms: dict[Any, Subscripts] = {}
 _BIASED = read_options({"bias": ()}, False).choices
 _SCALARS = DEFAULTS.scalars
+# The exact classes that have a module in ``shortcuts``.
+_PLAIN = {
+    ("numpy", "ndarray"): "numpy",
+    ("torch", "Tensor"): "torch",
+    ("torch.nn.parameter", "Parameter"): "torch",
+}
+
+
+class _Shortcuts(dict[type, Any]):
+    """For the class of ``a``: a function of the form, ``a``, ``b`` and a bias, or ``None``.
+
+    That gives the result, or else ``None``.
+    """
+
+    def __missing__(self, cls: type) -> Any:
+        if len(self) >= _MOST_TYPES:
+            self.clear()
+        name = _PLAIN.get((cls.__module__, cls.__name__))
+        # What a user registers for a class comes first.
+        if name and not any(base in REGISTERED for base in cls.__mro__):
+            self[cls] = load(f"layoutbridge.calls.shortcuts.{name}").product
+        return self.setdefault(cls, None)
+
+
+SHORTCUTS = _Shortcuts()
+BY_TYPE.append(SHORTCUTS)
 
 
 def pair(form: Form, a: Any, b: Any) -> Any:
     """A call on two operands with no ``out`` and no option, or ``None`` if it is not prepared."""
-    tensors, cls = (a, b), type(a)
+    shortcut = SHORTCUTS[cls := type(a)]
+    if shortcut is not None and (result := shortcut(form, a, b, None)) is not None:
+        return result
+    tensors = a, b
     integration = INTEGRATIONS[cls]
     if integration is not None and integration.intercepts(tensors):
         return integration.call(form, tensors, None, {})
@@ -68,7 +97,10 @@ def pair(form: Form, a: Any, b: Any) -> Any:
 
 def layer(a: Any, b: Any, bias: Any) -> Any:
     """``matmul`` with no option but a bias, if that is prepared and all three are of one type."""
-    tensors, cls = (a, b, bias), type(a)
+    shortcut = SHORTCUTS[cls := type(a)]
+    if shortcut is not None and (result := shortcut(None, a, b, bias)) is not None:
+        return result
+    tensors = a, b, bias
     if type(b) is not cls or type(bias) is not cls:
         return None
     integration = INTEGRATIONS[cls]

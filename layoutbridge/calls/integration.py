@@ -7,6 +7,7 @@ from typing import Any
 
 from layoutbridge.core.imports import load
 from layoutbridge.errors import OptionError
+from layoutbridge.exchange.registry import BY_TYPE, note_registered
 from layoutbridge.problem.problem import Form
 
 # Their modules load when the first such tensor arrives.
@@ -59,6 +60,7 @@ class _ByType(dict[type, Integration | None]):
 
 
 INTEGRATIONS = _ByType()
+BY_TYPE.append(INTEGRATIONS)
 
 
 def _find(cls: type) -> Integration | None:
@@ -81,4 +83,4 @@ def register_integration(cls: type, integration: Integration) -> None:
     if not isinstance(cls, type) or not isinstance(integration, Integration):
         raise OptionError("register_integration takes a class and an instance of lb.Integration.")
     _registered[cls] = integration
-    INTEGRATIONS.clear()
+    note_registered(cls)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from functools import partial
 from typing import NamedTuple
 
 from layoutbridge.calls import fast
@@ -72,11 +73,13 @@ def prepare(reading: Reading) -> Prepared:
 
 def _shortened(run: Runner, reading: Reading, steps: Schedule, launches: list[Launch]) -> Runner:
     problem = steps.problem
-    if steps.links and problem.out_is_new:
-        index, scaled = cuda_index(problem.out.device), problem.settings.alpha != Factor.ONE
+    index, scaled = cuda_index(problem.out.device), problem.settings.alpha != Factor.ONE
+    into_out = index is None and not (problem.out_is_new or problem.settings.reused)
+    if steps.links and (problem.out_is_new or into_out):
         maker = maker_for(tuple(reading.adapters), reading.result, problem.work, index, scaled)
         specs = [operand.spec for operand in problem.operands[:-1]]
-        if maker and (quick := maker.prepared(steps.links, specs)):
+        prepared = partial(maker.prepared, into_out=True) if into_out else maker and maker.prepared
+        if prepared and (quick := prepared(steps.links, specs)):
             quick.general = run
             return quick.run
     return fast.shortened(run, reading, steps, launches)

@@ -22,7 +22,7 @@ OCTETS = memoryview(BYTES).cast("B")
 WORDS = OCTETS.cast("Q")
 
 # NumPy takes a buffer at address zero for no buffer at all, so views count from address one.
-_FROM_ONE: Any = OCTETS[1:]
+FROM_ONE: Any = OCTETS[1:]
 
 # An array's data pointer follows its object header, which NumPy's C ABI fixes. Reading it there
 # is ten times cheaper than any attribute that gives it.
@@ -37,7 +37,7 @@ def view(
     address: int, shape: tuple[int, ...], byte_strides: tuple[int, ...], dtype: np.dtype[Any]
 ) -> np.ndarray[Any, Any]:
     """A writable array over non-empty memory that the caller keeps alive."""
-    return np.ndarray(shape, dtype, _FROM_ONE, address - 1, byte_strides)
+    return np.ndarray(shape, dtype, FROM_ONE, address - 1, byte_strides)
 
 
 class SharedMemory:

@@ -11,6 +11,7 @@ from layoutbridge.engines.cpu.blas.steps import HostGemm
 from layoutbridge.engines.gpu.cublas import CUBLAS
 from layoutbridge.engines.gpu.triton.matvec.plan import add_matvec
 from layoutbridge.engines.rules import (
+    is_bare,
     is_matvec,
     is_plain,
     is_regular,
@@ -54,6 +55,9 @@ def add_links(builder: PlanBuilder, problem: Problem, links: list[Link]) -> None
     named, dtype, alpha = terms_of(problem), problem.work, scale_of(problem, 0)
     terms = [(named[x.name], x.modes) for x in problem.factors]
     builder.may_compile = False
+    # A bound plan makes its views once.
+    is_fixed = problem.settings.reused and not problem.out_is_new
+    bare = len(links) == 1 and alpha == ONE and not is_fixed and is_bare(links[0][2])
     for number, (i, j, recipe) in enumerate(links, 1):
         pair, is_last = recipe.pair, number == len(links)
         factors = []
@@ -73,14 +77,16 @@ def add_links(builder: PlanBuilder, problem: Problem, links: list[Link]) -> None
         )
         reason = "BLAS writes its axes in another order" if pair.turn else None
         with staged_out(builder, work, reason, dtype, kept) as staged:
-            _add_product(builder, staged, recipe, problem.out.device == CPU)
+            _add_product(builder, staged, recipe, problem.out.device == CPU, bare)
         terms.append((out, pair.modes))
     builder.notes.append("went to the library by rule, with no search")
     if problem.out.device != CPU and builder.scratch:
         builder.notes.append("on their own current stream, torch and CuPy make such copies")
 
 
-def _add_product(builder: PlanBuilder, work: Contraction, recipe: Recipe, on_host: bool) -> None:
+def _add_product(
+    builder: PlanBuilder, work: Contraction, recipe: Recipe, on_host: bool, bare: bool
+) -> None:
     _, batch, _, m, n, k, (a_turned, lda), (b_turned, ldb), *_ = recipe
     biased = (0,) * len(work.epilogue.tensors) if not on_host else ()
     stacked, stride = list[Axis](), m * n
@@ -117,8 +123,10 @@ def _add_product(builder: PlanBuilder, work: Contraction, recipe: Recipe, on_hos
         *(number, b_step, a_step, m * n if batch else 0, True),
     )
     engine = NUMPY if on_host else CUBLAS
-    if on_host and runs_on_torch(m * n * k, builder.settings.rules):
+    if on_host and runs_on_torch(m * n * k, builder.settings.rules, bare):
         engine = TORCH
     builder.steps.append((HostGemm if on_host else Gemm)(product, arguments, engine=engine))
     if on_host and work.epilogue:
         finish(builder, work._replace(alpha=ONE), work.out)
+        if engine is TORCH and bare:
+            builder.notes.append("torch.addmm does both steps")

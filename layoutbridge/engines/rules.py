@@ -57,46 +57,56 @@ _CUDA_PRODUCTS = 1 << 31
 _FEW_OPERANDS, _NETWORK_ROOM = 7, 64
 
 
-def _host(
-    size: int,
-    room: int,
-    lone: bool,
-    torchs_model: Callable[[], Any] | None,
-    pair: Pair,
-    a: Layouts,
-    b: Layouts,
-) -> Recipe | None:
-    if (recipe := recipe_of(pair, a, b)) is None:
-        return None
-    _, _, number, m, n, k, _, _, copies_left, copies_right, _ = recipe
-    if number > _HOST_MATRICES or k > _HOST_TERMS:
-        return None
-    if (
-        lone
-        and torchs_model
-        and number * m * n * k >= _NARROW_PRODUCTS
-        and torchs_model().machine.narrow_torch
-    ):
-        return None
-    nbytes = number * (m * k + k * n + m * n) * size // room
-    # A stack of GEMMs would run on one thread.
-    stackable = not lone or number * m * n * k < _STACKED_PRODUCTS
-    if number > 1 and not stackable:
-        return None
-    if copies_left or copies_right or pair.turn:
+class HostRule:
+    """For elements of ``size`` bytes, in a ``lone`` product or in one of a chain."""
+
+    def __init__(
+        self, size: int, room: int, lone: bool, torchs_model: Callable[[], Any] | None
+    ) -> None:
+        self._traits = size, room, lone, torchs_model
+
+    def __call__(self, pair: Pair, a: Layouts, b: Layouts) -> Recipe | None:
+        if (recipe := recipe_of(pair, a, b)) is None:
+            return None
+        _, _, number, m, n, k, _, _, copies_left, copies_right, _ = recipe
         # A larger batch seldom spares both copies.
-        if not (copies_left and copies_right) and (looped := copy_free(pair.looped, a, b)):
-            worthwhile = looped.number <= _FEW_MATRICES or looped.m * looped.n * k >= _TINY_PRODUCT
-            if worthwhile and stackable and nbytes < _HOST_BYTES:
+        may_loop = (copies_left or copies_right or pair.turn) and not (copies_left and copies_right)
+        looped = copy_free(pair.looped, a, b) if may_loop else None
+        return self.choose(recipe, number, m, n, k, looped, looped.number if looped else 0)
+
+    def choose(
+        self, whole: Recipe, number: int, m: int, n: int, k: int, looped: Recipe | None, loops: int
+    ) -> Recipe | None:
+        """Either recipe or neither. It reads sizes from the numbers, and not from the recipes."""
+        size, room, lone, torchs_model = self._traits
+        products = number * m * n * k
+        if number > _HOST_MATRICES or k > _HOST_TERMS:
+            return None
+        if (
+            products >= _NARROW_PRODUCTS
+            and lone
+            and torchs_model
+            and torchs_model().machine.narrow_torch
+        ):
+            return None
+        nbytes = number * (m * k + k * n + m * n) * size // room
+        # A stack of GEMMs would run on one thread.
+        stackable = not lone or products < _STACKED_PRODUCTS
+        if number > 1 and not stackable:
+            return None
+        left, right = whole.copies_left, whole.copies_right
+        if left or right or whole.pair.turn:
+            pays = loops <= _FEW_MATRICES or products >= loops * _TINY_PRODUCT
+            if looped and pays and not (left and right) and stackable and nbytes < _HOST_BYTES:
                 return looped
-        return (
-            recipe if nbytes < _HOST_COPYING_BYTES and not (lone and _only_turns(recipe)) else None
-        )
-    if nbytes < _HOST_BYTES:
-        return recipe
-    if number > 1 or k < _LAYER_WIDTH or n < _LAYER_WIDTH:
-        return None
-    return recipe if m >= _LAYER_WIDTH or nbytes < _HOST_LAYER_BYTES else None
+            # Where only the result's batch lies amiss, a search can meet it with no copy.
+            only_turns = lone and number > 1 and not (left or right)
+            return whole if nbytes < _HOST_COPYING_BYTES and not only_turns else None
+        if nbytes < _HOST_BYTES:
+            return whole
+        if number > 1 or k < _LAYER_WIDTH or n < _LAYER_WIDTH:
+            return None
+        return whole if m >= _LAYER_WIDTH or nbytes < _HOST_LAYER_BYTES else None
 
 
 def _cuda(
@@ -196,7 +206,7 @@ def rule_for(
         return None
     room = 1 if count <= _FEW_OPERANDS else _NETWORK_ROOM
     if device == CPU:
-        return partial(_host, dtype.itemsize, room, count == 2, model if rules == "torch" else None)
+        return HostRule(dtype.itemsize, room, count == 2, model if rules == "torch" else None)
     matvecs = count == 2 and not model().backends["kernel"]
     return partial(_cuda, dtype, room, count == 2, matvecs, model().device.takes_any_batch_stride)
 
@@ -260,6 +270,13 @@ def is_matvec(recipe: Recipe) -> bool:
     return len(recipe.batch) > 1 and _is_thin(recipe)
 
 
-def runs_on_torch(products: int, rules: str) -> bool:
-    """Threaded products of torch's tensors run on its pool."""
-    return products > _SERIAL_GEMM and rules == "torch"
+def is_bare(recipe: Recipe) -> bool:
+    """Whether a lone recipe is all that a framework's own ``a @ b`` of these operands would do."""
+    pair, _, _, m, n, k, (a_turned, lda), (b_turned, ldb), a_copied, b_copied, _ = recipe
+    whole = lda == (m if a_turned else k) and ldb == (k if b_turned else n)
+    return pair.is_matmul and whole and n > 1 and k > 1 and not (a_copied or b_copied)
+
+
+def runs_on_torch(products: int, rules: str, bare: bool) -> bool:
+    """Threaded products of torch's tensors run on its pool, and bare ones need no views there."""
+    return rules == "torch" and (bare or products > _SERIAL_GEMM)

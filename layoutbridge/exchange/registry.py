@@ -44,6 +44,15 @@ class _Readers(dict[type, tuple[Adapter, Callable[[Any], Probe]]]):
 
 
 READERS = _Readers()
+# The classes for which users have registered anything, and the tables that this outdates.
+REGISTERED: set[type] = set()
+BY_TYPE: list[dict[type, Any]] = [READERS]
+
+
+def note_registered(cls: type) -> None:
+    REGISTERED.add(cls)
+    for table in BY_TYPE:
+        table.clear()
 
 
 def _find(cls: type) -> Adapter:
@@ -105,4 +114,4 @@ def register_adapter(cls: type, adapter: Adapter) -> None:
     _registered[cls] = adapter
     if adapter.name != UNKNOWN.name:
         BY_NAME[adapter.name.lower()] = adapter
-    READERS.clear()
+    note_registered(cls)

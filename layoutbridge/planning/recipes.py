@@ -50,6 +50,8 @@ class Pair(NamedTuple):
     modes: Modes
     shape: Picker
     turn: Modes | None
+    # Whether this is ``a @ b`` as the operands stand, with ``b`` a matrix and ``a`` no vector.
+    is_matmul: bool
     # The same product with more axes in its batch, which may need no copy where this one does.
     looped: Pair | None = None
 
@@ -99,6 +101,8 @@ def _pair(a: Modes, b: Modes, batch: Modes, m: Modes, n: Modes, result: Modes) -
         _side(a, batch, m, k, shared), _side(b, batch, k, n, shared), swapped, modes,
         picker(tuple(map((a + b).index, modes))),
         None if modes == result else tuple(map(modes.index, result)),
+        not (swapped or batch) and len(k) == len(n) == 1 and len(a) > 1
+        and (a, b, result) == (m + k, k + n, modes),
     )  # fmt: skip
 
 
@@ -159,7 +163,7 @@ def recipe_of(
 
     With ``one_stride``, a factor whose batch axes do not fold into one is copied too.
     """
-    left, right, swapped, _, result, _, _ = pair
+    left, right, swapped, _, result, _, _, _ = pair
     (x_shape, x_strides), (y_shape, y_strides) = (b, a) if swapped else (a, b)
     if left.shared(x_shape) != right.shared(y_shape):
         return None

@@ -36,7 +36,8 @@ def test_a_pair_and_a_lone_launch(place):
         cache.clear()
         route(None, (a, b), None, {})
         assert len(cache.PREPARED) == 1
-        assert bits(fast.pair(None, a, b)) == bits(general)
+        with patch.dict(fast.SHORTCUTS, {type(a): None}):
+            assert bits(fast.pair(None, a, b)) == bits(general)
         assert len(cache.PREPARED) == 1
 
 

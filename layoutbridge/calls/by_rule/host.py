@@ -13,25 +13,37 @@ from layoutbridge.calls.running import quiet, reraise
 from layoutbridge.core.dtypes import DType, to_numpy
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import CPU, TensorSpec
-from layoutbridge.core.memory import OCTETS, address_of, view
-from layoutbridge.engines.rules import runs_on_torch
+from layoutbridge.core.memory import FROM_ONE, OCTETS, address_of
+from layoutbridge.engines.rules import is_bare, runs_on_torch
 from layoutbridge.exchange.adapter import Adapter
-from layoutbridge.exchange.numpy.adapter import ADAPTER, NumPyAdapter
-from layoutbridge.planning.recipes import Recipe
+from layoutbridge.exchange.numpy.adapter import ADAPTER, NumPyAdapter, aligned_empty
+from layoutbridge.planning.recipes import Link, Recipe
 from layoutbridge.problem.equation import Shape
 
 # ``dot`` starts in half the time of ``matmul``, but clears its result first.
 _DOT_ELEMENTS = 1 << 12
 # Moving so few bytes into a new tensor is quicker than making a view of it.
 _FEW_BYTES = 2048
-_NO_VIEWS: Any = 0, 0, None, None
-_dot = np.ndarray.dot
+_TORCH = "layoutbridge.engines.cpu.blas.torch"
+_ndarray, _dot = np.ndarray, np.ndarray.dot
+
+
+def multiplier(
+    number: int, m: int, n: int, k: int, rules: str, bare: bool, padded: bool
+) -> tuple[Any, bool]:
+    """What multiplies a stack of such matrices, and whether it is torch's."""
+    if runs_on_torch(m * n * k, rules, bare):
+        return load(_TORCH).matmul, True
+    # dot would copy a padded matrix.
+    if number == 1 and m * n <= _DOT_ELEMENTS and m > 1 and n > 1 and k > 1 and not padded:
+        return _dot, False
+    return np.matmul, False
 
 
 class HostProduct(ByRule):
     """One product of the tensors in slots ``i`` and ``j``: the last, or else an intermediate."""
 
-    __slots__ = ("_finishing", "_maker", "_multiplying", "_reading", "_views")
+    __slots__ = ("_finishing", "_maker", "_multiplying", "_reading")
 
     def __init__(
         self,
@@ -43,20 +55,11 @@ class HostProduct(ByRule):
         b: TensorSpec,
         bias: int | None,
         is_last: bool,
+        bare: bool = False,
+        into_out: bool = False,
     ) -> None:
-        (
-            pair,
-            batch,
-            number,
-            m,
-            n,
-            k,
-            (x_turned, lda),
-            (y_turned, ldb),
-            x_copied,
-            y_copied,
-            shape,
-        ) = recipe
+        pair, batch, number, m, n, k, left, right, x_copied, y_copied, shape = recipe
+        (x_turned, lda), (y_turned, ldb) = left, right
         if pair.swapped:
             i, j, a, b = j, i, b, a
         size, turn = maker.itemsize, pair.turn
@@ -75,25 +78,25 @@ class HostProduct(ByRule):
         if y_copied:
             y_stack, y_shape = y_shape, pair.right.pick(b[0])
             y_steps = tuple([step * size for step in pair.right.pick(b[1])])
-        multiply: Any = np.matmul
-        if runs_on_torch(m * n * k, maker.result.rules):
-            multiply = load("layoutbridge.engines.cpu.blas.torch").matmul
-        elif number == 1 and m * n <= _DOT_ELEMENTS and m > 1 and n > 1 and k > 1:
-            padded = lda != (m if x_turned else k) or ldb != (k if y_turned else n)
-            # dot would copy such a matrix.
-            multiply = np.matmul if padded else _dot
+        padded = lda != (m if x_turned else k) or ldb != (k if y_turned else n)
+        multiply, on_torch = multiplier(number, m, n, k, maker.result.rules, bare, padded)
         scaled, nbytes = maker.scaled and is_last, number * m * n * size
-        small = multiply is _dot and nbytes <= _FEW_BYTES and not (turn or scaled or bias)
-        self._maker, self._views = maker, _NO_VIEWS
+        small = (
+            multiply is _dot and nbytes <= _FEW_BYTES and not (turn or scaled or bias or into_out)
+        )
+        self._maker = maker
         self._reading = x_shape, x_steps, y_shape, y_steps
         self._multiplying = i, j, x_stack, y_stack, multiply
         self._finishing: Any = None
         # Otherwise NumPy's own array will do as the result.
         if not small or (is_last and not (maker.gives_numpy and shape == z_shape)):
             final = shape if turn is None else tuple([shape[axis] for axis in turn])
-            allocate, arguments = (maker if is_last else maker.inner).allocator(final)
+            allocate, arguments = (
+                (None, ()) if into_out else (maker if is_last else maker.inner).allocator(final)
+            )
+            finish = (scaled or bias) and (_by_torch if on_torch and bare else _with_epilogue)
             self._finishing = (
-                allocate, arguments, small and nbytes, z_shape, scaled, bias, turn, shape, is_last,
+                allocate, arguments, small and nbytes, z_shape, finish, bias, turn, shape, is_last,
             )  # fmt: skip
 
     def run(
@@ -107,13 +110,10 @@ class HostProduct(ByRule):
         if stream is not None:
             return self.general(tensors, addresses, held, scalars, stream)
         i, j, x_stack, y_stack, multiply = self._multiplying
-        # A view owns nothing, so it serves any tensor that comes to lie at its address.
-        p, q, x, y = self._views
-        if p != addresses[i] or q != addresses[j]:
-            p, q, dtype = addresses[i], addresses[j], self._maker.native
-            x_shape, x_steps, y_shape, y_steps = self._reading
-            x, y = view(p, x_shape, x_steps, dtype), view(q, y_shape, y_steps, dtype)
-            self._views = p, q, x, y
+        (x_shape, x_steps, y_shape, y_steps), maker = self._reading, self._maker
+        dtype = maker.native
+        x = _ndarray(x_shape, dtype, FROM_ONE, addresses[i] - 1, x_steps)
+        y = _ndarray(y_shape, dtype, FROM_ONE, addresses[j] - 1, y_steps)
         try:
             if x_stack:
                 x = x.copy().reshape(x_stack)
@@ -121,25 +121,36 @@ class HostProduct(ByRule):
                 y = y.copy().reshape(y_stack)
             if self._finishing is None:
                 return quiet().run(multiply, x, y)
-            allocate, arguments, moved, z_shape, scaled, bias, turn, shape, is_last = (
+            allocate, arguments, moved, z_shape, finish, bias, turn, shape, is_last = (
                 self._finishing
             )
-            out, address = allocate(*arguments, 0)
+            out, address = allocate(*arguments, 0) if allocate else (tensors[-1], addresses[-1])
             if moved:
                 OCTETS[address : address + moved] = quiet().run(multiply, x, y).tobytes()
             else:
-                z = np.empty(z_shape, x.dtype) if turn else view(address, z_shape, None, x.dtype)  # type: ignore[arg-type]
-                if scaled or bias:
-                    added = bias and view(addresses[bias], z_shape[-1:], None, x.dtype)  # type: ignore[arg-type]
-                    quiet().run(_with_epilogue, multiply, x, y, z, scalars[scaled], added)
+                z = (
+                    _ndarray(z_shape, dtype)
+                    if turn
+                    else _ndarray(z_shape, dtype, FROM_ONE, address - 1)
+                )
+                if finish:
+                    added = bias and _ndarray(z_shape[-1], dtype, FROM_ONE, addresses[bias] - 1)
+                    quiet().run(finish, multiply, x, y, z, scalars[maker.scaled], added)
                 else:
                     quiet().run(multiply, x, y, z)
                 if turn:
                     z = z.reshape(shape).transpose(turn)
-                    view(address, z.shape, None, x.dtype)[...] = z  # type: ignore[arg-type]
-            return self._maker.result.publish(out, None) if is_last else out
+                    _ndarray(z.shape, dtype, FROM_ONE, address - 1)[...] = z
+            if not allocate:
+                maker.result.mark_written(out, None)
+                return out
+            return maker.result.publish(out, None) if is_last else out
         except Exception as error:
             reraise(error)
+
+
+def _by_torch(multiply: Any, x: Any, y: Any, z: Any, alpha: complex, bias: Any) -> None:
+    load(_TORCH).layer(x, y, z, bias)
 
 
 def _with_epilogue(multiply: Any, x: Any, y: Any, z: Any, alpha: complex, bias: Any) -> None:
@@ -162,11 +173,22 @@ class HostMaker(Maker):
         self.inner: HostMaker = self if self.gives_numpy else HostMaker(ADAPTER, dtype, False)
 
     def allocator(self, shape: Shape) -> tuple[Any, Any]:
-        if self.gives_numpy and prod(shape) * self.itemsize < ADAPTER.aligned_from:
-            return _unaligned, (shape, self.native)
+        if self.gives_numpy:
+            return _empty, (shape, self.native, prod(shape) * self.itemsize)
         return super().allocator(shape)
 
+    def prepared(
+        self, links: list[Link], specs: Sequence[TensorSpec], into_out: bool = False
+    ) -> ByRule | None:
+        if len(links) > 1:
+            return None if into_out else super().prepared(links, specs)
+        i, j, recipe = links[0]
+        bare = self.result.rules == "torch" and not self.scaled and is_bare(recipe)
+        bias = 2 if specs[2:] else None
+        return HostProduct(self, recipe, i, j, specs[i], specs[j], bias, True, bare, into_out)
 
-def _unaligned(shape: Shape, dtype: Any, stream: int) -> tuple[Any, int]:
-    result = np.empty(shape, dtype)
+
+def _empty(shape: Shape, dtype: Any, nbytes: int, stream: int) -> tuple[Any, int]:
+    small = nbytes < ADAPTER.aligned_from
+    result = _ndarray(shape, dtype) if small else aligned_empty(shape, dtype, nbytes)
     return result, address_of(result)

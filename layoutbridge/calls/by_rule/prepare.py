@@ -22,7 +22,7 @@ from layoutbridge.problem.settings import ALWAYS_ALLOWED, Factor
 
 
 @lru_cache(maxsize=1024)
-def _call_of(
+def call_of(
     form: Form,
     choices: Choices | None,
     count: int,
@@ -76,14 +76,14 @@ def by_rule(key: tuple[Any, ...]) -> ByRule | None:
         # Two aligned tensors are the common case, which spares the loops below.
         first, second = specs = key[3].describe(key[4]), key[6].describe(key[7])
         adapters, ranks = (key[3], key[6]), (len(first[0]), len(second[0]))
-        call = _call_of(key[0], key[1], key[2], adapters, ranks, first[2:8], second[2:8])
+        call = call_of(key[0], key[1], key[2], adapters, ranks, first[2:8], second[2:8])
         if call is not None and call.pair is not None:
             recipe = call.rule(call.pair, first[:2], second[:2])
             if recipe is not None:
                 return _prepared(key, call, [(0, 1, recipe)], specs)
     listed = specs_of(key)
     many = tuple([len(spec[0]) for spec in listed])
-    call = _call_of(key[0], key[1], key[2], key[3:-1:3], many, listed[0][2:8], listed[-1][2:8])
+    call = call_of(key[0], key[1], key[2], key[3:-1:3], many, listed[0][2:8], listed[-1][2:8])
     if call is None:
         return None
     links = rules.links_of(call.inputs, call.output, listed, call.settings.path, call.rule)
@@ -108,4 +108,4 @@ def _prepared(
     return prepared
 
 
-forget = _call_of.cache_clear
+forget = call_of.cache_clear

@@ -19,6 +19,12 @@ _ndarray = np.ndarray
 _BYTE = np.dtype(np.uint8)
 
 
+def aligned_empty(shape: Any, dtype: Any, nbytes: int, strides: Any = None) -> Any:
+    block = _ndarray(nbytes + HOST_ALIGNMENT, _BYTE)
+    offset = -WORDS[(id(block) + DATA_FIELD) >> 3] % HOST_ALIGNMENT
+    return _ndarray(shape, dtype, block, offset, strides)
+
+
 class NumPyAdapter(Adapter):
     name = "numpy"
     # Results of this many bytes are aligned, which costs a smaller one more than it could save.
@@ -81,10 +87,8 @@ class NumPyAdapter(Adapter):
         else:
 
             def allocate(stream: int) -> tuple[Any, int]:
-                block = _ndarray(size + HOST_ALIGNMENT, _BYTE)
-                start = WORDS[(id(block) + DATA_FIELD) >> 3]
-                offset = -start % HOST_ALIGNMENT
-                return _ndarray(shape, dtype, block, offset, strides), start + offset
+                result = aligned_empty(shape, dtype, size, strides)
+                return result, WORDS[(id(result) + DATA_FIELD) >> 3]
 
         return allocate
 

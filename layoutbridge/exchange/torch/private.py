@@ -116,15 +116,16 @@ def hide_from_dynamo(function: Any) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
-def metadata_test(x: Any) -> Callable[[Any], bool]:
+def metadata_test(*tensors: Any) -> Callable[..., bool]:
     """A test that passes only while type, device, layout, lazy signs and ``requires_grad`` stay.
 
-    It may also fail for other reasons.
+    It also fails once autocast, a transform or ``jit.trace`` starts or ends, and may fail for other
+    reasons, such as a tensor that is given twice.
     """
     try:
-        return _Guards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        return _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     except (TypeError, AttributeError):
-        return lambda _: False
+        return lambda *_: False
 
 
 def base_of(x: Any) -> Any:

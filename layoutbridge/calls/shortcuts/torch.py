@@ -1,0 +1,192 @@
+"""Two dense torch tensors on the host, with nothing watching the call."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import has_torch_function_variadic
+
+from layoutbridge.calls import cache
+from layoutbridge.calls.running import reraise
+from layoutbridge.calls.shortcuts.dense import Patterns, Sized, multiply_into, order_of
+from layoutbridge.core.layout import compact_strides
+from layoutbridge.core.memory import FIRST_PROCESS, FROM_ONE
+from layoutbridge.exchange.torch.adapter import ADAPTER
+from layoutbridge.exchange.torch.private import (
+    autocast_active,
+    dual_level,
+    empty_on_host,
+    fp32_precision,
+    jit_tracing,
+    metadata_test,
+    modes_active,
+    profiling,
+    transforms_active,
+)
+from layoutbridge.exchange.torch.state import PLAIN_TYPES
+from layoutbridge.planning.sizes import SMALL_BYTES, SMALL_FLOPS
+from layoutbridge.problem.problem import Form
+
+_ndarray, _grad_enabled, _autocast_type = (
+    np.ndarray,
+    torch.is_grad_enabled,
+    torch.get_autocast_dtype,
+)
+_FLOAT32, _BFLOAT16, _IN_FULL = torch.float32, torch.bfloat16, ("none", "ieee")
+_PATTERNS = Patterns(ADAPTER, lambda dtype: torch.empty(0, dtype=dtype, device="cpu"))
+_MOST_SHAPES, _MOST_VARIANTS = 256, 4
+
+# For the shapes of a matmul: a test that the tensors' metadata and torch's state are as they were,
+# torch's function, the size of an element, and perhaps a further condition.
+_OWN: dict[Any, tuple[tuple[Callable[..., bool], Any, int, Any], ...]] = {}
+cache.LESSER.append(_OWN)
+_forked = os.getpid() != FIRST_PROCESS
+
+
+def _after_fork() -> None:
+    """torch's functions would wait for the OpenMP threads of the parent."""
+    global _forked
+    _forked = True
+    _OWN.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def product(form: Form, a: Any, b: Any, bias: Any) -> Any:
+    if (
+        not a.is_cpu
+        or type(b) not in PLAIN_TYPES
+        or modes_active()
+        or profiling()
+        or has_torch_function_variadic(a)
+        or dual_level() >= 0
+    ):
+        return None
+    try:
+        # torch does not check that a storage has not been freed.
+        p, q = a.untyped_storage().data_ptr(), b.untyped_storage().data_ptr()
+        if not (p and q):
+            return None
+        if bias is None:
+            tensors: tuple[Any, ...] = a, b
+        elif type(bias) in PLAIN_TYPES and (r := bias.untyped_storage().data_ptr()):
+            tensors, q = (bias, a, b), q | r
+        else:
+            return None
+        if form is None:
+            for is_same, own, size, holds in _OWN.get((a.shape, b.shape, bias is None), ()):
+                if (
+                    is_same(*tensors)
+                    and not (p | q) % size
+                    and fp32_precision("mkldnn", "matmul") in _IN_FULL
+                    and (holds is None or holds())
+                ):
+                    return own(*tensors)
+        return _new(form, a, b, tensors, p | q)
+    except RuntimeError:
+        # The general path takes what torch refuses, or says in our words what is wrong.
+        return None
+
+
+def _new(form: Form, a: Any, b: Any, tensors: tuple[Any, ...], addresses: int) -> Any:
+    dtype, narrows = a.dtype, autocast_active()
+    if narrows:
+        if form is not None or not _narrows_to_bfloat16():
+            return None
+        dtype = _FLOAT32
+    elif b.dtype is not dtype:
+        return None
+    a_shape, b_shape = a.shape, b.shape
+    a_compact, b_compact = a.is_contiguous(), b.is_contiguous()
+    pattern = _PATTERNS[
+        form,
+        len(a_shape) if a_compact else order_of(a_shape, a.stride(), 1),
+        len(b_shape) if b_compact else order_of(b_shape, b.stride(), 1),
+        dtype,
+    ]
+    if pattern is None or (sized := pattern[(*a_shape, *b_shape)]) is None:
+        return None
+    size = pattern.size
+    if addresses % size or not b.is_cpu or transforms_active() or jit_tracing():
+        return None
+    if a.is_neg() or b.is_neg() or (dtype.is_complex and (a.is_conj() or b.is_conj())):
+        return None
+    _, _, _, _, _, shape, strides, _, bare = sized
+    if bare and (own := _own(form, tensors, sized, dtype, narrows)) is not None:
+        return own(*tensors)
+    if narrows or tensors[2:] or ((a.requires_grad or b.requires_grad) and _grad_enabled()):
+        return None
+    native = pattern.native
+    a_steps = None if a_compact else [step * size for step in a.stride()]
+    b_steps = None if b_compact else [step * size for step in b.stride()]
+    out = empty_on_host(shape, strides, dtype)
+    try:
+        multiply_into(
+            sized,
+            _ndarray(a_shape, native, FROM_ONE, a.data_ptr() - 1, a_steps),
+            _ndarray(b_shape, native, FROM_ONE, b.data_ptr() - 1, b_steps),
+            _ndarray(shape, native, FROM_ONE, out.data_ptr() - 1),
+        )
+    except MemoryError as error:
+        reraise(error)
+    return out
+
+
+def _own(form: Form, tensors: tuple[Any, ...], sized: Sized, dtype: Any, narrows: bool) -> Any:
+    """torch's function of a bias, if there is one, and two factors, if it runs just our plan."""
+    *bias, a, b = tensors
+    _, (m, k), (_, n), _, _, shape, *_ = sized
+    if _forked or fp32_precision("mkldnn", "matmul") not in _IN_FULL:
+        return None
+    # torch goes by the strides even of axes that have one element.
+    if (len(shape) > 2 or m == 1) and a.stride() != compact_strides(a.shape):
+        return None
+    for x in bias:
+        if x.shape != (n,) or x.stride() != (1,) or not x.is_cpu or x.is_neg() or x.is_conj():
+            return None
+        if x.dtype is not dtype and not narrows:
+            return None
+    holds: Any = None
+    if narrows or a.requires_grad or b.requires_grad or (bias and bias[0].requires_grad):
+        nbytes = (m * k + k * n + m * n) * dtype.itemsize
+        # Only of small real products are torch's casts and derivatives as good as ours.
+        small = nbytes < SMALL_BYTES and 2 * m * n * k < SMALL_FLOPS and not dtype.is_complex
+        if narrows:
+            if not (small and all(x.dtype in (_FLOAT32, _BFLOAT16) for x in tensors)):
+                return None
+            holds = _narrows_to_bfloat16
+        elif not small:
+            if _grad_enabled():
+                return None
+            holds = _without_grad
+    own = _FUNCTIONS[len(shape) > 2][len(bias)]
+    if form is None and a is not b:
+        if len(_OWN) >= _MOST_SHAPES:
+            _OWN.clear()
+        key, entry = (
+            (a.shape, b.shape, not bias),
+            (metadata_test(*tensors), own, dtype.itemsize, holds),
+        )
+        _OWN[key] = entry, *_OWN.get(key, ())[: _MOST_VARIANTS - 1]
+    return own
+
+
+def _stacked_layer(bias: Any, a: Any, b: Any) -> Any:
+    return torch.addmm(bias, a.flatten(0, -2), b).view(*a.shape[:-1], -1)
+
+
+_FUNCTIONS = (torch.mm, torch.addmm), (torch.matmul, _stacked_layer)
+
+
+def _narrows_to_bfloat16() -> bool:
+    return torch.is_autocast_enabled("cpu") and _autocast_type("cpu") is _BFLOAT16
+
+
+def _without_grad() -> bool:
+    return not _grad_enabled()
