@@ -7,6 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
+from itertools import chain, product
 
 import numpy as np
 import torch
@@ -82,6 +84,38 @@ def _streams(device, rng):
     yield "a four-operand einsum with new extents", lb.einsum, torch.einsum, networks
 
 
+def _update(tensordot, left, operator, right, site, pair):
+    """One step of two-site DMRG: a few applications of the Hamiltonian, and a new environment."""
+    for _ in range(3):
+        x = tensordot(left, pair, ([2], [0]))
+        x = tensordot(x, operator, ([1, 2], [0, 3]))
+        x = tensordot(x, operator, ([3, 1], [0, 3]))
+        pair = tensordot(x, right, ([1, 3], [2, 1]))
+    x = tensordot(left, site, ([2], [0]))
+    x = tensordot(x, operator, ([1, 2], [0, 3]))
+    tensordot(site, x, ([0, 1], [0, 3]))
+    return pair
+
+
+def _sweep(tensor, rng, least, most):
+    """Bonds grow unevenly, as truncation leaves them, so each step has new shapes."""
+    bonds = [int(x * rng.uniform(0.85, 1.15)) for x in np.geomspace(least, most, 62)]
+    operator = tensor(5, 5, 2, 2)
+    return [
+        (tensor(a, 5, a), operator, tensor(c, 5, c), tensor(a, 2, b), tensor(a, 2, 2, c))
+        for a, b, c in zip(bonds, bonds[1:], bonds[2:], strict=False)
+    ]
+
+
+def _sweeps(device, rng):
+    frameworks = {torch: partial(torch.ones, device=device, dtype=torch.float64)}
+    frameworks |= {np: np.ones} if device == "cpu" else {}
+    for (module, ones), bonds in product(frameworks.items(), ((16, 64), (64, 256))):
+        name = f"a DMRG sweep in {module.__name__}, bonds of {bonds[0]} to {bonds[1]}"
+        steps = _sweep(lambda *shape, ones=ones: ones(shape), rng, *bonds)
+        yield name, partial(_update, lb.tensordot), partial(_update, module.tensordot), steps
+
+
 def _seconds(function, calls, finish):
     start = time.perf_counter()
     for arguments in calls:
@@ -103,16 +137,19 @@ def _report(rows, name, ours, peer):
 
 
 def run(device, arguments):
-    print("\n| work | ours us | torch us | ratio |\n|---|---|---|---|")
+    print("\n| work | ours us | peer us | ratio |\n|---|---|---|---|")
     rows, finish, rng = [], finish_on(device), np.random.default_rng(arguments.random or 0)
-    for name, ours, theirs, calls in _streams(device, rng):
+    for name, ours, theirs, calls in chain(_streams(device, rng), _sweeps(device, rng)):
+        if arguments.only and not any(word in name for word in arguments.only):
+            continue
         # A tenth of the shapes serve to load the libraries' kernels, and are not timed.
         for call in calls[::10]:
             torch.testing.assert_close(ours(*call), theirs(*call))
         del calls[::10]
         gc.collect()
-        # Turns of 20 calls even out noise.
-        turns = [calls[i : i + 20] for i in range(0, len(calls), 20)]
+        # Short turns even out noise.
+        size = min(20, len(calls) // 12)
+        turns = [calls[i : i + size] for i in range(0, len(calls), size)]
         for visit in ("first pass", "second pass"):
             times = {ours: [], theirs: []}
             for number, turn in enumerate(turns):

@@ -1,14 +1,15 @@
 """Products of two host tensors that each fill a block of memory, in any order of axes.
 
 Which of their axes fold, and which factor needs a copy, follows from that order alone. So a new
-shape costs a few multiplications, and leaves nothing in the cache of prepared calls.
+shape costs a few multiplications and a few tuples to remember.
 """
 
 from __future__ import annotations
 
 from functools import lru_cache
+from itertools import accumulate, count
 from math import prod
-from operator import itemgetter
+from operator import itemgetter, mul
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -29,7 +30,9 @@ from layoutbridge.problem.problem import Form
 # A tensor's axes from the slowest to the fastest, or only their number if it is row-major.
 Order = Modes | int
 _Key = tuple[Form, Order | None, Order | None, Any]
-_MOST_PATTERNS, _MOST_SHAPES = 512, 16
+# Shapes take under 1 KiB each, and are so cheap to meet again that all are dropped at once.
+_MOST_PATTERNS, _MOST_SHAPES = 512, 8192
+_shapes_met = count(1)
 
 
 @lru_cache(maxsize=256)
@@ -68,7 +71,7 @@ class Pattern(dict[Shape, Sized | None]):
         self._pair, self._orders, self._rules = pair, orders, call.settings.rules
         self._choose = cast(HostRule, call.rule).choose
         self.native, self.size = call.maker.native, call.maker.itemsize
-        self._ways: dict[Any, tuple[_Way, _Way | None] | None] = {}
+        self._ways: dict[Any, Any] = {}
         (left, right), ranks = pair[:2], [len(order) for order in orders]
         axes = _axes(pair, ranks)
         self._shared = [
@@ -76,23 +79,20 @@ class Pattern(dict[Shape, Sized | None]):
         ]
 
     def __missing__(self, extents: Shape) -> Sized | None:
-        if len(self) >= _MOST_SHAPES:
-            self.clear()
+        if not next(_shapes_met) % _MOST_SHAPES:
+            for table in cache.LESSER:
+                table.clear()
         sized = self[extents] = self._sized(extents)
         return sized
 
     def _sized(self, extents: Shape) -> Sized | None:
         # An axis of extent 1 parts no others, so it changes which of them fold.
         units = tuple([n == 1 for n in extents]) if 1 in extents else None
-        if units not in self._ways:
-            if len(self._ways) >= _MOST_PATTERNS:
-                self._ways.clear()
+        if (ways := self._ways.get(units)) is None:
             ways = self._ways[units] = self._ways_for(extents)
-        else:
-            ways = self._ways.get(units)
         numbers, (of_left, of_right) = (*extents, 1), self._shared
         # The log of new plans is written where plans are made.
-        if not ways or of_left(numbers) != of_right(numbers) or 0 in extents or debugging():
+        if not ways or of_left(numbers) != of_right(numbers) or debugging():
             return None
         way, looped = ways
         sample, batch, rows, columns, terms, stacks, result, moves = way
@@ -100,7 +100,7 @@ class Pattern(dict[Shape, Sized | None]):
         m, n = prod(rows(numbers)), prod(columns(numbers))
         loops = prod(looped.batch(numbers)) if looped else 0
         chosen = self._choose(sample, number, m, n, k, looped and looped.sample, loops)
-        if chosen is None:
+        if chosen is None or not number * m * n * k:
             return None
         if looped and chosen is not sample:
             sample, _, rows, columns, _, stacks, result, moves = looped
@@ -111,18 +111,20 @@ class Pattern(dict[Shape, Sized | None]):
             # torch needs the batch folded, and each stack broadcast to it.
             return None
         numbers += (m, n, k)
-        shape = result(numbers)
+        shape, strides = result(numbers), None
+        if self._rules == "torch":
+            strides = tuple(accumulate(shape[:0:-1], mul, initial=1))[::-1] if shape else ()
         return (
             moves, stacks[0](numbers), stacks[1](numbers), stacks[2](numbers), multiply, shape,
-            self._rules == "torch" and compact_strides(shape), number * m * n * self.size, bare,
+            strides, number * m * n * self.size, bare,
         )  # fmt: skip
 
-    def _ways_for(self, extents: Shape) -> tuple[_Way, _Way | None] | None:
+    def _ways_for(self, extents: Shape) -> tuple[_Way, _Way | None] | tuple[()]:
         """Worked out on the least operands that have the same axes of extent 1."""
         least, rank = tuple(1 if n == 1 else 2 for n in extents), len(self._orders[0])
         a, b = map(_dense, (least[:rank], least[rank:]), self._orders)
         if (whole := recipe_of(self._pair, a, b)) is None:
-            return None
+            return ()
         looped = copy_free(self._pair.looped, a, b)
         return _way(whole, least, rank), looped and _way(looped, least, rank)
 

@@ -118,7 +118,9 @@ def _new(form: Form, a: Any, b: Any, tensors: tuple[Any, ...], addresses: int) -
     if a.is_neg() or b.is_neg() or (dtype.is_complex and (a.is_conj() or b.is_conj())):
         return None
     _, _, _, _, _, shape, strides, _, bare = sized
-    if bare and (own := _own(form, tensors, sized, dtype, narrows)) is not None:
+    if bare and form is not None:
+        return product(None, a, b, None)
+    if bare and (own := _own(tensors, sized, dtype, narrows)) is not None:
         return own(*tensors)
     if narrows or tensors[2:] or ((a.requires_grad or b.requires_grad) and _grad_enabled()):
         return None
@@ -138,7 +140,7 @@ def _new(form: Form, a: Any, b: Any, tensors: tuple[Any, ...], addresses: int) -
     return out
 
 
-def _own(form: Form, tensors: tuple[Any, ...], sized: Sized, dtype: Any, narrows: bool) -> Any:
+def _own(tensors: tuple[Any, ...], sized: Sized, dtype: Any, narrows: bool) -> Any:
     """torch's function of a bias, if there is one, and two factors, if it runs just our plan."""
     *bias, a, b = tensors
     _, (m, k), (_, n), _, _, shape, *_ = sized
@@ -166,7 +168,7 @@ def _own(form: Form, tensors: tuple[Any, ...], sized: Sized, dtype: Any, narrows
                 return None
             holds = _without_grad
     own = _FUNCTIONS[len(shape) > 2][len(bias)]
-    if form is None and a is not b:
+    if a is not b:
         if len(_OWN) >= _MOST_SHAPES:
             _OWN.clear()
         key, entry = (

@@ -20,6 +20,7 @@ from layoutbridge.engines.cpu.blas.views import Array, blocks, cast, type_of, vi
 from layoutbridge.engines.registry import Launch, Run
 from layoutbridge.planning.step import Combine, Gemm, Reduce, Step
 
+_FLAGS = torch.backends.mkldnn.matmul
 _OPERATIONS = {
     "add": torch.add,
     "multiply": torch.mul,
@@ -60,6 +61,20 @@ def matmul(a: Array, b: Array, out: Array) -> Array:
     return out
 
 
+def layer(a: Array, b: Array, out: Array, bias: Array) -> None:
+    """``a @ b + bias`` for two matrices, in one call."""
+    if _would_round(a):
+        np.add(np.matmul(a, b, out), bias, out)
+    else:
+        *tensors, z = map(torch.from_numpy, (bias, a, b, out))
+        _even_after_fork(partial(torch.addmm, *tensors, out=z))
+
+
+def _would_round(a: Array) -> bool:
+    """Whether torch is set to multiply this type in a narrower one."""
+    return a.dtype.char == "f" and _FLAGS.fp32_precision not in ("none", "ieee")
+
+
 def tensor_of(array: Array) -> Any:
     if array.dtype.kind == "V":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
@@ -68,7 +83,7 @@ def tensor_of(array: Array) -> Any:
 
 def _matmul(a: Array, b: Array, out: Array, conjugated: tuple[bool, ...] = ()) -> Array:
     """With ``out=``, autocast does not apply."""
-    if a.dtype.char == "f" and torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee"):
+    if _would_round(a):
         return np.matmul(a, b, out)
     if out.ndim > 2 and out.strides[-2] < out.strides[-1] and not any(conjugated):
         # torch shares a batch among its threads only if the results are row-major.
