@@ -63,6 +63,7 @@ def product(form: Form, a: Any, b: Any, bias: Any) -> Any:
         not a.is_cpu
         or type(b) not in PLAIN_TYPES
         or modes_active()
+        or jit_tracing()
         or profiling()
         or has_torch_function_variadic(a)
         or dual_level() >= 0
@@ -95,6 +96,8 @@ def product(form: Form, a: Any, b: Any, bias: Any) -> Any:
 
 
 def _new(form: Form, a: Any, b: Any, tensors: tuple[Any, ...], addresses: int) -> Any:
+    if transforms_active():
+        return None
     dtype, narrows = a.dtype, autocast_active()
     if narrows:
         if form is not None or not _narrows_to_bfloat16():
@@ -113,7 +116,7 @@ def _new(form: Form, a: Any, b: Any, tensors: tuple[Any, ...], addresses: int) -
     if pattern is None or (sized := pattern[(*a_shape, *b_shape)]) is None:
         return None
     size = pattern.size
-    if addresses % size or not b.is_cpu or transforms_active() or jit_tracing():
+    if addresses % size or not b.is_cpu:
         return None
     if a.is_neg() or b.is_neg() or (dtype.is_complex and (a.is_conj() or b.is_conj())):
         return None
