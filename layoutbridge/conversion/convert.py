@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
+from math import prod
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -50,6 +51,8 @@ class Route(NamedTuple):
     share: Sharer | None = None
     address_of: Callable[[Any], int] | None = None
     obstacle: str | None = None
+    # Whether the framework's own functions take the shared tensor.
+    is_usable: bool = True
 
 
 def convert(
@@ -63,7 +66,8 @@ def convert(
     """``x`` as a tensor of the framework ``to``, with the same memory, layout, type and values.
 
     ``copy=False`` raises where memory cannot be shared, ``None`` copies then, and ``True``
-    always copies. Naming another ``device`` copies too. ``allow_writable`` shares read-only
+    always copies. ``None`` also copies a layout that TVM can hold but its functions refuse.
+    Naming another ``device`` copies too. ``allow_writable`` shares read-only
     memory with a framework that cannot protect it.
     """
     source, probe = READERS[type(x)]
@@ -78,11 +82,11 @@ def convert(
         key, address, held = _probe_detached(x, source, target, error)
     if device is not None:
         device = _destination(device, source.describe(key).device)
-    spec, consumer, share, address_of, obstacle = _route(
+    spec, consumer, share, address_of, obstacle, is_usable = _route(
         source, key, address & _MISALIGNMENT, target, device
     )
     try:
-        if share is not None and not copy:
+        if share is not None and not copy and (is_usable or copy is not None):
             unwritable = source.why_unwritable(x, held)
             if unwritable is MAY_BE_IMMUTABLE:
                 # Sharing it writes nothing.
@@ -151,8 +155,16 @@ def _route(source: Adapter, key: Any, offset: int, target: Adapter, device: str 
     consumer.require(spec._replace(device=device or spec.device))
     if device not in (None, spec.device):
         return Route(spec, consumer)
+    # TVM holds any layout, but its functions check for a compact one and trust the address.
+    is_usable = target.name != "tvm" or (spec.layout.is_compact and not consumer.obstacle(spec))
+    if target.name == "tvm" and not spec.nbytes:
+        # They check the strides even of an empty tensor.
+        spec = spec._replace(
+            strides=tuple(prod(spec.shape[i + 1 :]) for i in range(len(spec.shape)))
+        )
     if source is target and source.name != "dlpack":
-        return Route(spec, consumer, _same_array if source.name == "numpy" else _itself)
+        share = _same_array if source.name == "numpy" else _itself
+        return Route(spec, consumer, share, is_usable=is_usable)
     if spec.conjugated or spec.negated:
         obstacle: str | None = "its memory holds its values with other signs"
     else:
@@ -160,7 +172,7 @@ def _route(source: Adapter, key: Any, offset: int, target: Adapter, device: str 
     if obstacle is not None:
         return Route(spec, consumer, obstacle=f"{obstacle}. {_ALLOW_COPY}")
     address_of = consumer.address_of if spec.nbytes else None
-    return Route(spec, consumer, sharer(source, spec, consumer), address_of)
+    return Route(spec, consumer, sharer(source, spec, consumer), address_of, is_usable=is_usable)
 
 
 def _itself(x: Any, address: int, held: Any, readonly: bool) -> Any:

@@ -26,9 +26,10 @@ __all__ = [
 
 
 def offload_matmul() -> Any:
-    """A Relax pass that sends ``matmul`` to layoutbridge, and folds ``permute_dims`` into it.
+    """A Relax pass that sends ``matmul`` and ``einsum`` to layoutbridge.
 
-    Apply it before legalisation. The process that runs the module must call ``register``.
+    It folds ``permute_dims`` before a product, and a bias and an activation after it, into the
+    call. Apply it before legalisation. The process that runs the module must call ``register``.
     """
     try:
         relax = import_module(f"{__name__}.relax")

@@ -7,12 +7,18 @@ from typing import Any
 
 from layoutbridge import api, errors
 from layoutbridge.exchange.registry import adapter_named
-from layoutbridge.tvm.gemm import call_gemm, permuted_matmul
+from layoutbridge.tvm.gemm import call_gemm, fused_einsum, fused_matmul, permuted_matmul
 
 PERMUTED_MATMUL = "layoutbridge.permuted_matmul"
+FUSED_MATMUL, FUSED_EINSUM = "layoutbridge.fused_matmul", "layoutbridge.fused_einsum"
 
 _BATCHED = ("matmul", "batch_matmul", "batch_matmul_iterative")
-_CONTRIB = {"cblas": _BATCHED, "mkl": _BATCHED, "dnnl": _BATCHED[:1], "cublas": _BATCHED[:2]}
+_CONTRIB = {
+    "cblas": _BATCHED,
+    "mkl": (*_BATCHED, "matmul_u8s8s32"),
+    "dnnl": _BATCHED[:1],
+    "cublas": _BATCHED[:2],
+}
 
 
 # These return nothing: a borrowed tensor must not go back to TVM as a result.
@@ -43,6 +49,8 @@ FUNCTIONS: dict[str, Callable[..., None]] = {
     "layoutbridge.matmul": _matmul,
     "layoutbridge.einsum": _einsum,
     PERMUTED_MATMUL: permuted_matmul,
+    FUSED_MATMUL: fused_matmul,
+    FUSED_EINSUM: fused_einsum,
 }
 
 

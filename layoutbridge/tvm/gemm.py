@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from layoutbridge.calls.entry import on_memory
-from layoutbridge.errors import ExchangeError
+from layoutbridge.errors import ExchangeError, ShapeError
 from layoutbridge.exchange.info import inspect
 from layoutbridge.problem.problem import Form
 from layoutbridge.problem.subscripts import permuted_matmul_subscripts
@@ -47,6 +47,32 @@ def call_gemm(
 def permuted_matmul(a: Any, b: Any, a_axes: Sequence[int], b_axes: Sequence[int], c: Any) -> None:
     """Write ``permute_dims(a, a_axes) @ permute_dims(b, b_axes)`` to ``c``."""
     on_memory(_permuted(_shape(a), _shape(b), tuple(a_axes), tuple(b_axes)), (a, b), c, {})
+
+
+def fused_matmul(
+    a: Any, b: Any, a_axes: Sequence[int], b_axes: Sequence[int], activation: str, *rest: Any
+) -> None:
+    """``permuted_matmul`` with an epilogue. ``rest`` is a bias, if there is one, and ``c``."""
+    form = _permuted(_shape(a), _shape(b), tuple(a_axes), tuple(b_axes))
+    _with_epilogue(form, (a, b), activation, rest)
+
+
+def fused_einsum(subscripts: str, activation: str, *tensors: Any) -> None:
+    """``tensors`` are the operands, then a bias if there is one, and the output."""
+    count = subscripts.count(",") + 1
+    # A long string arrives as TVM's subclass, which would keep TVM's object in our cache.
+    _with_epilogue(str.__str__(subscripts), tensors[:count], activation, tensors[count:])
+
+
+def _with_epilogue(form: Form, operands: tuple[Any, ...], activation: str, rest: Any) -> None:
+    if len(rest) not in (1, 2) or rest[-1] is None:
+        raise ShapeError(
+            "The operands must be followed by the output, or by a bias and the output."
+        )
+    options = {"activation": str.__str__(activation)} if activation else {}
+    if len(rest) == 2:
+        options["bias"] = rest[0]
+    on_memory(form, operands, rest[-1], options)
 
 
 def _shape(x: Any) -> Shape:

@@ -1,5 +1,6 @@
 """Modules that TVM really compiled call layoutbridge, and get what NumPy gets."""
 
+import re
 from functools import cache
 from itertools import product
 
@@ -203,9 +204,8 @@ def test_a_relax_mlp_with_a_dynamic_batch(tvm):
         return R.linear(R.nn.relu(R.linear(x, w1, bias)), w2)
 
     text, run = offloaded(tvm, relax_module([("n", 7, 6), (9, 6), (9,), (4, 9)], mlp))
-    assert text.count("layoutbridge.permuted_matmul") == 2
-    assert "R.matmul" not in text
-    assert "permute_dims" not in text
+    assert text.count("layoutbridge.") == 2
+    assert not any(name in text for name in ("R.matmul", "permute_dims", "R.add", "R.nn"))
     w1, bias, w2 = values(9, 6), values(9), values(4, 9)
     for n in (1, 5):
         x = values(n, 7, 6)
@@ -242,6 +242,113 @@ def test_the_pass_takes_only_products_that_mean_the_same(tvm, dtype, result, tak
     text, run = offloaded(tvm, module)
     assert ("layoutbridge" in text) == taken
     assert (run(np.full((2, 3), 100.5).astype(dtype), np.full((3, 4), 9, dtype)) == 2700).all()
+
+
+def emit(value):
+    from tvm import relax
+
+    return relax.BlockBuilder.current().emit(value)
+
+
+def shared_product(R, x, w, bias):
+    product = emit(R.matmul(x, w))
+    return R.multiply(R.nn.relu(R.add(product, bias)), product)
+
+
+# The shapes, the function, and the operators that the pass must leave to TVM.
+LAYER = [("n", 4), (4, 5), (5,)]
+GRAPHS = {
+    "bias first": (LAYER, lambda R, x, w, b: R.nn.gelu_tanh(R.add(b, R.matmul(x, w))), []),
+    "activation alone": (LAYER, lambda R, x, w, b: R.nn.relu(R.matmul(x, w)), []),
+    "exact gelu": (LAYER, lambda R, x, w, b: R.nn.gelu(R.add(R.matmul(x, w), b)), ["nn.gelu"]),
+    "bias last": (LAYER, lambda R, x, w, b: R.add(R.nn.relu(R.matmul(x, w)), b), ["add"]),
+    "two products": (
+        LAYER,
+        lambda R, x, w, b: R.add(R.matmul(x, w), R.matmul(R.abs(x), w)),
+        ["abs"],
+    ),
+    "product used twice": (LAYER, shared_product, ["add", "nn.relu", "multiply"]),
+    "bias of more axes": (
+        [(3, 4), (4, 5), (2, 1, 5)],
+        lambda R, x, w, b: R.add(R.matmul(x, w), b),
+        ["add"],
+    ),
+    "einsum": (
+        [("n", 4), (5, 4), (2, 5), (2, 1)],
+        lambda R, x, y, z, b: R.nn.relu(
+            R.add(R.einsum([x, R.permute_dims(y), z], "ij, jk, lk -> li"), b)
+        ),
+        [],
+    ),
+    "implicit output": ([(2, 3), (3, 2)], lambda R, x, y: R.einsum([x, y], "aj,jB"), []),
+    "diagonal": (
+        [(3, 2, 3), (4, 2)],
+        lambda R, x, y: R.einsum([R.permute_dims(x, [2, 0, 1]), y], "iij,kj->ik"),
+        [],
+    ),
+    "ellipsis": (
+        [(3, 2, 4), (1, 4)],
+        lambda R, x, y: R.einsum([R.permute_dims(x, [1, 0, 2]), y], "...ij,...j->...i"),
+        ["permute_dims"],
+    ),
+    "one operand": ([(3, 4)], lambda R, x: R.einsum([x], "ij->j"), ["einsum"]),
+}
+
+
+@pytest.mark.parametrize(("shapes", "body", "left"), GRAPHS.values(), ids=GRAPHS)
+def test_the_pass_folds_what_it_can_and_agrees_with_tvm(tvm, shapes, body, left):
+    module = relax_module(shapes, body)
+    text, run = offloaded(tvm, module)
+    operators = set(re.findall(r"= R\.([\w.]+)\(", text)) - {"call_dps_packed"}
+    assert operators == set(left)
+    arrays = [values(*(3 if n == "n" else n for n in shape)) / 4 for shape in shapes]
+    own = tvm.relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"]
+    np.testing.assert_allclose(run(*arrays), own(*map(to_tvm, arrays)).numpy(), 1e-5, 1e-6)
+
+
+def test_nothing_is_folded_out_of_its_dataflow_block(tvm):
+    relax, R = tvm.relax, tvm.relax.op
+    x, builder = relax.Var("x", relax.TensorType([3, 3], "float32")), relax.BlockBuilder()
+    with builder.function("main", [x]):
+        with builder.dataflow():
+            local = builder.emit(R.abs(x))
+            turned, product = map(builder.emit_output, (R.permute_dims(local), R.matmul(local, x)))
+        builder.emit_func_output(R.matmul(turned, R.nn.relu(product)))
+    _, run = offloaded(tvm, builder.get())
+    a = values(3, 3)
+    np.testing.assert_array_equal(run(a), abs(a).T @ np.maximum(abs(a) @ a, 0))
+
+
+@each_flag_pair
+def test_unsigned_times_signed_bytes(tvm, transa, transb):
+    from tvm.contrib import mkl
+
+    a, b = (values(2, 300) + 251).astype("uint8"), (values(300, 4) - 123).astype("int8")
+    x, y = stored(a, transa), stored(b, transb)
+    inputs = [tvm.te.placeholder(z.shape, z.dtype.name) for z in (x, y)]
+    result = mkl.matmul_u8s8s32(*inputs, transa, transb, dtype="int32")
+    out = tvm.runtime.empty((2, 4), "int32")
+    tvm.compile(tvm.te.create_prim_func([*inputs, result]), "llvm")(to_tvm(x), to_tvm(y), out)
+    np.testing.assert_array_equal(out.numpy(), a.astype("int32") @ b)
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch", "tvm"])
+def test_a_conversion_that_may_copy_suits_tvms_functions(tvm, framework):
+    base = lb.convert(values(8, 8), "numpy", copy=True)
+    views = [base, base.T, base[:, :3], base[::2], base[:1], base[:, :1].T, base[:1, None, :]]
+    for view in [*views, np.lib.stride_tricks.as_strided(base, (2, 8), (0, 4)), base[:0].T]:
+        x = lb.convert(lb.convert(view, framework), "tvm", copy=None)
+        assert not view.size or (x.data_ptr() == base.ctypes.data) == view.flags.c_contiguous
+        np.testing.assert_array_equal(negation(view.shape)(x).numpy(), -view)
+        np.testing.assert_array_equal(x.numpy(), view)
+
+
+@cache
+def negation(shape):
+    import tvm
+
+    module = relax_module([shape], lambda R, x: R.negative(x))
+    return tvm.relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"]
 
 
 def race_on_tvms_stream(ffi, call):
