@@ -22,6 +22,9 @@ from layoutbridge.planning.schedule import Schedule
 from layoutbridge.problem.problem import Form, Problem
 from layoutbridge.problem.settings import Factor, Settings
 
+# The forms of the plans that a trace holds for these functions.
+_GROUPED = ("ragged_matmul", "gather_matmul", "grouped_matmul")
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
@@ -61,11 +64,19 @@ class Plan:
 
     def _title(self) -> str:
         name = "matmul" if self._form is None else f"einsum '{self._form}'"
+        name = str(self._form) if self._form in _GROUPED else name
         precision = self._settings.precision
         traits = f" with precision={precision!r}" * (precision != "full")
         return f"{name} on {self.backend}{traits}{' (tuned)' * (self._rank is not None)}"
 
+    def _require_runnable(self) -> None:
+        if self._form in _GROUPED:
+            raise OptionError(
+                f"This plan only describes a call of {self._form}. Call that function itself."
+            )
+
     def __getstate__(self) -> stored.Record:
+        self._require_runnable()
         return stored.record_of(vars(self))
 
     def __setstate__(self, record: stored.Record) -> None:
@@ -90,6 +101,7 @@ class Plan:
     def _request(
         self, operands: tuple[Any, ...], out: Any, stream: Any, extras: dict[str, Any]
     ) -> tuple[Form, tuple[Any, ...], Request]:
+        self._require_runnable()
         problem = self._schedule.problem
         names = problem.keywords
         given = {name for name, tensor in extras.items() if tensor is not None}
