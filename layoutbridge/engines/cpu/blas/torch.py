@@ -67,7 +67,7 @@ def layer(a: Array, b: Array, out: Array, bias: Array) -> None:
         np.add(np.matmul(a, b, out), bias, out)
     else:
         *tensors, z = map(torch.from_numpy, (bias, a, b, out))
-        _even_after_fork(partial(torch.addmm, *tensors, out=z))
+        even_after_fork(partial(torch.addmm, *tensors, out=z))
 
 
 def _would_round(a: Array) -> bool:
