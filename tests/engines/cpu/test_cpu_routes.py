@@ -226,3 +226,21 @@ def test_a_real_factor_multiplies_both_parts(plan_for, subscripts, types):
     operands = [random_values(rng, [extents[x] for x in term], dtype) for term, dtype in terms]
     result = lb.einsum(subscripts, *operands, backend="kernel")
     assert_right(result, partial(np.einsum, subscripts), operands, np.result_type(*types))
+
+
+@pytest.mark.parametrize("rows", [2, 3, 4])
+def test_a_few_rows_are_interleaved_in_registers(plan_for, rows):
+    plan_for(cores=1, instructions="avx512")
+    steps = []
+
+    def run(*arguments, **options):
+        steps.append(lb.plan(*arguments, **options)._schedule.steps[-1])
+        return lb.einsum(*arguments, **options)
+
+    for case, dtype in enumerate(["complex64", "float16", "float64", "int8"]):
+        rng, shapes = np.random.default_rng([rows, case]), [(rows, 5), (5, 1024 + case)]
+        a, b = (random_values(rng, shape, dtype) for shape in shapes)
+        c = random_values(rng, (1024 + case, rows), dtype)
+        result = run("ik,kj->ji", a, b, c=c, beta=2, backend="kernel")
+        assert_right(result, partial(np.einsum, "ik,kj->ji"), [a, b], dtype, 1, 2, c)
+    assert rows in {step.tile.out.step for step in steps}

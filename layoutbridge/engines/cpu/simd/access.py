@@ -13,7 +13,7 @@ from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.simd.bundles import run_length
 from layoutbridge.engines.cpu.simd.steps import Access, Combiner, Pack, Use, lane_type
 from layoutbridge.planning.loops import Buffer
-from layoutbridge.planning.product import OUT
+from layoutbridge.planning.product import OUT, Product
 
 # Lanes up to this many elements apart are picked from whole vectors.
 _LONGEST_STEP = 4
@@ -43,14 +43,13 @@ def lane_use(buffer: Buffer, cut: Cut, position: int, machine: Machine) -> Use:
     return use_of(buffer, cut.strides[position], machine)
 
 
-def target_use(buffer: Buffer, cut: Cut, lanes: int, machine: Machine) -> Use:
-    """How to write a product's result."""
+def target_use(p: Product, cut: Cut, lanes: int, machine: Machine) -> Use:
+    """How to write a result. Its lanes are stepped only if a tile's rows fill the gaps."""
     if cut.group == "k" or lanes == 1:
-        return Use(buffer.dtype, Access.ADJACENT)
-    use = lane_use(buffer, cut, OUT, machine)
-    # Elsewhere, a store that leaves lanes out is slower than one for each lane.
-    slow = use.access == Access.STEPPED and (machine.instructions != "avx512" or lanes <= use.step)
-    return Use(buffer.dtype, Access.STRIDED) if slow else use
+        return Use(p.out.dtype, Access.ADJACENT)
+    use = lane_use(p.out, cut, OUT, machine)
+    fills = [(extent, strides[OUT]) for extent, strides in p.m] == [(use.step, 1)]
+    return Use(p.out.dtype, Access.STRIDED) if use.step and not fills else use
 
 
 def structure(cuts: Sequence[Cut], buffers: Sequence[Buffer]) -> list[object]:

@@ -124,6 +124,8 @@ def product_like(task: Task, pattern: TiledProduct) -> TiledProduct | None:
     )
     if not alike or structure(cuts, p.strided) != structure(pattern.cuts, p.strided):
         return None
+    if target_use(p, cuts[pattern.lane], tile.lanes, task.machine) != tile.out:
+        return None
     cuts = _seeded(p, cuts, pattern.lane, tile.lanes, (tile.rows, tile.columns), pattern.packs)
     seconds = pattern.seconds * volume(p.axes) / volume(pattern.product.axes)
     return _fitted(task, pattern, p, resized(cuts, pattern.cuts), seconds)[0]
@@ -181,7 +183,7 @@ def _tile(task: Task, shape: Shape, cuts: Sequence[Cut], sizes: Sequence[int]) -
     leader = max((i for i in (A, B, OUT) if i == OUT or not shape.packs[i]), key=sizes.__getitem__)
     return Tile(
         operands=(uses[A], uses[B]),
-        out=target_use(p.out, cuts[shape.lane], shape.lanes, machine),
+        out=target_use(p, cuts[shape.lane], shape.lanes, machine),
         epilogue=Epilogue(tuple(next(extras) for _ in scales), bias and next(extras), activation),
         # Only truth values and activations can tell a narrow integer from its lanes.
         work=p.work if p.work.kind == "b" or (activation and work.is_exact) else work,

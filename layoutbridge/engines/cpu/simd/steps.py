@@ -44,7 +44,7 @@ class Access(IntEnum):
     TRANSPOSED = 4
     # Nowhere: each is 1, which makes a product a sum.
     ONES = 5
-    # A few elements apart, so that they can be picked from whole vectors.
+    # A few elements apart, so that they can be picked from whole vectors, or woven into those.
     STEPPED = 6
 
 

@@ -174,7 +174,7 @@ def _shape(
         cycles += masking + costs.WIDEN_CYCLES * (buffer.dtype != work or buffer.conjugated)
         return cycles + extra_cycles(lane_use(buffer, cuts[lane], position, machine), lanes)
 
-    target, real = target_use(p.out, cuts[lane], lanes, machine), real_operand(p) is not None
+    target, real = target_use(p, cuts[lane], lanes, machine), real_operand(p) is not None
     if along == "k":
         store = costs.TOTAL_CYCLES
     elif target.access == Access.STRIDED:
@@ -183,7 +183,7 @@ def _shape(
         store = 4 / (target.run or 1) + lanes / (target.run or 1) * each
     else:
         store = costs.STORE_CYCLES + masking
-        store += target.step * (costs.STORE_CYCLES + costs.SHUFFLE_CYCLES)
+        store += bool(target.step) * costs.SHUFFLE_CYCLES * (target.step - 1)
     store += costs.BFLOAT16_ROUNDING_CYCLES * (p.out.dtype == BFLOAT16)
     store += costs.CARRY_CYCLES * (steps["k"] // (FAR_ROWS if far else K_ROWS))
     store += sum(reading(i) for i in range(EPILOGUE, len(strides)))
@@ -192,7 +192,10 @@ def _shape(
     # A complex tile has two sums for each result.
     registers = machine.registers // (2 if work.kind == "c" and not real else 1)
     x, y, options = reading(A), reading(B), []
-    for rows, columns in _tiles(steps["m"], steps["n"], registers):
+    tiles = _tiles(steps["m"], steps["n"], registers)
+    if target.step:
+        tiles = {(target.step, min(steps["n"], registers // 2 // target.step))}
+    for rows, columns in tiles:
         loads = 1 + rows * x + columns * y
         # A sum waits for the one before it, unless it is short enough for tiles to overlap.
         step = max(multiply * rows * columns + 0.04 * loads, loads, min(4, steps["k"] / 8))

@@ -14,6 +14,7 @@ from contextlib import ExitStack
 from itertools import product as grid
 
 from layoutbridge.engines.cpu.blocks import GROUPS
+from layoutbridge.engines.cpu.machine import LINE_BYTES
 from layoutbridge.engines.cpu.simd.kernels.activations import activated
 from layoutbridge.engines.cpu.simd.kernels.vectors import Vectors
 from layoutbridge.engines.cpu.simd.kernels.words import WORD, Function, Value
@@ -126,7 +127,9 @@ def _sums(
             address = v.at(base, offsets[position])
             if distance is not None and (use.access != Access.BROADCAST or base is first[position]):
                 pace = tile.rows if tile.ahead[position] == Ahead.ROWS else 1
-                v.prefetch(v.at(v.at(base, builder.mul(offsets[position], WORD(pace))), distance))
+                later = v.at(v.at(base, builder.mul(offsets[position], WORD(pace))), distance)
+                for skip in range(0, v.lanes * use.dtype.itemsize * use.step or 1, LINE_BYTES):
+                    v.prefetch(v.at(later, skip))
             # Spare lanes of a sum must be zero in both factors, as zero times infinity is NaN.
             # Other spare lanes may hold anything that can be read.
             masked = tile.along == "k" or use.access in (Access.ADJACENT, Access.STEPPED)
@@ -214,5 +217,10 @@ def _write(v: Vectors, tile: Tile, sums: list[Value], rows: _Rows, counts: list[
     if bias is not None:
         sums = list(map(v.add, sums, read(bias, EPILOGUE + len(scales))))
     sums, stride = activated(v, sums, activation), v.word(v.header, _STRIDES + OUT)
-    for value, place, count in zip(sums, _places(v, OUT, rows), counts, strict=True):
+    places = _places(v, OUT, rows)
+    if tile.out.access == Access.STEPPED:
+        for i in range(tile.columns):
+            v.interleave(sums[i :: tile.columns], places[i], tile.out.dtype, counts[i])
+        return
+    for value, place, count in zip(sums, places, counts, strict=True):
         v.write(tile.out, value, place, count, stride)

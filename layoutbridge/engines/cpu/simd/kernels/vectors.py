@@ -70,8 +70,6 @@ class Vectors(Arithmetic):
         value = self.conjugate(value) if use.conjugated else value
         if use.access == Access.STRIDED:
             self._scatter(value, self.places(use, address, stride, count), use.dtype)
-        elif use.access == Access.STEPPED:
-            self._spread(value, address, use, count)
         else:
             self.store(value, address, use.dtype, None if use.access == Access.PADDED else count)
 
@@ -82,27 +80,27 @@ class Vectors(Arithmetic):
 
     def _stepped(self, address: Value, use: Use, count: Value) -> Value:
         """Load all that lies from the first lane to the last, and pick the lanes out of it."""
-        places, size, inside = self._span(use, count)
-        value = self._masked_load(address, ir.VectorType(element_of(use.dtype), size), inside)
-        return self._widen(self._pick(value, value, places), use.dtype)
-
-    def _spread(self, value: Value, address: Value, use: Use, count: Value) -> None:
-        """Store stepped lanes from whole vectors, leaving out what lies between them."""
-        (places, size, inside), value = self._span(use, count), self._narrow(value, use.dtype)
-        wide = self._pick(
-            value, value, [places.index(i) if i in places else 0 for i in range(size)]
-        )
-        wanted = inside.type([int(i in places) for i in range(size)])
-        self._masked_store(wide, address, self.builder.and_(inside, wanted))
-
-    def _span(self, use: Use, count: Value) -> tuple[list[int], int, Value]:
-        """Where stepped lanes lie in a longer vector, its size, and a mask up to the last lane."""
         builder, parts = self.builder, parts_of(use.dtype)
         size = power_of_two(self.lanes * use.step) * parts
+        whole = ir.VectorType(element_of(use.dtype), size)
         last = builder.sub(WORD(self.lanes) if count is None else count, WORD(1))
         wanted = self.at(builder.mul(last, WORD(use.step * parts)), parts)
+        value = self._masked_load(address, whole, self._below(wanted, size, use.dtype))
         places = [i * use.step * parts + part for i in range(self.lanes) for part in range(parts)]
-        return places, size, self._below(wanted, size, use.dtype)
+        return self._widen(self._pick(value, value, places), use.dtype)
+
+    def interleave(self, values: list[Value], address: Value, dtype: DType, count: Value) -> None:
+        """Store the first lane of each vector, then the second of each, and so on."""
+        rows, lanes, parts = len(values), self.lanes, parts_of(dtype)
+        narrow = [self._narrow(value, dtype) for value in values]
+        whole = self._joined([*narrow, *narrow[: power_of_two(rows) - rows]])
+        order = [(i % rows * lanes + i // rows) * parts for i in range(rows * lanes)]
+        value = self._pick(whole, whole, [i + part for i in order for part in range(parts)])
+        if count is None:
+            self.builder.store(value, self._pointer(address, value.type), align=1)
+        else:
+            wanted = self.builder.mul(count, WORD(rows * parts))
+            self._masked_store(value, address, self._below(wanted, value.type.count, dtype))
 
     def _masked_store(self, value: Value, address: Value, mask: Value) -> None:
         name = f"llvm.masked.store.{vector_name(value.type)}.p0"
@@ -194,7 +192,10 @@ class Vectors(Arithmetic):
     def _assemble(self, places: list[Value], use: Use) -> Value:
         """A vector of the numbers, or the runs of them, at these addresses."""
         piece = ir.VectorType(element_of(use.dtype), parts_of(use.dtype) * (use.run or 1))
-        level = [self.builder.load(self._pointer(place, piece), align=1) for place in places]
+        return self._joined([self.builder.load(self._pointer(x, piece), align=1) for x in places])
+
+    def _joined(self, level: list[Value]) -> Value:
+        """Vectors end to end. Their number is a power of two."""
         while len(level) > 1:
             both = [*range(2 * level[0].type.count)]
             level = [self._pick(x, y, both) for x, y in zip(level[::2], level[1::2], strict=True)]
