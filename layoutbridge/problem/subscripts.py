@@ -64,7 +64,7 @@ def parse(text: str) -> Subscripts:
                 raise malformed(f"{token!r} inside the output")
             explicit = token == "->"
             terms.append([])
-        elif token != ELLIPSIS and not token.isalpha():
+        elif token != ELLIPSIS and not _is_label(token):
             raise malformed(f"{token!r}, which is no letter, ',', '->' or '...',")
         elif token in terms[-1] and (explicit or token == ELLIPSIS):
             raise malformed(f"a second {token!r} in {'the output' if explicit else 'one term'}")
@@ -77,6 +77,11 @@ def parse(text: str) -> Subscripts:
         at += len(token)
     output = tuple(terms.pop()) if explicit else None
     return Subscripts(tuple(map(tuple, terms)), output)
+
+
+def _is_label(character: str) -> bool:
+    """opt_einsum and cotengra count on from U+00C0, through signs and marks as well as letters."""
+    return character.isalpha() or "\u00c0" <= character < "\u1680"
 
 
 def from_interleaved(arguments: Sequence[Any]) -> tuple[Subscripts, tuple[Any, ...]]:
