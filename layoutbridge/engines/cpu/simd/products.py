@@ -16,7 +16,6 @@ from layoutbridge.engines.cpu.blocks import (
     Limits,
     balanced,
     block_count,
-    by_stride,
     grow,
     resized,
     tensor_bytes,
@@ -30,6 +29,7 @@ from layoutbridge.engines.cpu.simd.access import (
     target_use,
     threads_for,
 )
+from layoutbridge.engines.cpu.simd.prefetching import ahead, swept
 from layoutbridge.engines.cpu.simd.steps import (
     Access,
     Ahead,
@@ -58,8 +58,10 @@ _RESULT_BYTES = 2 << 20
 _TABLE_ROWS = 2048
 # A sum of up to this many steps is unrolled.
 _UNROLLED = 4
-# A run of addresses this long is worth prefetching as one stream.
-_STREAM_BYTES = 16 << 10
+# Two blocks of a swept tensor are in cache at once, so they are so many times smaller, unless that
+# would multiply the traffic by more than this.
+_SWEPT_PARTS = 4
+_SWEPT_TRAFFIC = 1.5
 _BLOCK_OVERHEAD = 4096
 # Blocks of the result for each thread, or shares of k. A late thread leaves its own to the others.
 _TASKS_PER_THREAD = 4
@@ -91,17 +93,26 @@ def tiled_product(task: Task, shape: Shape) -> TiledProduct:
     # Spare lanes take room as well.
     room, most = work.itemsize * lanes // used, operand_bytes(machine)
     each = _TASKS_PER_THREAD if task.shares.number == 1 else SHARES_PER_THREAD
+    elements = [most // work.itemsize, most // room, _RESULT_BYTES // room]
     limits = Limits(
         itemsizes=tuple(buffer.dtype.itemsize for buffer in p.matrices),
-        elements=(most // work.itemsize, most // room, _RESULT_BYTES // room),
+        elements=tuple(elements),
         entries=entries,
         overhead=_BLOCK_OVERHEAD,
         tasks=1 if threads == 1 else ceil_div(each * threads, task.shares.number),
     )
     blocks, traffic = grow(cuts, limits)
+    if sweeps := swept(shape, blocks, sizes, machine):
+        for i in sweeps:
+            elements[i] = min(elements[i], most // _SWEPT_PARTS // p.matrices[i].dtype.itemsize)
+        smaller, more = grow(cuts, limits._replace(elements=tuple(elements)))
+        if more < _SWEPT_TRAFFIC * traffic:
+            blocks = smaller
+        else:
+            sweeps = [i for i in sweeps if i != OUT]
     blocks, busy = balanced(cuts, blocks, threads, task.shares.number)
     step = TiledProduct(
-        *(p, blocks, lane, _tile(task, shape, blocks, sizes), shape.packs, threads),
+        *(p, blocks, lane, _tile(task, shape, blocks, sizes, sweeps), shape.packs, threads),
         swapped=shape.swapped,
         on_torch=task.on_torch,
         bundle=shape.bundle,
@@ -169,7 +180,9 @@ def _fitted(
     return fitted, repeats
 
 
-def _tile(task: Task, shape: Shape, cuts: Sequence[Cut], sizes: Sequence[int]) -> Tile:
+def _tile(
+    task: Task, shape: Shape, cuts: Sequence[Cut], sizes: Sequence[int], sweeps: Sequence[int]
+) -> Tile:
     p, machine, (along, _, strides, *_) = shape.product, task.machine, cuts[shape.lane]
     work, (_, m, _, k) = lane_type(p.work), p.sizes
     uses = [lane_use(x, cuts[shape.lane], i, machine) for i, x in enumerate(p.strided)]
@@ -198,27 +211,12 @@ def _tile(task: Task, shape: Shape, cuts: Sequence[Cut], sizes: Sequence[int]) -
         scaled=p.alpha != ONE,
         adds=p.c is not None,
         prefetch=along != "k" and block_count(cuts, "k") == 1 and k >= 8 and m > 8,
-        ahead=(_ahead(shape, cuts, A, machine), _ahead(shape, cuts, B, machine)),
+        ahead=tuple(
+            Ahead.NOTHING if i in sweeps else ahead(shape, cuts, i, machine) for i in (A, B)
+        ),
+        sweeps=tuple(sweeps),
         real=real_operand(p),
     )
-
-
-def _ahead(shape: Shape, cuts: Sequence[Cut], position: int, machine: Machine) -> Ahead:
-    """Rows read side by side defeat the processor's own prefetcher, unless they are used long."""
-    p = shape.product
-    size, streamed = p.factors[position].dtype.itemsize, p.factors[position].streamed
-    cached = not streamed and p.elements(position) * size <= 4 * operand_bytes(machine)
-    if shape.packs[position] or cached or getattr(p.sizes, REVISITED_BY[position]) > 64:
-        return Ahead.NOTHING
-    along_n, groups = cuts[shape.lane].group == "n", list[str]()
-    for cut in (cuts[i] for i in by_stride(cuts, position) if cuts[i].block > 1):
-        if cut.strides[position] != size:
-            if size >= _STREAM_BYTES:
-                break
-            return Ahead.NEXT_TILE if along_n and position == B else Ahead.NOTHING
-        size *= cut.block
-        groups.append(cut.group)
-    return Ahead.ROWS if along_n and position == A and groups[:2] == ["k", "m"] else Ahead.STREAM
 
 
 def _seeded(

@@ -118,7 +118,9 @@ class Frame(IntEnum):
     # The address and the header of what each room for a packed block holds.
     HELD = 4
     ADDRESSES = 8
-    WORDS = 16
+    # Where the next block starts in a, b and out, or 0 if it is this one.
+    NEXT = 16
+    WORDS = 24
 
 
 class Table(IntEnum):

@@ -102,6 +102,7 @@ class Tile(NamedTuple):
     ``order`` lists the other loops, outermost first. A ``depth`` other than 0 is the number of
     steps along k, which are unrolled. ``prefetch`` asks ahead for ``out``, and ``ahead`` says how
     to do so for each operand. ``real`` is the position of a real operand of a complex product.
+    Each tile prefetches its share of the next block of the tensors at the positions in ``sweeps``.
     """
 
     operands: tuple[Use, ...]
@@ -121,6 +122,7 @@ class Tile(NamedTuple):
     prefetch: bool
     ahead: tuple[Ahead, ...]
     real: int | None = None
+    sweeps: tuple[int, ...] = ()
 
 
 class Module(NamedTuple):

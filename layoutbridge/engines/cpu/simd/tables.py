@@ -11,7 +11,7 @@ import numpy as np
 
 from layoutbridge.core.integers import ceil_div, round_up
 from layoutbridge.core.memory import address_of
-from layoutbridge.engines.cpu.blocks import GROUPS, GROUPS_OF, Cut
+from layoutbridge.engines.cpu.blocks import GROUPS, GROUPS_OF, Cut, by_stride
 from layoutbridge.engines.cpu.machine import LINE_BYTES
 from layoutbridge.engines.cpu.simd.steps import Pack, TiledProduct, Use
 from layoutbridge.engines.cpu.simd.threads import runtime
@@ -153,7 +153,30 @@ class Tables:
                 self._made[key] = self._span(start, loops, multiples.get(group, 1), tile.lanes)
             words += self._made[key]
         uses = enumerate((*tile.operands, tile.out, *tile.epilogue.tensors))
-        return self.record(*words, *[self._stride(step.cuts[lane], *x, tile.lanes) for x in uses])
+        strides = [self._stride(step.cuts[lane], *x, tile.lanes) for x in uses]
+        row_bytes = 8 * (1 + len(origin))
+        tiles = prod(
+            (words[2 * i + 1] - words[2 * i]) // row_bytes // multiples.get(group, 1)
+            for i, group in enumerate(GROUPS[:3])
+        )
+        sweeps = list[int]()
+        for position in tile.sweeps:
+            start, end = self._lines(step, position)
+            sweeps += start, end, 8 * ceil_div(end - start, 8 * tiles)
+        return self.record(*words, *strides, *sweeps)
+
+    def _lines(self, step: TiledProduct, position: int) -> tuple[int, int]:
+        """A table of offsets that touch each cache line of a whole block, in the order of memory."""
+        cuts, run, loops = step.cuts, step.product.matrices[position].dtype.itemsize, list[Loop]()
+        for i in by_stride(cuts, position):
+            stride, count = cuts[i].strides[position], cuts[i].block
+            if not loops and 0 < stride <= run + LINE_BYTES:
+                run += (count - 1) * stride
+            elif count > 1:
+                loops.append((count, stride))
+        return self._span(
+            [0], [(ceil_div(run, LINE_BYTES) + (run > LINE_BYTES), LINE_BYTES), *loops]
+        )
 
     def _stride(self, cut: Cut, position: int, use: Use, lanes: int) -> int:
         """The word that tells a kernel where a vector's lanes are. Spare runs repeat the last."""

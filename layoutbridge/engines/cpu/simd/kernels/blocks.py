@@ -36,9 +36,11 @@ def emit_run(module: Any) -> None:
         block, share = task // shares, task % shares
         first, end = share * depth // shares, (share + 1) * depth // shares
         with f.range(first, end) as step:
-            axes = grid[Grid.AXES], grid[Grid.AXES_END]
-            addresses, edges = _locate(f, job, axes, block * depth + step)
+            axes, number = (grid[Grid.AXES], grid[Grid.AXES_END]), block * depth + step
+            addresses, edges = _locate(f, job, axes, number)
             program = grid[Grid.PROGRAMS].at(edges * Program.WORDS)
+            for position, later in enumerate(_locate(f, job, axes, number + 1)[0][: OUT + 1]):
+                frame[Frame.NEXT + position] = later.equals(addresses[position]).choose(0, later)
             addresses[OUT] += share * grid[Grid.SHARE_BYTES]
             frame[Frame.FIRST] = step.equals(first).choose(1, 0)
             frame[Frame.LAST] = step.equals(end - 1).choose(1, 0)

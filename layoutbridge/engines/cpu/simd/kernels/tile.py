@@ -5,11 +5,13 @@ are in use, then the byte offsets into a, b, out and the epilogue's tensors. So 
 extent or stride, and any number of axes is one loop. The tables of m and n are padded to whole
 tiles with their last row, which computes and stores the same values again. One more tile follows
 the end of each table, for prefetching. A header holds the start and end of each table, then the
-lanes' stride in each tensor.
+lanes' stride in each tensor. For each tensor that is swept, the start and end of a table of a
+block's cache lines follow, and the bytes of it that fall to one tile.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import product as grid
 
@@ -17,7 +19,7 @@ from layoutbridge.engines.cpu.blocks import GROUPS
 from layoutbridge.engines.cpu.machine import LINE_BYTES
 from layoutbridge.engines.cpu.simd.kernels.activations import activated
 from layoutbridge.engines.cpu.simd.kernels.vectors import Vectors
-from layoutbridge.engines.cpu.simd.kernels.words import WORD, Function, Value
+from layoutbridge.engines.cpu.simd.kernels.words import WORD, Function, Value, Word
 from layoutbridge.engines.cpu.simd.records import Frame, Job
 from layoutbridge.engines.cpu.simd.steps import Access, Ahead, Carry, Tile, Use
 from layoutbridge.planning.product import EPILOGUE, OUT, A, B
@@ -42,10 +44,12 @@ def emit(f: Function, tile: Tile) -> None:
         # Partial sums are kept in the order of the tiles, so that they need no table.
         cursor = f.room(WORD)
         builder.store(v.word(v.frame, Frame.PARTIAL), cursor)
+        sweep = _sweeper(f, v, tile)
         for group in tile.order:
             start, end = spans[group]
             first = loops.enter_context(v.loop(start, end, sizes[group] * row_bytes))
             rows[group] = [v.at(first, i * row_bytes) for i in range(sizes[group])]
+        sweep()
         (batch,) = rows["batch"]
         x, y = (v.at(v.start(i), v.word(batch, _OFFSETS + i)) for i in (A, B))
         xs = [v.at(x, v.word(row, _OFFSETS + A)) for row in rows["m"]]
@@ -75,6 +79,24 @@ def emit(f: Function, tile: Tile) -> None:
             if tile.carry:
                 sums = _carry(v, tile.carry, sums, cursor, last)
             _write(v, tile, sums, rows, counts * tile.rows)
+
+
+def _sweeper(f: Function, v: Vectors, tile: Tile) -> Callable[[], None]:
+    """A function that emits the prefetches for one tile's share of the next block."""
+    sweeps, first = [], _STRIDES + EPILOGUE + len(tile.epilogue.tensors)
+    for i, position in enumerate(tile.sweeps):
+        start, end, share = (Word(f.builder, v.word(v.header, first + 3 * i + j)) for j in range(3))
+        base = Word(f.builder, v.word(v.frame, Frame.NEXT + position))
+        sweeps.append((base, f.variable(base.equals(0).choose(end, start)), end, share))
+
+    def sweep() -> None:
+        for base, cursor, end, share in sweeps:
+            stop = (cursor + share).at_most(end)
+            with f.range(cursor, stop, 8) as row:
+                v.prefetch((base + row[0]).value, near=False)
+            cursor.set(stop)
+
+    return sweep
 
 
 def _places(v: Vectors, position: int, rows: _Rows) -> list[Value]:

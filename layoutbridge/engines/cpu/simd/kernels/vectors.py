@@ -172,9 +172,10 @@ class Vectors(Arithmetic):
             piece = self._pick(value, value, [*range(i * size, (i + 1) * size)])
             builder.store(piece, self._pointer(place, piece.type), align=1)
 
-    def prefetch(self, address: Value) -> None:
-        pointer = self._pointer(address, ir.IntType(8))
-        self._call("llvm.prefetch.p0", ir.VoidType(), pointer, INDEX(0), INDEX(3), INDEX(1))
+    def prefetch(self, address: Value, near: bool = True) -> None:
+        """Ask for a line to come into the first cache if ``near``, and else into the second."""
+        pointer, level = self._pointer(address, ir.IntType(8)), INDEX(3 if near else 2)
+        self._call("llvm.prefetch.p0", ir.VoidType(), pointer, INDEX(0), level, INDEX(1))
 
     def _mask(self, count: Value, dtype: DType) -> Value:
         parts = parts_of(dtype)
