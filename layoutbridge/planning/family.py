@@ -7,6 +7,7 @@ no earlier call, and a new member only repeats the arithmetic of the route that 
 from __future__ import annotations
 
 from functools import lru_cache
+from math import log2
 from typing import Any, NamedTuple
 
 from layoutbridge.core.integers import power_of_two, round_up, size_class
@@ -81,18 +82,34 @@ def _twos(number: int, grain: _Grain, vector: int) -> int:
     return (number & -number) % PLAN_ALIGNMENT if grain.twos else int(number % vector > 0)
 
 
+def _in_proportion(extents: dict[int, int], work: Contraction) -> dict[int, int]:
+    """The long extents, as their rounded mean times powers of two.
+
+    Bonds that grow side by side then stay in one family, where each would leave it on its own.
+    """
+    modes = work.a.strides | work.b.strides
+    logs = {mode: log2(extents[mode]) for mode in modes if extents[mode] > _FINE.exact}
+    if not logs:
+        return {}
+    mean = sum(logs.values()) / len(logs)
+    rounded = size_class(round(2**mean), 2)
+    return {mode: round(rounded * 2.0 ** round(x - mean)) for mode, x in logs.items()}
+
+
 def _family_of(
     builder: PlanBuilder, add: Add, work: Contraction, grain: _Grain
 ) -> tuple[list[Choice], list[str]] | None:
     actual, extents = builder.extents, dict[int, int]()
 
+    alike = _in_proportion(actual, work) if builder.model.forgives_sizes and not grain.twos else {}
     vector = PLAN_ALIGNMENT // min(term.buffer.dtype.itemsize for term in work.factors)
 
     def representative(term: Term) -> Any:
         """The term with coarse extents. Axes that continued one another still do."""
         strides, filled, coarsely_filled = dict.fromkeys(term.strides, 0), 1, 1
         for mode in reversed(term.modes):
-            extents[mode], step = _coarse(actual[mode], grain, vector), abs(term.strides[mode])
+            extents[mode] = alike.get(mode) or _coarse(actual[mode], grain, vector)
+            step = abs(term.strides[mode])
             if step == filled:
                 coarse = coarsely_filled
             elif filled == 1:

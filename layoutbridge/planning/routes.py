@@ -57,6 +57,10 @@ class Model(Protocol):
     def backends(self) -> Mapping[str, str | None]:
         """Each backend of this kind of device, with what to install if it is missing."""
 
+    @property
+    def forgives_sizes(self) -> bool:
+        """Whether the route for a long extent also suits those near it, however they divide."""
+
     def without(self, backend: str, remedy: str) -> Model:
         """The same device where a backend turned out not to work."""
 

@@ -42,6 +42,7 @@ class HostModel:
 
     machine: Machine = field(default_factory=this_machine)
     no_kernels: str | None = None
+    forgives_sizes = True
 
     @property
     def backends(self) -> Mapping[str, str | None]:

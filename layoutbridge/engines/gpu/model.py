@@ -35,6 +35,7 @@ class CudaModel:
     device: CudaDevice
     failed: tuple[tuple[str, str], ...] = ()
     backends: Mapping[str, str | None] = field(init=False, compare=False, repr=False)
+    forgives_sizes = False
 
     def __post_init__(self) -> None:
         no_triton = f"It needs Triton on Ampere or newer. {_REMEDY}"

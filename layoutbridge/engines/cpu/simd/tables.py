@@ -166,7 +166,7 @@ class Tables:
         return self.record(*words, *strides, *sweeps)
 
     def _lines(self, step: TiledProduct, position: int) -> tuple[int, int]:
-        """A table of offsets that touch each cache line of a whole block, in the order of memory."""
+        """A table of offsets that touch each cache line of a whole block, in address order."""
         cuts, run, loops = step.cuts, step.product.matrices[position].dtype.itemsize, list[Loop]()
         for i in by_stride(cuts, position):
             stride, count = cuts[i].strides[position], cuts[i].block
