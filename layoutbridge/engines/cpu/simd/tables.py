@@ -153,7 +153,7 @@ class Tables:
                 self._made[key] = self._span(start, loops, multiples.get(group, 1), tile.lanes)
             words += self._made[key]
         uses = enumerate((*tile.operands, tile.out, *tile.epilogue.tensors))
-        strides = [self._stride(step.cuts[lane], *x, tile.lanes) for x in uses]
+        along = [self._stride(step.cuts[lane], *x, tile.lanes) for x in uses]
         row_bytes = 8 * (1 + len(origin))
         tiles = prod(
             (words[2 * i + 1] - words[2 * i]) // row_bytes // multiples.get(group, 1)
@@ -161,9 +161,9 @@ class Tables:
         )
         sweeps = list[int]()
         for position in tile.sweeps:
-            start, end = self._lines(step, position)
-            sweeps += start, end, 8 * ceil_div(end - start, 8 * tiles)
-        return self.record(*words, *strides, *sweeps)
+            first, end = self._lines(step, position)
+            sweeps += first, end, 8 * ceil_div(end - first, 8 * tiles)
+        return self.record(*words, *along, *sweeps)
 
     def _lines(self, step: TiledProduct, position: int) -> tuple[int, int]:
         """A table of offsets that touch each cache line of a whole block, in address order."""
