@@ -165,8 +165,9 @@ def compact_strides(shape: Sequence[int]) -> tuple[int, ...]:
     strides, step = [], 1
     for extent in reversed(shape):
         strides.append(step)
-        step *= max(extent, 1)
-    return tuple(reversed(strides))
+        step *= extent or 1
+    strides.reverse()
+    return tuple(strides)
 
 
 def alignment_of(*byte_counts: int, limit: int = PLAN_ALIGNMENT) -> int:

@@ -227,6 +227,8 @@ def broadcasting(
 
     Such an axis is left out, so only a recipe that copies nothing can serve.
     """
+    if 1 not in a[0] + b[0]:
+        return None
     extents = [dict(zip(modes, x[0], strict=True)) for modes, x in zip(inputs, (a, b), strict=True)]
     left = []
     for modes, (shape, strides), other in zip(inputs, (a, b), extents[::-1], strict=True):

@@ -77,10 +77,14 @@ def by_rule(key: tuple[Any, ...]) -> ByRule | None:
         first, second = specs = key[3].describe(key[4]), key[6].describe(key[7])
         adapters, ranks = (key[3], key[6]), (len(first[0]), len(second[0]))
         call = call_of(key[0], key[1], key[2], adapters, ranks, first[2:8], second[2:8])
-        if call is not None and call.pair is not None:
-            recipe = call.rule(call.pair, first[:2], second[:2])
-            if recipe is not None:
+        if call is None:
+            return None
+        if call.pair is not None:
+            if (recipe := call.rule(call.pair, first[:2], second[:2])) is not None:
                 return _prepared(key, call, [(0, 1, recipe)], specs)
+            # Only an operand that broadcasts could still have a recipe.
+            if 1 not in first[0] + second[0]:
+                return None
     listed = specs_of(key)
     many = tuple([len(spec[0]) for spec in listed])
     call = call_of(key[0], key[1], key[2], key[3:-1:3], many, listed[0][2:8], listed[-1][2:8])
