@@ -39,6 +39,7 @@ _PLAIN = {
     ("numpy", "ndarray"): "numpy",
     ("torch", "Tensor"): "torch",
     ("torch.nn.parameter", "Parameter"): "torch",
+    ("jaxlib._jax", "ArrayImpl"): "jax",
 }
 
 
@@ -209,9 +210,12 @@ def _fixed_product(reading: Reading, schedule: Schedule) -> Callable[[], Any] | 
         return None
     multiply, mark_written, out = lone.multiply, reading.result.mark_written, reading.tensors[-1]
 
+    marks = type(out) is not np.ndarray
+
     def run() -> Any:
         quiet().run(multiply, x, y, z)
-        mark_written(out, None)
+        if marks:
+            mark_written(out, None)
         return out
 
     return run

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,10 +27,27 @@ FROM_ONE: Any = OCTETS[1:]
 # An array's data pointer follows its object header, which NumPy's C ABI fixes. Reading it there
 # is ten times cheaper than any attribute that gives it.
 DATA_FIELD = object.__basicsize__
+# Then come words for its rank, shape, strides, base and type, and 32 bits of flags.
+_SHAPE_FIELD, _STRIDES_FIELD, _FIELD_BYTES = 2, 3, 52
 
 
 def address_of(array: np.ndarray[Any, Any]) -> int:
     return WORDS[(id(array) + DATA_FIELD) >> 3]
+
+
+def descriptors_of(arrays: Sequence[np.ndarray[Any, Any]]) -> tuple[list[Any], list[Any]]:
+    """Live views of all that describes these arrays: their fields, and their shapes and strides.
+
+    The second are valid only while the first, which point to them, keep their bytes.
+    """
+    fields, axes = [], []
+    for array in arrays:
+        start = id(array) + DATA_FIELD
+        fields.append(OCTETS[start : start + _FIELD_BYTES])
+        for field in (_SHAPE_FIELD, _STRIDES_FIELD):
+            address = WORDS[(start >> 3) + field]
+            axes.append(OCTETS[address : address + 8 * array.ndim])
+    return fields, axes
 
 
 def view(

@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from unittest.mock import patch
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -37,7 +38,9 @@ def shortcut(form, a, b, bias=None):
     return fast.SHORTCUTS[type(a)](form, a, b, bias)
 
 
-@FRAMEWORKS
+@pytest.mark.parametrize(
+    "put", [np.asarray, torch.from_numpy, jax.device_put], ids=["numpy", "torch", "jax"]
+)
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
 def test_dense_pairs(put, dtype):
     served = 0
@@ -158,6 +161,16 @@ def test_only_small_products_get_torchs_derivatives():
         assert not lb.matmul(large, weight).requires_grad
     assert shortcut(None, large, weight) is None
     assert lb.tensordot(small, weight.T, ([1], [1])).requires_grad
+
+
+def test_jax_arrays_that_need_the_general_path():
+    x, gone, weak = jax.numpy.ones((2, 2)), jax.numpy.ones((2, 2)), jax.numpy.full((2, 2), 1.0)
+    gone.delete()
+    for other in (gone, weak, x.astype("bfloat16"), x.astype("float32"), np.eye(2)):
+        assert shortcut(None, x, other) is None
+    with jax.enable_x64(False):
+        assert shortcut(None, x, x) is None
+    assert shortcut(None, x, x).dtype == "float64"
 
 
 def test_an_integration_for_a_plain_class_comes_first():

@@ -13,11 +13,12 @@ from layoutbridge.core.memory import DATA_FIELD, WORDS
 from layoutbridge.exchange.numpy.adapter import ADAPTER, aligned_empty
 from layoutbridge.problem.problem import Form
 
-_ndarray, _ALIGNED_FROM = np.ndarray, ADAPTER.aligned_from
+_ndarray = np.ndarray
 _PATTERNS = Patterns(ADAPTER, partial(np.empty, 0))
 
 
-def product(form: Form, a: Any, b: Any, bias: Any) -> Any:
+def product(form: Form, a: Any, b: Any, bias: Any, aligned_from: int = ADAPTER.aligned_from) -> Any:
+    """With ``aligned_from`` at 0, the result is always an array that any framework can share."""
     if type(b) is not _ndarray or bias is not None or (dtype := a.dtype) != b.dtype:
         return None
     pattern = _PATTERNS[
@@ -35,15 +36,13 @@ def product(form: Form, a: Any, b: Any, bias: Any) -> Any:
     _, _, _, z_stack, multiply, shape, _, nbytes, bare = sized
     try:
         if bare and shape == z_stack:
-            if nbytes < _ALIGNED_FROM:
+            if nbytes < aligned_from:
                 return quiet().run(multiply, a, b)
             return quiet().run(multiply, a, b, aligned_empty(shape, dtype, nbytes))
         out = (
-            _ndarray(shape, dtype)
-            if nbytes < _ALIGNED_FROM
-            else aligned_empty(shape, dtype, nbytes)
+            _ndarray(shape, dtype) if nbytes < aligned_from else aligned_empty(shape, dtype, nbytes)
         )
         multiply_into(sized, a, b, out)
     except MemoryError as error:
         reraise(error)
-    return out if shape else out[()]
+    return out if shape or not aligned_from else out[()]

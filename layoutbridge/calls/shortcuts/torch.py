@@ -40,7 +40,7 @@ _FLOAT32, _BFLOAT16, _IN_FULL = torch.float32, torch.bfloat16, ("none", "ieee")
 _PATTERNS = Patterns(ADAPTER, lambda dtype: torch.empty(0, dtype=dtype, device="cpu"))
 _MOST_SHAPES, _MOST_VARIANTS = 256, 4
 
-# For the shapes of a matmul: a test that the tensors' metadata and torch's state are as they were,
+# By subscripts and shapes: a test that the tensors' metadata and torch's state are as they were,
 # torch's function, the size of an element, and perhaps a further condition.
 _OWN: dict[Any, tuple[tuple[Callable[..., bool], Any, int, Any], ...]] = {}
 cache.LESSER.append(_OWN)
@@ -80,8 +80,8 @@ def product(form: Form, a: Any, b: Any, bias: Any) -> Any:
             tensors, q = (bias, a, b), q | r
         else:
             return None
-        if form is None:
-            for is_same, own, size, holds in _OWN.get((a.shape, b.shape, bias is None), ()):
+        if form is None or type(form) is str:
+            for is_same, own, size, holds in _OWN.get((form, a.shape, b.shape, bias is None), ()):
                 if (
                     is_same(*tensors)
                     and not (p | q) % size
@@ -121,9 +121,7 @@ def _new(form: Form, a: Any, b: Any, tensors: tuple[Any, ...], addresses: int) -
     if a.is_neg() or b.is_neg() or (dtype.is_complex and (a.is_conj() or b.is_conj())):
         return None
     _, _, _, _, _, shape, strides, _, bare = sized
-    if bare and form is not None:
-        return product(None, a, b, None)
-    if bare and (own := _own(tensors, sized, dtype, narrows)) is not None:
+    if bare and (own := _own(form, tensors, sized, dtype, narrows)) is not None:
         return own(*tensors)
     if narrows or tensors[2:] or ((a.requires_grad or b.requires_grad) and _grad_enabled()):
         return None
@@ -143,7 +141,7 @@ def _new(form: Form, a: Any, b: Any, tensors: tuple[Any, ...], addresses: int) -
     return out
 
 
-def _own(tensors: tuple[Any, ...], sized: Sized, dtype: Any, narrows: bool) -> Any:
+def _own(form: Form, tensors: tuple[Any, ...], sized: Sized, dtype: Any, narrows: bool) -> Any:
     """torch's function of a bias, if there is one, and two factors, if it runs just our plan."""
     *bias, a, b = tensors
     _, (m, k), (_, n), _, _, shape, *_ = sized
@@ -171,11 +169,11 @@ def _own(tensors: tuple[Any, ...], sized: Sized, dtype: Any, narrows: bool) -> A
                 return None
             holds = _without_grad
     own = _FUNCTIONS[len(shape) > 2][len(bias)]
-    if a is not b:
+    if a is not b and (form is None or type(form) is str):
         if len(_OWN) >= _MOST_SHAPES:
             _OWN.clear()
         key, entry = (
-            (a.shape, b.shape, not bias),
+            (form, a.shape, b.shape, not bias),
             (metadata_test(*tensors), own, dtype.itemsize, holds),
         )
         _OWN[key] = entry, *_OWN.get(key, ())[: _MOST_VARIANTS - 1]

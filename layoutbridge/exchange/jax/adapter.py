@@ -58,7 +58,7 @@ def _promotion(types: tuple[tuple[Any, bool], ...], has_64_bits: bool) -> tuple[
 
 
 @cache
-def _device(index: int | None) -> Any:
+def device_of(index: int | None) -> Any:
     if index is None:
         return jax.local_devices(backend=CPU)[0]
     return next(d for d in jax.local_devices(backend="cuda") if d.local_hardware_id == index)
@@ -66,7 +66,7 @@ def _device(index: int | None) -> Any:
 
 def _compile_on(index: int, function: Callable[[], Any]) -> Callable[[], Any]:
     """Compile a function of no arguments, so that it runs at once even inside a trace."""
-    sharding = jax.sharding.SingleDeviceSharding(_device(index))
+    sharding = jax.sharding.SingleDeviceSharding(device_of(index))
     compiled: Callable[[], Any] = jax.jit(function, out_shardings=sharding).lower().compile()
     return compiled
 
@@ -98,14 +98,14 @@ def _stream_of(sharding: Any) -> int | None:
 @cache
 def entry_stream(index: int) -> int:
     """XLA takes an imported array for ready when this stream has reached the import."""
-    stream: int = _device(index).get_stream_for_external_ready_events()
+    stream: int = device_of(index).get_stream_for_external_ready_events()
     return stream
 
 
 def importer(spec: TensorSpec) -> Callable[[int, object], Any]:
     """A function from an address, and the owner that keeps it valid, to an array."""
     export, index = dlpack.exporter(spec), cuda_index(spec.device)
-    device = _device(index)
+    device = device_of(index)
     stream = None if index is None else entry_stream(index)
     return lambda address, owner: import_array(export(address, owner), device, stream)
 
