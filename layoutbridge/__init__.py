@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from layoutbridge.core.gemm_args import GemmArgs
     from layoutbridge.exchange.info import TensorInfo, inspect
     from layoutbridge.exchange.raw import from_pointer
+    from layoutbridge.groups.api import gather_matmul, grouped_matmul, ragged_matmul
+    from layoutbridge.integrations.accelerate import accelerate
 
 __version__ = "0.1.0"
 
@@ -54,15 +56,19 @@ __all__ = [
     "Tensor",
     "TensorInfo",
     "TransposedOutputError",
+    "accelerate",
     "convert",
     "einsum",
     "elementwise",
     "from_pointer",
+    "gather_matmul",
     "gemm_args",
+    "grouped_matmul",
     "inspect",
     "matmul",
     "options",
     "plan",
+    "ragged_matmul",
     "register_adapter",
     "register_integration",
     "tensordot",
