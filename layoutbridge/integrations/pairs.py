@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
@@ -10,20 +10,27 @@ from typing import Any, NamedTuple
 from layoutbridge.calls.options import is_extreme
 from layoutbridge.core import dtypes
 from layoutbridge.core.dtypes import FLOAT64, DType
+from layoutbridge.core.layout import CPU
 from layoutbridge.engines.limits import fits
+from layoutbridge.engines.models import model_of
 from layoutbridge.integrations.expression import Expression
 from layoutbridge.planning.order import bits_of, contraction_order
+
+# An intermediate is costly to keep from this size, and cheap to make with so many terms an element.
+_CACHED_BYTES, _CHEAP_SUM = 1 << 20, 128
 
 
 class Stage(NamedTuple):
     """``slots`` number the whole expression's tensors, and after them each stage's result.
 
-    ``nbytes`` is the size of the result, if that is an intermediate.
+    ``nbytes`` is the size of the result, if that is an intermediate, and ``products`` counts
+    the multiplications.
     """
 
     expression: Expression
     slots: tuple[int, ...]
     nbytes: int
+    products: int
 
 
 def pairs_of(
@@ -70,27 +77,37 @@ def stages_of(
     bare = whole.without("activation", "order")._replace(
         dtype=wide, alpha=1, beta=0, extras=(), zero_operand=False
     )
+
+    def volume(labels: str) -> int:
+        return prod([extents[label] for label in set(labels)])
+
     stages: list[Stage] = []
     for pair, inputs, output in pairs_of(expression, extents):
         slots = tuple(number if number < count else number + extras for number in pair)
         if len(stages) < count - 2:
-            nbytes = wide.itemsize * prod([extents[label] for label in output])
-            stage = Stage(bare._replace(inputs=inputs, output=output), slots, nbytes)
+            part, nbytes = bare._replace(output=output), wide.itemsize * volume(output)
         else:
-            stage = Stage(whole._replace(inputs=inputs), (*slots, *range(count, count + extras)), 0)
-        copied = tuple((stage.slots.index(i), x) for i, x in expression.copied if i in stage.slots)
-        stages.append(stage._replace(expression=stage.expression._replace(copied=copied)))
+            part, nbytes, slots = whole, 0, (*slots, *range(count, count + extras))
+        copied = tuple((slots.index(i), why) for i, why in expression.copied if i in slots)
+        part = part._replace(inputs=inputs, copied=copied)
+        stages.append(Stage(part, slots, nbytes, volume("".join(inputs))))
     return tuple(stages)
 
 
-def stages_within_limit(
-    expression: Expression, shapes: Iterable[tuple[int, ...]], wide: DType, device: str
+def stages_to_keep(
+    expression: Expression, shapes: Sequence[tuple[int, ...]], wide: DType, device: str
 ) -> tuple[Stage, ...] | None:
-    """Stages for a derivative, which keeps every intermediate, if the limit leaves room for all."""
+    """Stages for a derivative, which keeps every intermediate, if that is allowed and pays."""
     if not can_be_split(expression):
         return None
     stages = stages_of(expression, tuple(shapes), wide)
     nbytes = sum([stage.nbytes for stage in stages])
+    if len(stages) == 2 and nbytes >= max(_CACHED_BYTES, wide.itemsize * max(map(prod, shapes))):
+        # Fused with each gradient, such an intermediate is made again faster than it is read.
+        fuses = device == CPU and not model_of(CPU).backends["kernel"]
+        is_cheap = max(x.products for x in stages) * wide.itemsize <= _CHEAP_SUM * nbytes
+        if fuses and is_cheap and expression.option("backend") != "blas":
+            return None
     return stages if fits(nbytes, expression.option("memory_limit"), device) else None
 
 
@@ -108,6 +125,6 @@ def in_stages(
     compute: Callable[[Expression, list[Any]], Any],
 ) -> Any:
     waiting = dict(enumerate(tensors))
-    for number, (expression, slots, _) in enumerate(stages, len(tensors)):
+    for number, (expression, slots, *_) in enumerate(stages, len(tensors)):
         waiting[number] = compute(expression, [waiting.pop(slot) for slot in slots])
     return waiting.popitem()[1]

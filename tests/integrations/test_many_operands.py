@@ -29,6 +29,11 @@ each_network = pytest.mark.parametrize(("subscripts", "shapes"), NETWORKS.values
 each_way = pytest.mark.parametrize("options", [{}, {"progress": float}], ids=["kept", "remade"])
 
 
+@pytest.fixture(autouse=True)
+def however_small(monkeypatch):
+    monkeypatch.setattr("layoutbridge.integrations.torch.derivatives._FEW_ELEMENTS", 0)
+
+
 def chain(*matrices, **options):
     labelled = [x for i, matrix in enumerate(matrices) for x in (matrix, [i, i + 1])]
     return lb.einsum(*labelled, [0, len(matrices)], **options)
@@ -45,6 +50,18 @@ def test_a_chain_takes_three_products_for_each_link(options, count, device, our_
     ours = gradients(partial(chain, **options), matrices)
     assert products(our_plans) == count
     assert_close(ours, gradients(lambda *x: torch.linalg.multi_dot(x), matrices))
+
+
+def test_a_large_and_cheap_intermediate_is_not_kept():
+    def kept(shapes, **options):
+        found = []
+        with torch.autograd.graph.saved_tensors_hooks(found.append, lambda _: None):
+            lb.einsum("ni,ij,nj->n", *leaves(shapes), **options)
+        return len(found)
+
+    assert kept([(20_000, 8), (8, 8), (20_000, 8)]) == 3
+    assert kept([(20_000, 8), (8, 8), (20_000, 8)], backend="blas") == 4
+    assert kept([(1000, 300), (300, 300), (1000, 300)]) == 4
 
 
 def test_a_chain_under_transforms(our_plans):

@@ -18,7 +18,7 @@ from layoutbridge.integrations.arguments import outline_of
 from layoutbridge.integrations.expression import Expression
 from layoutbridge.integrations.jax import native
 from layoutbridge.integrations.jax.lowering import lower
-from layoutbridge.integrations.pairs import in_stages, intermediate_type, stages_within_limit
+from layoutbridge.integrations.pairs import in_stages, intermediate_type, stages_to_keep
 from layoutbridge.integrations.transforms import (
     adjoint,
     batch,
@@ -95,11 +95,11 @@ def _jvp_in_stages(expression: Expression, tensors: Sequence[Any], moving: dict[
     operands = tensors[: len(expression.inputs)]
     if len(operands) < 3 or sum(slot < expression.linear_slots for slot in moving) < 2:
         return None
-    shapes = (tuple(n if isinstance(n, int) else 2 for n in x.shape) for x in operands)
+    shapes = [tuple(n if isinstance(n, int) else 2 for n in x.shape) for x in operands]
     wide = native.representable(intermediate_type(expression, [outline_of(x)[1] for x in operands]))
     # A trace does not know its device.
     device = "cuda:0" if jax.default_backend() == "gpu" else CPU
-    if not (stages := stages_within_limit(expression, shapes, wide, device)):
+    if not (stages := stages_to_keep(expression, shapes, wide, device)):
         return None
 
     def staged(changed: dict[int, Any]) -> Any:

@@ -37,7 +37,7 @@ from layoutbridge.integrations.arguments import Outline, expression_of, read_arg
 from layoutbridge.integrations.composite import finish
 from layoutbridge.integrations.expression import Expression
 from layoutbridge.integrations.torch import autocast, foreign, native
-from layoutbridge.integrations.torch.derivatives import evaluate
+from layoutbridge.integrations.torch.derivatives import evaluate, is_cheaper_whole
 from layoutbridge.integrations.torch.operator import contract
 from layoutbridge.integrations.torch.plain import plain_product
 from layoutbridge.integrations.torch.small import small_product
@@ -103,7 +103,9 @@ def _is_only_profiled(values: tuple[Any, ...]) -> bool:
 
 def _shares_gradients(operands: tuple[Any, ...]) -> bool:
     """Whether several operands need one, for which the forward pass keeps its intermediates."""
-    return sum([isinstance(x, _Tensor) and has_derivative(x) for x in operands]) > 1
+    tensors = [x for x in operands if type(x) in PLAIN_TYPES]
+    is_small = is_cheaper_whole(len(operands), sum([x.numel() for x in tensors]))
+    return not is_small and sum(map(has_derivative, tensors)) > 1
 
 
 def _followed(

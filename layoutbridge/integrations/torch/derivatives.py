@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +28,7 @@ from layoutbridge.exchange.torch.state import (
 )
 from layoutbridge.integrations.execution import run
 from layoutbridge.integrations.expression import Expression
-from layoutbridge.integrations.pairs import Stage, in_stages, intermediate_type, stages_within_limit
+from layoutbridge.integrations.pairs import Stage, in_stages, intermediate_type, stages_to_keep
 from layoutbridge.integrations.torch import native
 from layoutbridge.integrations.torch.operator import CONTRACT, LIBRARY, contract, decode_for
 from layoutbridge.integrations.torch.small import small_product
@@ -41,6 +42,7 @@ from layoutbridge.integrations.transforms import (
 
 # Its derivative follows from its result. Any other's needs the values that went in.
 RELU = "relu"
+_FEW_OPERANDS, _FEW_ELEMENTS = 4, 1 << 14
 
 
 def evaluate(expression: Expression, tensors: Sequence[Any]) -> Any:
@@ -93,13 +95,20 @@ def _eager_stages(
     return _stages(expression, tensors)
 
 
+def is_cheaper_whole(operands: int, elements: int) -> bool:
+    """For a few small operands, more products cost less than more nodes in autograd's graph."""
+    return operands <= _FEW_OPERANDS and elements <= _FEW_ELEMENTS
+
+
 def _stages(expression: Expression, tensors: Sequence[Any]) -> Sequence[Stage] | None:
     operands = tensors[: len(expression.inputs)]
-    shapes = (tuple(map(private.estimate, x.shape)) for x in operands)
+    shapes = [tuple(map(private.estimate, x.shape)) for x in operands]
+    if is_cheaper_whole(len(shapes), sum(map(prod, shapes))):
+        return None
     wide = intermediate_type(expression, [dtype_of(x.dtype) for x in operands])
     # Tensors that hold no memory, such as meta ones, have the host's limit.
     device = device_name(operands[0].device) if operands[0].is_cuda else CPU
-    return stages_within_limit(expression, shapes, wide, device)
+    return stages_to_keep(expression, shapes, wide, device)
 
 
 def _evaluate_pair(expression: Expression, tensors: Sequence[Any]) -> Any:
@@ -249,11 +258,11 @@ def _by_stages(
 ) -> list[Any]:
     """The gradients of a call that ran whole. Its intermediates are made again, once for all."""
     values, needed = list(operands), list(wanted)
-    for expression, (i, j), _ in stages[:-1]:
+    for expression, (i, j), *_ in stages[:-1]:
         values.append(evaluate(expression, (values[i], values[j])))
         needed.append(needed[i] or needed[j])
     found = {len(values): grad}
-    for expression, slots, _ in reversed(stages):
+    for expression, slots, *_ in reversed(stages):
         if (change := found.pop(len(values), None)) is not None:
             pair = [values[slot] for slot in slots]
             saved = saved_for(expression, _specs(pair), [needed[slot] for slot in slots])
