@@ -19,15 +19,15 @@ def cp_decomposition(device):
 
 
 def tucker_decomposition(device):
-    """Rank 8×8×8×8 of a tensor of 40×40×40×40, with TensorLy's einsum backend."""
+    """Rank 10×10×10 of a tensor of 50×50×50, with TensorLy's einsum backend."""
     import tensorly as tl
     from tensorly.decomposition import tucker
 
-    x = _tensor(tl, (40,) * 4, device)
+    x = _tensor(tl, (50,) * 3, device)
 
     def decompose():
         with tl.tenalg.backend_context("einsum"):
-            return tl.norm(tucker(x, [8] * 4, n_iter_max=2, init="random", random_state=0).core)
+            return tl.norm(tucker(x, [10] * 3, n_iter_max=2, init="random", random_state=0).core)
 
     return decompose
 

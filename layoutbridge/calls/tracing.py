@@ -18,7 +18,7 @@ from layoutbridge.problem.problem import Form
 # Frames of these packages only pass a call on.
 _GO_BETWEENS = (
     "layoutbridge", "numpy", "torch", "cupy", "jax", "dask", "opt_einsum", "autoray", "cotengra",
-    "einops", "concurrent", "threading",
+    "einops", "tensorly.backend", "concurrent", "threading",
 )  # fmt: skip
 _Note = tuple[Form, Request, Prepared, tuple[Any, ...]]
 
@@ -116,7 +116,7 @@ def users_line(frame: FrameType | None) -> tuple[str, int]:
 
 @lru_cache(maxsize=1024)
 def _is_go_between(module: str | None) -> bool:
-    return str(module).partition(".")[0] in _GO_BETWEENS
+    return f"{module}.".startswith(tuple(f"{name}." for name in _GO_BETWEENS))
 
 
 def record(

@@ -1,52 +1,38 @@
-"""Compile on another thread, which lives only while it has work."""
+"""Compile on another thread, one job at a time. The thread lives only as long as its job."""
 
 from __future__ import annotations
 
 import os
 import threading
-from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from layoutbridge.engines import kernel_cache
 
-# A job stays here until it is done, so that a forked child can take it up again.
-JOBS: deque[Callable[[], None]] = deque()
-_running = threading.Lock()
+_busy = threading.Lock()
+is_busy = _busy.locked
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_running._at_fork_reinit)  # type: ignore[attr-defined]
+    os.register_at_fork(after_in_child=_busy._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-def submit(job: Callable[[], None]) -> None:
-    JOBS.append(job)
-    resume()
-
-
-def resume() -> None:
-    """Start the thread, if there is work and it is not running."""
-    if JOBS and not _running.locked() and _is_wanted():
-        # The interpreter waits for it at exit. It would crash if LLVM were unloaded under a daemon.
-        thread = threading.Thread(target=_serve, name="layoutbridge-compiler", daemon=False)
-        try:
+def attempt(job: Callable[[], None]) -> None:
+    """Start a job. It may be dropped, so whoever wants it asks until it has been done."""
+    # The interpreter waits for this thread at exit. LLVM must not be unloaded under a daemon.
+    thread = threading.Thread(None, _serve, "layoutbridge-compiler", (job,), daemon=False)
+    with suppress(RuntimeError):
+        if _is_wanted():
             thread.start()
-        except RuntimeError:
-            # The system allows no more threads. The framework goes on serving these calls.
-            return
 
 
 def _is_wanted() -> bool:
+    """A program that has ended waits for no further kernel."""
     return threading.main_thread().is_alive()
 
 
-def _serve() -> None:
-    if not _running.acquire(blocking=False):
-        return
-    try:
-        with kernel_cache.compiling_only_if(_is_wanted):
-            while JOBS and _is_wanted():
-                JOBS[0]()
-                JOBS.popleft()
-    except kernel_cache.NotCompiled:
-        # The program has ended, and waits for no further kernel.
-        return
-    finally:
-        _running.release()
+def _serve(job: Callable[[], None]) -> None:
+    if _busy.acquire(blocking=False):
+        try:
+            with suppress(kernel_cache.NotCompiled), kernel_cache.compiling_only_if(_is_wanted):
+                job()
+        finally:
+            _busy.release()

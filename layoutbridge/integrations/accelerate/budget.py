@@ -1,14 +1,12 @@
-"""A limit on the time that goes into planning and compiling, whatever a program calls."""
+"""Limits on the time that goes into planning and compiling, whatever a program calls."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from time import perf_counter
 
-_FIRST_SECONDS = 0.1
-_SHARE_OF_RUN = 0.015
-_SHARE_OF_SAVING = 0.5
+_FIRST_PLANNING_SECONDS, _FIRST_COMPILING_SECONDS = 0.03, 0.03
+# Each of the two may take these shares of the program's time, and of what our plans have saved.
+_SHARE_OF_RUN, _SHARE_OF_SAVING = 0.01, 0.4
 
 
 class Budget:
@@ -16,20 +14,23 @@ class Budget:
 
     def __init__(self) -> None:
         self.started = perf_counter()
-        self.spent = self.saved = self.watched = 0.0
+        self.planning = self.compiling = self.loading = self.saved = self.watched = 0.0
 
-    def allows(self, stake: float = 0.0) -> bool:
-        """``stake`` is the time that the framework has taken, or will take, over the call."""
-        earned = _SHARE_OF_RUN * (perf_counter() - self.started)
-        return self.spent < _FIRST_SECONDS + earned + _SHARE_OF_SAVING * (self.saved + stake / 2)
+    @property
+    def spent(self) -> float:
+        return self.loading + self.planning + self.compiling
 
-    @contextmanager
-    def spending(self) -> Iterator[None]:
-        start = perf_counter()
-        try:
-            yield
-        finally:
-            self.spent += perf_counter() - start
+    def may_plan(self, stake: float = 0.0) -> bool:
+        """``stake`` is the time that the framework has taken, or will take, over this call."""
+        return self.planning < _FIRST_PLANNING_SECONDS + self._earned(stake / 2)
+
+    def may_compile(self, missed: float) -> bool:
+        """``missed`` is what the plan would have saved so far, had it been ready."""
+        return self.compiling < _FIRST_COMPILING_SECONDS + self._earned(2 * missed)
+
+    def _earned(self, hoped: float) -> float:
+        running = perf_counter() - self.started
+        return _SHARE_OF_RUN * running + _SHARE_OF_SAVING * (max(self.saved, 0) + hoped)
 
 
 BUDGET = Budget()

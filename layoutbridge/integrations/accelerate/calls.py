@@ -94,6 +94,8 @@ class Function:
     """
 
     least = 2048
+    # Whether a call on small tensors can take long.
+    may_loop = False
     # The names of the tensors that follow the factors.
     keywords: tuple[str, ...] = ()
     # How many frames, that of its hook included, lie between a call and its offer.

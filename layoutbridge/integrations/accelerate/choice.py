@@ -7,14 +7,15 @@ them, for as long as the clock agrees.
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from math import prod
 from time import perf_counter, thread_time
 from typing import Any
 
 from layoutbridge.core.imports import load
-from layoutbridge.engines import kernel_cache
+from layoutbridge.engines import kernel_cache, models
 from layoutbridge.errors import LayoutBridgeError
 from layoutbridge.integrations.accelerate import background, miniature, verdict
 from layoutbridge.integrations.accelerate.budget import BUDGET
@@ -38,6 +39,8 @@ _LEAST_SECONDS = 2e-5
 # The framework's time on one kind of call that is worth a plan, and on all that is worth loading
 # the planner.
 _PLAN_SECONDS, _PLANNER_SECONDS = 2e-3, 3e-2
+# What a plan would have saved by now, for it to be worth compiling.
+_COMPILE_SECONDS = 3e-3
 # A call that is predicted to take this long is planned at first sight. Only one with so many terms
 # in its sums is priced for that.
 _LONG_SECONDS, _LONG_TERMS = 3e-2, 1 << 23
@@ -62,7 +65,8 @@ class Choice:
     run: Run | None = None
     call: Call | None = None
     outline: Outline | None = None
-    is_compiling = False
+    # Makes ``run``, once there has been time to compile its kernels.
+    pending: Callable[[], Run] | None = None
     is_timed = True
     samples: tuple[float, ...] = ()
     theirs = ours = stake = last = lead = backward = 0.0
@@ -75,18 +79,21 @@ class Choice:
     @property
     def why_not(self) -> str:
         """Why the framework serves a call just now."""
-        if self.reason or self.is_compiling:
-            return self.reason or "its kernel was still being compiled"
+        if self.reason or self.pending:
+            return self.reason or "its kernel was not compiled yet"
         if self.run is None or self._needs_check():
             return NOT_YET
         return "its values or addresses needed the framework's own treatment"
 
     def serve(self, tensors: Tensors, out: Any) -> Any:
         """A hook's answer."""
-        if self.is_compiling:
-            background.resume()
-        elif self.run is None and self._is_due(tensors):
+        self.seen += 1
+        if self.run is None and self.pending is None and self._is_due(tensors):
             self._attempt(self._decide, tensors, out)
+        if self.pending and not background.is_busy():
+            missed = self.seen * (self.theirs - self.ours)
+            if missed >= _COMPILE_SECONDS and BUDGET.may_compile(missed):
+                background.attempt(self._compile)
         if self.reason:
             return None
         run, is_timed = self.run, self.is_timed and self.mode is Mode.MEASURING
@@ -104,18 +111,17 @@ class Choice:
         return result
 
     def _is_due(self, tensors: Tensors) -> bool:
-        self.seen += 1
         if self.mode is not Mode.MEASURING:
             return True
         if self.seen == 1:
             self.is_timed = self.function.framework.is_on_host(tensors[0])
         if not self.is_timed:
-            return self.seen >= _GPU_CALLS and BUDGET.allows()
+            return self.seen >= _GPU_CALLS and BUDGET.may_plan()
         if not self.samples:
-            return may_be_long(self.function, tensors) and BUDGET.allows(_LONG_SECONDS)
+            return may_be_long(self.function, tensors) and BUDGET.may_plan(_LONG_SECONDS)
         enough = len(self.samples) > 1 or self.stake >= _LONG_SECONDS
         worth = self.stake >= _PLAN_SECONDS and BUDGET.watched >= _PLANNER_SECONDS
-        return enough and worth and BUDGET.allows(self.stake)
+        return enough and worth and BUDGET.may_plan(self.stake)
 
     def _watch(self, start: float, result: Any) -> None:
         seconds = perf_counter() - start
@@ -123,7 +129,7 @@ class Choice:
         self.next_check = max(3 * self.served, 2)
         BUDGET.watched += seconds
         # The compiler's thread slows the framework down.
-        if not (background.JOBS and self.samples):
+        if not (background.is_busy() and self.samples):
             samples = self.samples = (*self.samples[1 - _SAMPLES :], seconds)
             self.theirs = sorted(samples)[(len(samples) - 1) // 2]
         if seconds < _LEAST_SECONDS:
@@ -153,7 +159,7 @@ class Choice:
                 self._decline("our plan was tried, and was not faster")
 
     def _decline(self, reason: str) -> None:
-        self.reason, self.run = reason, None
+        self.reason, self.run, self.pending = reason, None, None
 
     def _attempt(self, action: Any, *arguments: Any) -> None:
         """No failure of ours may reach the program. The framework names a mistake in the call."""
@@ -165,35 +171,38 @@ class Choice:
             self._decline(f"we cannot plan it ({type(error).__name__}: {error})")
 
     def _decide(self, tensors: Tensors, out: Any) -> None:
-        with BUDGET.spending():
+        start, loading = perf_counter(), BUDGET.loading
+        try:
             call = self.call = self.call or describe(self.function, self.detail, tensors, out)
             verdict.require_possible(call)
+            at_first_sight = self.mode is Mode.MEASURING and self.is_timed and not self.samples
+            if at_first_sight and prod(call.equation.extents) < _LONG_TERMS:
+                return
             work = Work(call)
             if self.mode is not Mode.EVERYTHING:
                 verdict.require_room(call, work)
-            if not self.samples and not self._predict(call, work):
+            if at_first_sight and not (work.may_be_long and miniature.is_cheap(call)):
+                return
+            if not self.samples:
+                self.theirs = _planner(call).seconds_of(call, work)
+            if at_first_sight and self.theirs < _LONG_SECONDS:
                 return
             # Only a rehearsal shows what autograd saves.
             if self.outline is None or any(call.needs_gradients):
                 self.outline = miniature.outline_of(call, tensors, out)
             self.backward = verdict.BACKWARD_SECONDS * any(call.needs_gradients)
             self._adopt(call, self.outline, work)
+        finally:
+            BUDGET.planning += perf_counter() - start - (BUDGET.loading - loading)
 
-    def _predict(self, call: Call, work: Work) -> bool:
-        """Estimate the framework's time, and say whether to go on without having measured it."""
-        at_first_sight = self.mode is Mode.MEASURING and self.is_timed
-        if at_first_sight and not (work.terms_in_all >= _LONG_TERMS and miniature.is_cheap(call)):
-            return False
-        self.theirs = load(f"{__package__}.prices").seconds_of(call, work)
-        return not at_first_sight or self.theirs >= _LONG_SECONDS
-
-    def _plan(self, call: Call, outline: Outline, work: Work, kernels: bool) -> Any:
-        replacement = load(f"{__package__}.replacement")
+    def _plan(self, call: Call, outline: Outline, work: Work, kernels: bool) -> Callable[[], Run]:
+        replacement = _planner(call)
         steps = replacement.plan(call, outline.spec, work.copied_bytes, kernels)
-        ours = self.ours = verdict.our_seconds(call, steps.seconds)
+        ours = verdict.our_seconds(call, steps.seconds)
         if self.mode is not Mode.EVERYTHING:
             verdict.require_difference(call, work, steps)
             verdict.require_gain(call, self.theirs, ours, bool(self.samples))
+        self.ours = self.ours or ours
         return partial(replacement.prepare, call, outline, steps)
 
     def _adopt(self, call: Call, outline: Outline, work: Work) -> None:
@@ -201,30 +210,45 @@ class Choice:
         if self.mode is not Mode.MEASURING:
             self.run = prepare()
             return
-        # Loading a kernel would have to wait for the one that is being compiled.
-        if not background.JOBS and self._prepare_at_once(prepare):
-            return
-        self.is_compiling = True
-        if self.theirs >= _LONG_SECONDS:
-            with suppress(Declined, LayoutBridgeError):
-                self._prepare_at_once(self._plan(call, outline, work, kernels=False))
-        background.submit(partial(self._attempt, self._compile, prepare))
+        self.pending = prepare
+        # Loading a kernel would have to wait for one that is being compiled.
+        if not background.is_busy():
+            with _without_compiling():
+                self._prepare()
+        if self.pending and self.theirs >= _LONG_SECONDS:
+            with suppress(Declined, LayoutBridgeError), _without_compiling():
+                self.run = self._plan(call, outline, work, kernels=False)()
 
-    def _prepare_at_once(self, prepare: Any) -> bool:
-        with suppress(kernel_cache.NotCompiled), kernel_cache.compiling_only_if(bool):
-            self.run = prepare()
-        return self.run is not None
+    def _prepare(self) -> None:
+        if (prepare := self.pending) is not None:
+            self.run, self.pending, self.lead, self.served = prepare(), None, 0.0, 0
 
-    def _compile(self, prepare: Any) -> None:
+    def _compile(self) -> None:
         start = thread_time()
         try:
-            self.run, self.lead, self.served = prepare(), 0.0, 0
-            self.is_compiling = False
+            self._attempt(self._prepare)
         finally:
-            BUDGET.spent += thread_time() - start
+            BUDGET.compiling += thread_time() - start
+
+
+@contextmanager
+def _without_compiling() -> Iterator[None]:
+    with suppress(kernel_cache.NotCompiled), kernel_cache.compiling_only_if(lambda: False):
+        yield
+
+
+def _planner(call: Call) -> Any:
+    """Loading it happens once, and so is kept out of what limits further planning."""
+    start = perf_counter()
+    replacement = load(f"{__package__}.replacement")
+    models.model_of(call.specs[0].device)
+    BUDGET.loading += perf_counter() - start
+    return replacement
 
 
 def may_be_long(function: Function, tensors: Tensors) -> bool:
     """Whether a call is large enough to be looked at before the framework has made it once."""
-    sizes = [*map(function.framework.size, tensors)]
-    return sum(sizes) >= 1 << 18 or (len(sizes) > 2 and prod(sizes) >= 1 << 32)
+    total, product, size = 0, 1, function.framework.size
+    for x in tensors:
+        total, product = total + (count := size(x)), product * count
+    return total >= 1 << 18 or (product >= 1 << 28 and function.may_loop)

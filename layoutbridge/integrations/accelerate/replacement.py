@@ -10,9 +10,12 @@ from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec
 from layoutbridge.engines import models
 from layoutbridge.errors import ExchangeError
 from layoutbridge.integrations.accelerate.calls import Call, Declined, Outline, Run, Tensors
+from layoutbridge.integrations.accelerate.prices import seconds_of
 from layoutbridge.planning.schedule import Schedule, schedule
 from layoutbridge.problem.problem import pose
 from layoutbridge.problem.settings import Settings
+
+__all__ = ["plan", "prepare", "seconds_of"]
 
 # Beyond this, scratch memory may be only twice what the call's tensors and the framework's copies
 # take. A loop over all labels at once needs none, so the program may have none to spare.

@@ -103,6 +103,8 @@ def _own_line(frame: FrameType | None) -> Site | None:
 
 @lru_cache(maxsize=4096)
 def _is_own(filename: str) -> bool:
-    # torch.fx gives such names to the code that it generates.
-    installed = f"-packages{os.sep}" in filename or filename.startswith(("<eval_with", "<fx"))
+    # Libraries give such names to the code that they generate.
+    installed = f"-packages{os.sep}" in filename or filename.startswith(
+        ("<eval_with", "<fx", "<string>")
+    )
     return not (installed or filename.startswith(_NOT_OWN))

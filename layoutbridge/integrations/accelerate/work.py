@@ -77,8 +77,13 @@ class Work:
         return self.has_blas and len(self.gemms) == 1 and not (self.copies or self.loops)
 
     @property
-    def terms_in_all(self) -> int:
-        return sum(map(prod, self.gemms)) + sum(loop.terms for loop in self.loops)
+    def may_be_long(self) -> bool:
+        """Whether it is worth loading what can price it: ten milliseconds or so, at least."""
+        looped = sum(loop.terms for loop in self.loops) + self.copied_bytes // 4
+        multiplied = sum(
+            x[0] * (prod(x[1:]) // (32 if self.has_blas else 1) + 64) for x in self.gemms
+        )
+        return looped + multiplied >= 1 << 24
 
     def volume(self, modes: Iterable[int]) -> int:
         return prod([self.extents[mode] for mode in modes])

@@ -199,7 +199,7 @@ def test_kernels_compile_in_the_background_across_a_fork_and_at_exit(run):
         from layoutbridge.engines import kernel_cache
         from layoutbridge.integrations.accelerate import background, budget
 
-        budget.BUDGET.spent = -1e9
+        budget.BUDGET.saved = 1e9
         build, builders = kernel_cache.cached, set()
 
         def noted(*arguments):
@@ -216,13 +216,13 @@ def test_kernels_compile_in_the_background_across_a_fork_and_at_exit(run):
                 assert time.time() < end
 
         x = np.ones((50_000, 4, 4), "float32")
-        until(lambda: background.JOBS, x)
+        until(background.is_busy, x)
         child = os.fork()
-        until(lambda: builders and not background.JOBS and report.taken, x)
+        until(lambda: builders and not background.is_busy() and report.taken, x)
         if not child:
             os._exit(0)
         print(os.waitpid(child, 0)[1], builders)
-        until(lambda: background.JOBS, x.astype("float64"))
+        until(background.is_busy, x.astype("float64"))
     """
     done = run(source, "program.py", accelerate=False)
     assert (done.returncode, done.stdout) == (0, "0 {'layoutbridge-compiler'}\n"), done.stderr

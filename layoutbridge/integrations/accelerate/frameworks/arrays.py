@@ -54,8 +54,7 @@ class Tensordot(Function):
 class Einsum(Function):
     """Its detail is the subscripts or the lists of labels, and then each keyword with its value."""
 
-    # Its sums can be long even where its operands are small.
-    least = 256
+    least, may_loop = 256, True
 
     def form(self, detail: Any, shapes: Sequence[Shape]) -> Form:
         labels = detail[0]

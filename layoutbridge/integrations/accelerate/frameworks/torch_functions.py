@@ -62,7 +62,7 @@ class Tensordot(Function):
 class Einsum(Function):
     """Its detail is the subscripts, and the flattened path that opt_einsum found or ``None``."""
 
-    least = 1024
+    least, may_loop = 1024, True
 
     def form(self, detail: Any, shapes: Sequence[Shape]) -> Form:
         return detail[0]
