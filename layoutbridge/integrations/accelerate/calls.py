@@ -43,10 +43,11 @@ class Outline(NamedTuple):
 
 
 class Framework:
-    """``title`` is its name in a report."""
+    """``title`` is its name in a report. ``reader`` lists what ``gate_records.Reader`` names."""
 
     title: str
     adapter: Adapter
+    reader: tuple[Any, ...] = ()
 
     def size(self, x: Any) -> int:
         return int(x.size)
@@ -90,12 +91,13 @@ class Framework:
 class Function:
     """One of a framework's functions. Its ``detail`` is a call's arguments but for the tensors.
 
-    A call on fewer elements than ``least`` is over before we could have decided anything.
+    A call on fewer elements than ``least`` is over before we could have decided anything. One on
+    ``large`` or more may take so long that it is worth a look before it has ever been made.
     """
 
-    least = 2048
-    # Whether a call on small tensors can take long.
-    may_loop = False
+    least, large = 2048, 1 << 18
+    # Whether a call on smaller tensors shows how its result lies.
+    has_miniature = True
     # The names of the tensors that follow the factors.
     keywords: tuple[str, ...] = ()
     # How many frames, that of its hook included, lie between a call and its offer.

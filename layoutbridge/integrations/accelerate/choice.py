@@ -95,7 +95,7 @@ class Choice:
             if missed >= _COMPILE_SECONDS and BUDGET.may_compile(missed):
                 background.attempt(self._compile)
         if self.reason:
-            return None
+            return False
         run, is_timed = self.run, self.is_timed and self.mode is Mode.MEASURING
         if run is None or self._needs_check():
             return partial(self._watch, perf_counter()) if is_timed else None
@@ -118,7 +118,10 @@ class Choice:
         if not self.is_timed:
             return self.seen >= _GPU_CALLS and BUDGET.may_plan()
         if not self.samples:
-            return may_be_long(self.function, tensors) and BUDGET.may_plan(_LONG_SECONDS)
+            sizes = [*map(self.function.framework.size, tensors)]
+            return (sum(sizes) >= self.function.large or len(sizes) > 2) and BUDGET.may_plan(
+                _LONG_SECONDS
+            )
         enough = len(self.samples) > 1 or self.stake >= _LONG_SECONDS
         worth = self.stake >= _PLAN_SECONDS and BUDGET.watched >= _PLANNER_SECONDS
         return enough and worth and BUDGET.may_plan(self.stake)
@@ -134,7 +137,7 @@ class Choice:
             self.theirs = sorted(samples)[(len(samples) - 1) // 2]
         if seconds < _LEAST_SECONDS:
             self._decline(TOO_SHORT)
-        elif self.outline is None and seconds >= _PLAN_SECONDS / 8:
+        elif self.outline is None and self.stake >= _PLAN_SECONDS / 8:
             self._attempt(self._note, result)
 
     def _note(self, result: Any) -> None:
@@ -244,11 +247,3 @@ def _planner(call: Call) -> Any:
     models.model_of(call.specs[0].device)
     BUDGET.loading += perf_counter() - start
     return replacement
-
-
-def may_be_long(function: Function, tensors: Tensors) -> bool:
-    """Whether a call is large enough to be looked at before the framework has made it once."""
-    total, product, size = 0, 1, function.framework.size
-    for x in tensors:
-        total, product = total + (count := size(x)), product * count
-    return total >= 1 << 18 or (product >= 1 << 28 and function.may_loop)

@@ -6,7 +6,8 @@ also break whatever knows the function by identity: Numba, TorchScript, ``__arra
 (PEP 590) is changed.
 
 A hook takes the call's arguments. It returns the result; or ``None`` to leave the call to the
-framework; or a ``functools.partial``, to leave it and then be given the framework's result.
+framework; or ``False``, to leave the next calls like it as well; or a ``functools.partial``, to
+leave it and then be given the framework's result.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from __future__ import annotations
 import ctypes
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from importlib.util import find_spec
 from types import FunctionType
@@ -22,6 +23,8 @@ from typing import Any
 
 from layoutbridge.core.memory import WORDS
 from layoutbridge.errors import BackendError
+from layoutbridge.integrations.accelerate.calls import Function
+from layoutbridge.integrations.accelerate.gate_records import MEMO_WORDS, Record
 
 Hook = Callable[..., Any]
 
@@ -42,10 +45,23 @@ def _native() -> tuple[Any, int, int]:
         raise BackendError("accelerate needs llvmlite: pip install '.[fast]'.")
     from layoutbridge.integrations.accelerate import gate_code
 
+    records = _lasting(_MOST_GATES * len(Record))
+    return gate_code, records, gate_code.build(8 * records, 8 * _lasting(MEMO_WORDS))
+
+
+def _lasting(words: int) -> int:
+    """The index of the first of so many zeros, which stay until the process ends."""
     size = ctypes.c_size_t
     allocate = ctypes.PYFUNCTYPE(size, size, size)(("PyMem_RawCalloc", ctypes.pythonapi))
-    records = allocate(_MOST_GATES * len(gate_code.Record), 8)
-    return gate_code, records // 8, gate_code.build(records)
+    if not (address := allocate(words, 8)):
+        raise MemoryError
+    return int(address) // 8
+
+
+def _write(first: int, words: Iterable[int]) -> int:
+    for index, word in enumerate(words, first):
+        WORDS[index] = word
+    return first
 
 
 def _slot_of(function: Any) -> int:
@@ -67,22 +83,22 @@ class Gate:
     It is never freed, because a call may still be passing through when it is closed.
     """
 
-    def __init__(self, function: Any, hook: Hook, least: int = 0) -> None:
+    def __init__(self, target: Any, hook: Hook, function: Function) -> None:
+        self.hook, self._function, self._slot = hook, function, _slot_of(target)
         code, first, self._address = _native()
-        self.hook, self._least, self._slot = hook, least, _slot_of(function)
-        self._original = WORDS[self._slot]
+        self._original, self._reader = WORDS[self._slot], function.framework.reader
         # A function that takes its arguments in a tuple has an empty slot.
-        self._self = function if self._original else function.__call__
+        self._self = target if self._original else target.__call__
         original = self._original or code.python_function("PyObject_Vectorcall")
-        start = first + len(_gates) * len(code.Record)
+        reader = self._reader and 8 * _write(_lasting(len(self._reader)), map(id, self._reader))
+        words = id(target), id(hook), original, id(self._self), reader or 0
+        self._record = _write(first + len(_gates) * len(Record), words)
         _gates.append(self)
-        for index, word in enumerate((id(function), id(hook), original, id(self._self)), start):
-            WORDS[index] = word
-        self._least_field = start + code.Record.LEAST
 
-    def open(self, to_all: bool) -> None:
-        """Without ``to_all``, calls on few NumPy elements go straight to the framework."""
-        WORDS[self._least_field] = 0 if to_all else self._least
+    def open(self, sifts: bool, remembers: bool) -> None:
+        """Unless it ``sifts``, the hook sees even the smallest calls."""
+        WORDS[self._record + Record.LEAST] = self._function.least * sifts
+        WORDS[self._record + Record.LARGE] = self._function.large * remembers
         WORDS[self._slot] = self._address
 
     def close(self) -> None:
@@ -97,23 +113,23 @@ def _forward(*arguments: Any, **keywords: Any) -> Any:
 class CodeGate(Gate):
     """The same for a function in Python, whose code the interpreter runs without that pointer."""
 
-    def __init__(self, function: Any, hook: Hook) -> None:
-        code = self._code = function.__code__
-        twin = FunctionType(code, function.__globals__, None, function.__defaults__)
-        twin.__kwdefaults__ = function.__kwdefaults__
-        self._function, self._twin, gated = function, twin, partial(twin)
-        super().__init__(gated, hook)
+    def __init__(self, target: Any, hook: Hook, function: Function) -> None:
+        code = self._code = target.__code__
+        twin = FunctionType(code, target.__globals__, None, target.__defaults__)
+        twin.__kwdefaults__ = target.__kwdefaults__
+        self._target, self._twin, gated = target, twin, partial(twin)
+        super().__init__(gated, hook, function)
         constants = tuple(gated if isinstance(x, str) else x for x in _forward.__code__.co_consts)
         self._forwarding = _forward.__code__.replace(co_consts=constants, co_name=code.co_name)
 
-    def open(self, to_all: bool) -> None:
-        super().open(to_all)
+    def open(self, sifts: bool, remembers: bool) -> None:
+        super().open(sifts, remembers)
         # With this, inspect still finds the function's own signature and source.
-        vars(self._function).setdefault("__wrapped__", self._twin)
-        self._function.__code__ = self._forwarding
+        vars(self._target).setdefault("__wrapped__", self._twin)
+        self._target.__code__ = self._forwarding
 
     def close(self) -> None:
-        self._function.__code__ = self._code
-        if vars(self._function).get("__wrapped__") is self._twin:
-            del vars(self._function)["__wrapped__"]
+        self._target.__code__ = self._code
+        if vars(self._target).get("__wrapped__") is self._twin:
+            del vars(self._target)["__wrapped__"]
         super().close()

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
-FRAMEWORKS = ("numpy", "torch", "cupy")
+FRAMEWORKS = ("numpy", "torch", "cupy", "pyscf")
 
 
 class ImportWatcher:

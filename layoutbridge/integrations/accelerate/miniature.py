@@ -40,11 +40,16 @@ def _shrunk(spec: TensorSpec, extents: dict[int, int]) -> TensorSpec:
 def is_cheap(call: Call) -> bool:
     """Whether the miniature is much smaller. That of a quantum circuit's gate is not."""
     small = _small_extents(call)
-    return prod([extent / small[extent] for extent in call.equation.extents]) >= 64
+    return (
+        call.function.has_miniature
+        and prod([extent / small[extent] for extent in call.equation.extents]) >= 64
+    )
 
 
 def outline_of(call: Call, tensors: Tensors, out: Any) -> Outline:
     framework, shape, extents = call.function.framework, call.equation.shape, _small_extents(call)
+    if not call.function.has_miniature:
+        return framework.rehearse(call, tensors, out)
     pairs = zip(call.specs, tensors, strict=True)
     small = [framework.zeros(_shrunk(spec, extents), x) for spec, x in pairs]
     small_out = None if call.out is None else framework.zeros(_shrunk(call.out, extents), out)

@@ -1,4 +1,4 @@
-"""Where every hook brings its call. The path of a declined call is kept as short as it can be."""
+"""Where every hook brings its call."""
 
 from __future__ import annotations
 
@@ -9,60 +9,55 @@ from types import SimpleNamespace
 from typing import Any
 
 from layoutbridge.integrations.accelerate.calls import Function, Mode, Tensors
-from layoutbridge.integrations.accelerate.choice import TOO_SHORT, Choice, may_be_long
+from layoutbridge.integrations.accelerate.choice import TOO_SHORT, Choice
 
 # A key holds the function, its detail, and whatever of its tensors and settings a choice rests on.
 Key = tuple[Any, ...]
 
-_MOST_CHOICES, _MOST_SEEN = 1 << 13, 1 << 16
+_MOST_CHOICES = 1 << 13
 # Their products are steps of a call that has been declined, or that we compute.
-_INNER = ("numpy._core.einsumfunc", "numpy._core.numeric", "cupy.linalg._einsum")
+_INNER = (
+    "numpy._core.einsumfunc",
+    "numpy._core.numeric",
+    "cupy.linalg._einsum",
+    "pyscf.lib.numpy_helper",
+    "pytblis.einsum_impl",
+    "pytblis.wrappers",
+)
 # Choices outlive a session, so that a block which is entered often pays for them once.
 _choices: dict[Mode, dict[Key, Choice]] = {mode: {} for mode in Mode}
-_seen: set[int] = set()
 
-STATE = SimpleNamespace(mode=Mode.MEASURING, choices={}, reports=(), sees_all=False)
+STATE = SimpleNamespace(mode=Mode.MEASURING, choices={}, reports=())
 
 
 def configure(mode: Mode, reports: Sequence[Any]) -> None:
-    sees_all = bool(reports) or mode is Mode.EVERYTHING
-    vars(STATE).update(mode=mode, choices=_choices[mode], reports=reports, sees_all=sees_all)
+    vars(STATE).update(mode=mode, choices=_choices[mode], reports=reports)
 
 
 def offer(key: Key, tensors: Tensors, out: Any = None) -> Any:
     """A hook's answer to a call."""
     if reports := STATE.reports:
         return _reported(reports, key, tensors, out)
-    choice = STATE.choices.get(key)
-    if choice is None:
-        if (choice := _new_choice(key, tensors)) is None:
-            return None
-    elif choice.reason:
-        return None
     function = key[0]
-    if _is_inner(sys._getframe(function.depth).f_back) or function.framework.obstacle(tensors, out):
-        return None
+    if _is_inner(sys._getframe(function.depth).f_back):
+        return False
+    choice = STATE.choices.get(key) or _new_choice(key)
+    if choice.reason or function.framework.obstacle(tensors, out):
+        return False
     return choice.serve(tensors, out)
 
 
 def refuse(function: Function, reason: str) -> Any:
     """A hook's answer to a call that could never be ours."""
     if not (reports := STATE.reports) or _is_inner(frame := sys._getframe(function.depth).f_back):
-        return None
+        return False
     return reports[0].follow(reports, frame, (function,), (), None, None, reason)
 
 
-def _new_choice(key: Key, tensors: Tensors) -> Choice | None:
+def _new_choice(key: Key) -> Choice:
     function, mode, choices = key[0], STATE.mode, STATE.choices
-    if mode is Mode.MEASURING:
-        if function.framework.must_repeat():
-            mode = Mode.WAITING
-        elif (mark := hash(key)) not in _seen and not may_be_long(function, tensors):
-            # Most shapes that are new never come again.
-            if len(_seen) >= _MOST_SEEN:
-                _seen.clear()
-            _seen.add(mark)
-            return None
+    if function.framework.must_repeat():
+        mode = max(mode, Mode.WAITING)
     if len(choices) >= _MOST_CHOICES:
         # Those that are in use come back. Plans that have proved themselves stay, within bounds.
         kept = [pair for pair in list(choices.items()) if pair[1].run][-_MOST_CHOICES // 2 :]
@@ -90,5 +85,5 @@ def _reported(reports: Sequence[Any], key: Key, tensors: Tensors, out: Any) -> A
     if size < function.least and STATE.mode is not Mode.EVERYTHING:
         reason = reason or TOO_SHORT
     if reason is None:
-        choice = STATE.choices.get(key) or _new_choice(key, tensors)
+        choice = STATE.choices.get(key) or _new_choice(key)
     return reports[0].follow(reports, frame, key, tensors, out, choice, reason)

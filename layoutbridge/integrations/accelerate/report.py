@@ -73,7 +73,7 @@ class Report:
         tallies = [report._tally(place, key, tensors, out) for report in reports]
         start, spent = perf_counter(), BUDGET.spent
         answer = None if choice is None or choice.reason else choice.serve(tensors, out)
-        if choice is None or answer is None or type(answer) is partial:
+        if choice is None or answer is None or answer is False or type(answer) is partial:
             why = reason or (NOT_YET if choice is None else choice.why_not)
             return partial(_declined, tallies, why, answer, perf_counter())
         seconds = max(perf_counter() - start - (BUDGET.spent - spent), 0.0)
@@ -85,7 +85,7 @@ class Report:
 
 def _declined(tallies: list[Tally], reason: str, then: Any, start: float, result: Any) -> None:
     seconds = perf_counter() - start
-    if then is not None:
+    if then:
         then(result)
     for tally in tallies:
         tally.reasons[reason] += 1

@@ -82,15 +82,14 @@ def _update() -> None:
                     _gates[name] = import_module(f"{__package__}.frameworks.{name}").gates()
         else:
             _watcher.stop()
-        offers.configure(
-            max([x.mode for x in _open], default=Mode.MEASURING),
-            [x.report for x in _open if x.report is not None],
-        )
+        mode = max([x.mode for x in _open], default=Mode.MEASURING)
+        offers.configure(mode, reports := [x.report for x in _open if x.report is not None])
+        sifts = not reports and mode is not Mode.EVERYTHING
         every = [gate for gates in _gates.values() for gate in gates]
         if _open and "torch" in _gates:
             import_module(f"{__package__}.frameworks.torch").hide([gate.hook for gate in every])
         for gate in every:
-            gate.open(offers.STATE.sees_all) if _open else gate.close()
+            gate.open(sifts, mode is Mode.MEASURING) if _open else gate.close()
 
 
 _watcher = ImportWatcher(FRAMEWORKS, _update)

@@ -50,7 +50,7 @@ def test_an_error_while_starting_or_in_the_block_leaves_no_hook(monkeypatch):
         raise KeyError
     assert all(slots())
 
-    def interrupt(to_all):
+    def interrupt(*arguments):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(session._gates["numpy"][-1], "open", interrupt)
@@ -61,7 +61,7 @@ def test_an_error_while_starting_or_in_the_block_leaves_no_hook(monkeypatch):
 
 def test_what_cannot_be_hooked_is_refused():
     with pytest.raises(lb.BackendError, match="cannot hook"):
-        gates.Gate(threading.Thread(), print)
+        gates.Gate(threading.Thread(), print, None)
 
 
 def test_no_reference_is_lost_or_kept():
@@ -133,12 +133,11 @@ def test_a_plan_that_loses_to_the_clock_is_dropped():
 
 def test_memory_does_not_grow_with_the_number_of_shapes(monkeypatch):
     monkeypatch.setattr(offers, "_MOST_CHOICES", 16)
-    monkeypatch.setattr(offers, "_MOST_SEEN", 16)
     x = np.ones(4000)
     with lb.accelerate():
         for n in range(3000, 3100):
             x[:n] @ x[:n], x[:n] @ x[:n]
-        assert max(len(offers.STATE.choices), len(offers._seen)) <= 16
+        assert 0 < len(offers.STATE.choices) <= 16
 
 
 @pytest.fixture

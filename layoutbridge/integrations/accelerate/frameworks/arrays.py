@@ -21,7 +21,7 @@ OTHER_OPTIONS = "it has options that we leave to the framework"
 INTEGERS = frozenset[type]({int})
 _LISTS = (list, tuple)
 _LABELS = frozenset({int, type(...)})
-_EINSUM_WORDS = frozenset({"order", "casting", "optimize"})
+_EINSUM_OPTIONS = frozenset({"order", "casting", "optimize", "out", "dtype"})
 
 
 class Dot(Function):
@@ -54,7 +54,8 @@ class Tensordot(Function):
 class Einsum(Function):
     """Its detail is the subscripts or the lists of labels, and then each keyword with its value."""
 
-    least, may_loop = 256, True
+    # Its sums can be long even where its operands are small.
+    least, large = 256, 1 << 15
 
     def form(self, detail: Any, shapes: Sequence[Shape]) -> Form:
         labels = detail[0]
@@ -127,7 +128,9 @@ def tensordot_hook(function: Function, array: type, traits: Traits) -> Hook:
     return hook
 
 
-def einsum_hook(function: Function, array: type, traits: Traits) -> Hook:
+def einsum_hook(
+    function: Function, array: type, traits: Traits, options: frozenset[str] = _EINSUM_OPTIONS
+) -> Hook:
     plain, words = frozenset({array}), frozenset({str, int, bool, float})
 
     def hook(*arguments: Any, **keywords: Any) -> Any:
@@ -144,11 +147,13 @@ def einsum_hook(function: Function, array: type, traits: Traits) -> Hook:
             detail: tuple[Any, ...] = (labels,)
             for name in keywords:
                 value = keywords[name]
-                if name in _EINSUM_WORDS and (type(value) not in (int, float)):
+                if name not in options or type(value) in (int, float):
+                    raise TypeError
+                if name not in ("out", "dtype"):
                     detail += ((name, frozen(value, words)),)
                 elif name == "out" and type(value) is array:
                     out, written = value, traits(value)
-                elif value is not None or name not in ("out", "dtype"):
+                elif value is not None:
                     raise TypeError
         except (TypeError, IndexError):
             return refuse(function, OTHER_OPTIONS)

@@ -18,6 +18,11 @@ from layoutbridge.problem.settings import Path
 
 class _CuPy(Framework):
     title, adapter = "CuPy", ADAPTER
+    # Nobody watches CuPy, and its arrays are all dense: ``callable`` and ``bool`` give False.
+    reader = (
+        cupy.ndarray, cupy.ndarray, callable, bool, bool, attrgetter("shape"), attrgetter("dtype"),
+        type, cupy.ndarray, attrgetter("strides"),
+    )  # fmt: skip
 
     def is_on_host(self, x: Any) -> bool:
         return False
@@ -75,12 +80,12 @@ def gates() -> list[Gate]:
     ):
         function = kind(f"cupy.{name}", framework, getattr(cupy, name))
         function.depth = 2
-        made.append(CodeGate(function.original, hook(function, cupy.ndarray, traits)))
-    matmul = cupy.matmul
-    multiply = arrays.pair_hook(_Matmul("cupy.matmul", framework, matmul), cupy.ndarray, traits)
+        made.append(CodeGate(function.original, hook(function, cupy.ndarray, traits), function))
+    matmul, function = cupy.matmul, _Matmul("cupy.matmul", framework, cupy.matmul)
+    multiply = arrays.pair_hook(function, cupy.ndarray, traits)
 
     def hook_of_class(ufunc: Any, /, *arguments: Any, **keywords: Any) -> Any:
         """``matmul`` shares its ``__call__`` with every generalised ufunc."""
         return multiply(*arguments, **keywords) if ufunc is matmul else None
 
-    return [*made, CodeGate(type(matmul).__call__, hook_of_class)]
+    return [*made, CodeGate(type(matmul).__call__, hook_of_class, function)]

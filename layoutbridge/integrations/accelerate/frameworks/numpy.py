@@ -24,9 +24,10 @@ from layoutbridge.integrations.accelerate.calls import (
 )
 from layoutbridge.integrations.accelerate.frameworks import arrays
 from layoutbridge.integrations.accelerate.gates import Gate
-from layoutbridge.integrations.accelerate.work import Loop, Work, matrix_modes
+from layoutbridge.integrations.accelerate.work import Loop, Work, left_to_right, matrix_modes
 from layoutbridge.problem.settings import Path
 
+ARRAY, TRAITS = np.ndarray, attrgetter("shape", "strides", "dtype", "dtype.num")
 # Before this release, matmul used a loop of its own on matrices that BLAS cannot read.
 _COPIES_FOR_BLAS = np.lib.NumpyVersion(np.__version__) >= "2.3.0"
 
@@ -52,7 +53,7 @@ class _Results(NumPyAdapter):
         return result[()] if self._outline.is_scalar else result
 
 
-class _NumPy(Framework):
+class NumPy(Framework):
     title, adapter = "NumPy", ADAPTER
     size: Any = staticmethod(attrgetter("size"))
 
@@ -77,6 +78,8 @@ class _NumPy(Framework):
 
     def outline(self, result: Any) -> Outline:
         spec = self.spec(result)
+        if not spec.layout.is_contiguous or min(spec.strides, default=0) < 0:
+            raise Declined("its result has gaps")
         # C's long and long long are equally wide, but give scalars of different classes.
         if spec.dtype.kind == "?" or result.dtype.char != to_numpy(spec.dtype).char:
             raise Declined(f"its type is {result.dtype.type.__name__}")
@@ -88,7 +91,7 @@ class _NumPy(Framework):
     def finished(self, run: Run, call: Call, outline: Outline) -> Run:
         """NumPy warns of overflow and invalid values, so it computes whatever has any."""
         dtype, function = outline.spec.dtype, call.function
-        is_loop = isinstance(function, _Einsum) and function.path(call) is None
+        is_loop = isinstance(function, Einsum) and function.path(call) is None
         if dtype.is_exact or (is_loop and not call.regroups):
             return run
         is_finite = _all_finite if dtype == FLOAT16 else _sum_is_finite
@@ -120,7 +123,7 @@ def _all_finite(x: Any) -> bool:
     return bool((x.ravel("K").view(np.uint16) & 0x7FFF).max() < 0x7C00)
 
 
-def _require_own_types(call: Call) -> None:
+def require_own_types(call: Call) -> None:
     if any(spec.dtype == BFLOAT16 for spec in call.specs):
         raise Declined("NumPy's rules for bfloat16 are those of another library")
     if call.out is not None and any(spec.dtype != call.out.dtype for spec in call.specs):
@@ -129,7 +132,7 @@ def _require_own_types(call: Call) -> None:
 
 class _Matmul(Function):
     def trace(self, call: Call, work: Work) -> None:
-        _require_own_types(call)
+        require_own_types(call)
         (a, b), (batch, m, n, k) = work.terms, matrix_modes(call, work)
         count = work.volume(batch)
         work.gemm(a, b, [], m, n, k)
@@ -149,7 +152,7 @@ class _Matmul(Function):
 
 class _Dot(arrays.Dot):
     def trace(self, call: Call, work: Work) -> None:
-        _require_own_types(call)
+        require_own_types(call)
         if max(len(spec.shape) for spec in call.specs) <= 2:
             super().trace(call, work)
         else:
@@ -160,26 +163,32 @@ class _Dot(arrays.Dot):
 
 class _Tensordot(arrays.Tensordot):
     def trace(self, call: Call, work: Work) -> None:
-        _require_own_types(call)
+        require_own_types(call)
         super().trace(call, work)
 
 
-class _Einsum(arrays.Einsum):
+class Einsum(arrays.Einsum):
     def path(self, call: Call) -> Path | None:
         if (optimize := self.options(call).get("optimize", False)) is False:
             return None
-        return _path(call.detail[0], tuple(spec.shape for spec in call.specs), optimize)
+        return searched_path(call, optimize)
 
     def alternatives(self, call: Call) -> list[tuple[str, Call]]:
         optimized = call._replace(detail=(*call.detail, ("optimize", True)))
         return [("optimize=True", optimized)] if self.path(call) is None else []
 
     def trace(self, call: Call, work: Work) -> None:
-        _require_own_types(call)
+        require_own_types(call)
         if (path := self.path(call)) is None:
             work.loop(work.terms, work.output)
         else:
             work.einsum(path, None)
+
+
+def searched_path(call: Call, optimize: Any) -> Path:
+    if len(call.specs) <= 2 and optimize is True:
+        return left_to_right(len(call.specs))
+    return _path(call.detail[0], tuple(spec.shape for spec in call.specs), optimize)
 
 
 @lru_cache(maxsize=16)
@@ -190,14 +199,13 @@ def _path(labels: Any, shapes: tuple[Any, ...], optimize: Any) -> Path:
 
 
 def gates() -> list[Gate]:
-    framework, traits = _NumPy(), attrgetter("shape", "strides", "dtype", "dtype.num")
-    made = []
+    framework, made = NumPy(), []
     for name, kind, hook in (
         ("matmul", _Matmul, arrays.pair_hook),
         ("dot", _Dot, arrays.pair_hook),
         ("tensordot", _Tensordot, arrays.tensordot_hook),
-        ("einsum", _Einsum, arrays.einsum_hook),
+        ("einsum", Einsum, arrays.einsum_hook),
     ):
         function = kind(f"numpy.{name}", framework, getattr(np, name))
-        made.append(Gate(function.original, hook(function, np.ndarray, traits), function.least))
+        made.append(Gate(function.original, hook(function, ARRAY, TRAITS), function))
     return made

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.overrides import has_torch_function
+from torch.overrides import has_torch_function, has_torch_function_unary
 
 from layoutbridge.core.layout import TensorSpec
 from layoutbridge.exchange.torch import private
@@ -26,7 +28,7 @@ from layoutbridge.integrations.accelerate.frameworks import torch_functions as f
 from layoutbridge.integrations.accelerate.frameworks.arrays import INTEGERS, OTHER_OPTIONS, frozen
 from layoutbridge.integrations.accelerate.frameworks.gradients import differentiable
 from layoutbridge.integrations.accelerate.gates import Gate, Hook
-from layoutbridge.integrations.accelerate.offers import STATE, offer, refuse
+from layoutbridge.integrations.accelerate.offers import offer, refuse
 
 _NOT_PLAIN = "a tensor is a subclass, or is not dense"
 _SINGLE = (torch.float32, torch.complex64)
@@ -36,6 +38,11 @@ _HAS_NAMES = hasattr(torch.Tensor, "has_names")
 
 class _Torch(Framework):
     title, adapter = "torch", ADAPTER
+    reader = (
+        torch.Tensor, torch.nn.Parameter, has_torch_function_unary, jit_tracing, deterministic,
+        attrgetter("shape"), attrgetter("dtype"), attrgetter("layout"), torch.strided,
+        torch.Tensor.stride,
+    )  # fmt: skip
     size = staticmethod(torch.Tensor.numel)
     must_repeat = staticmethod(deterministic)
 
@@ -43,8 +50,6 @@ class _Torch(Framework):
         return bool(x.is_cpu)
 
     def obstacle(self, tensors: Tensors, out: Any) -> str | None:
-        if has_modes() or private.transforms_active() or private.dual_level() >= 0:
-            return "a compiler, a mode or torch.func is following the call"
         # Checkpointing repeats a call, and fails unless that saves what the first did.
         if private.saved_tensor_hooks(False) is not None:
             return "checkpointing or other hooks handle its saved tensors"
@@ -111,7 +116,6 @@ def _is_finite(x: Any) -> bool:
 
 def _hook(read: Callable[..., Any], default: Function) -> Hook:
     """``read`` takes a call's arguments, and gives its function, its detail and its tensors."""
-    least = default.least
 
     def hook(*arguments: Any, **keywords: Any) -> Any:
         try:
@@ -121,13 +125,10 @@ def _hook(read: Callable[..., Any], default: Function) -> Hook:
         # Either would see our questions. A mode makes the call again, once it has had its turn.
         if has_torch_function(tensors) or jit_tracing():
             return None
-        size = 0
-        for x in tensors:
-            if type(x) not in PLAIN_TYPES:
-                return refuse(function, _NOT_PLAIN)
-            size += x.numel()
-        if size < least and not STATE.sees_all:
-            return None
+        if not PLAIN_TYPES.issuperset(map(type, tensors)):
+            return refuse(function, _NOT_PLAIN)
+        if has_modes() or private.transforms_active() or private.dual_level() >= 0:
+            return refuse(function, "a compiler, a mode or torch.func is following the call")
         if autocast_active():
             return refuse(function, "autocast is on")
         key: tuple[Any, ...] = function, detail, _grad_enabled(), deterministic()
@@ -142,8 +143,8 @@ def _hook(read: Callable[..., Any], default: Function) -> Hook:
     return hook
 
 
-def _pair(function: Function) -> Hook:
-    return _hook(lambda a, b, /: (function, None, (a, b)), function)
+def _read_pair(function: Function, a: Any, b: Any, /) -> Any:
+    return function, None, (a, b)
 
 
 def gates() -> list[Gate]:
@@ -168,19 +169,19 @@ def gates() -> list[Gate]:
         return tensordot, (frozen(of_a, INTEGERS), frozen(of_b, INTEGERS)), (a, b)
 
     made = [
-        Gate(linear, _hook(read_linear, plain)),
-        Gate(einsum.original, _hook(read_einsum, einsum)),
-        Gate(tensordot.original, _hook(read_tensordot, tensordot)),
+        Gate(function.original, _hook(read, function), function)
+        for function, read in (
+            (plain, read_linear),
+            (einsum, read_einsum),
+            (tensordot, read_tensordot),
+        )
     ]
-    for name, others in (
-        ("matmul", [torch.Tensor.__matmul__, torch.linalg.matmul]),
-        ("mm", []),
-        ("bmm", []),
-    ):
-        hook = _pair(functions.Matmul(f"torch.{name}", framework, getattr(torch, name)))
-        made += [
-            Gate(x, hook) for x in (getattr(torch, name), getattr(torch.Tensor, name), *others)
-        ]
+    for name in ("matmul", "mm", "bmm"):
+        function = functions.Matmul(f"torch.{name}", framework, getattr(torch, name))
+        hook = _hook(partial(_read_pair, function), function)
+        others = [torch.Tensor.__matmul__, torch.linalg.matmul] * (name == "matmul")
+        targets = function.original, getattr(torch.Tensor, name), *others
+        made += [Gate(target, hook, function) for target in targets]
     return made
 
 

@@ -62,7 +62,7 @@ class Tensordot(Function):
 class Einsum(Function):
     """Its detail is the subscripts, and the flattened path that opt_einsum found or ``None``."""
 
-    least, may_loop = 1024, True
+    least, large = 1024, 1 << 16
 
     def form(self, detail: Any, shapes: Sequence[Shape]) -> Form:
         return detail[0]
