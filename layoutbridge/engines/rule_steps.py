@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from layoutbridge.core.gemm_args import GemmArgs
+from layoutbridge.core.imports import load
 from layoutbridge.core.layout import CPU, PLAN_ALIGNMENT
 from layoutbridge.engines.cpu.blas import NUMPY, TORCH
 from layoutbridge.engines.cpu.blas.steps import HostGemm
@@ -46,6 +47,13 @@ def links_for(problem: Problem, model: Model) -> list[Link] | None:
 
 
 def plan(problem: Problem, model: Model, rank: int = 0) -> Schedule:
+    if problem.factors[-1].same_as and hasattr(model, "machine"):
+        plan_symmetric = load("layoutbridge.engines.cpu.symmetric.plan").plan_symmetric
+        return plan_symmetric(problem, model, partial(_plan, problem, model, rank))
+    return _plan(problem, model, rank)
+
+
+def _plan(problem: Problem, model: Model, rank: int) -> Schedule:
     if (links := links_for(problem, model)) is None:
         return schedule(problem, model, rank)
     return schedule(problem, model, add=partial(add_links, links=links))._replace(links=links)

@@ -10,7 +10,7 @@ import numpy as np
 
 from layoutbridge.core.imports import load
 from layoutbridge.core.memory import view
-from layoutbridge.engines.cpu.groups import KERNELS, ways
+from layoutbridge.engines.cpu.groups import ways
 from layoutbridge.engines.cpu.groups.library import Loop, suits_matrix_units
 from layoutbridge.engines.cpu.groups.tables import Tabulator
 from layoutbridge.engines.registry import Launch, Unavailable
@@ -45,11 +45,11 @@ def multiplier(step: Pairs, columns: int, terms: int, mirror: bool | None = None
     """Every pair has so many ``columns`` unless that is 0, and at most so many ``terms``."""
     machine = step.model.machine
     loop = Loop(step, machine, bool(mirror))
-    if step.engine != KERNELS:
+    if not step.engine.compiles:
         return loop
     kind = ways.kind_of(step, machine, columns, terms)._replace(mirror=mirror)
     kernels = load(f"{__package__}.kernels").Kernels(step, kind)
-    units = step.packs and suits_matrix_units(step, machine)
+    units = mirror is None and step.packs and suits_matrix_units(step, machine)
 
     def multiply(table: Any, scalars: tuple[complex, ...]) -> None:
         nonlocal kernels

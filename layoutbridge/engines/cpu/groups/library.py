@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import lru_cache, partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from layoutbridge.planning.loops import ONE, Buffer
 from layoutbridge.planning.product import Product
 
 # The sides of a block that is copied.
-_ROWS, _SIDE = 2048, 1024
+_ROWS, _SIDE, _MIRROR_SIDE = 2048, 1024, 128
 # No shorter sum needs adding in runs.
 _SHORT_SUM = 4096
 
@@ -38,25 +39,50 @@ def suits_matrix_units(step: Pairs, machine: Machine) -> bool:
     return step.on_torch and machine.bfloat16_units is not None and plain and halves
 
 
-def mirror_triangle(z: Array, conjugate: bool) -> None:
-    """Overwrite the upper triangles of square matrices with the image of their lower ones."""
-    above = np.tri(z.shape[-1], k=-1, dtype=bool).T
-    np.copyto(z, z.mT.conj() if conjugate else z.mT, where=above)
+@lru_cache(maxsize=8)
+def _above_diagonal(shape: tuple[int, ...]) -> Array:
+    return np.tri(prod(shape), k=-1, dtype=bool).T.reshape(shape * 2)
+
+
+def mirror_triangle(z: Array, conjugate: bool, rank: int = 1) -> None:
+    """Overwrite the upper triangles of square matrices with the image of their lower ones.
+
+    The rows of a matrix take ``rank`` axes, and so do its columns.
+    """
+    batch = z.ndim - 2 * rank
+    if z.itemsize == 2:
+        # NumPy copies its own types faster.
+        z = z.view(np.uint16)
+    image = z.transpose(*range(batch), *range(batch + rank, z.ndim), *range(batch, batch + rank))
+    extent, *inner = z.shape[batch : batch + rank]
+    side, whole = max(_MIRROR_SIDE // prod(inner), 1), (slice(None),) * (rank - 1)
+    for start in range(0, extent, side):
+        rows = slice(start, start + side)
+        square, rest = ((..., rows, *whole, x, *whole) for x in (rows, slice(start + side, None)))
+        shape = z[square].shape[-rank:]
+        source = image[square].conj() if conjugate else image[square]
+        np.copyto(z[square], source, where=_above_diagonal(shape))
+        if start + side < extent:
+            z[rest] = image[rest].conj() if conjugate else image[rest]
     if conjugate:
-        np.einsum("...ii->...i", z).imag = 0
+        np.einsum(z, [..., *range(rank), *range(rank)], [..., *range(rank)]).imag = 0
 
 
 class Loop:
-    def __init__(self, step: Pairs, machine: Machine, conjugate_image: bool = False) -> None:
+    """With ``searched``, the matrix units are known to take every operand."""
+
+    def __init__(
+        self, step: Pairs, machine: Machine, conjugate_image: bool = False, searched: bool = False
+    ) -> None:
         p = self._product = step.product
         self._on_torch, self._library = step.on_torch, Library(machine)
-        self._units, self._conjugate_image = suits_matrix_units(step, machine), conjugate_image
+        self._conjugate_image, self._searched = conjugate_image, searched
+        self._units: Any = suits_matrix_units(step, machine) and load(f"{__package__}.units")
         self._types = [_stored(buffer) for buffer in p.matrices]
         self._wide = dtypes.to_numpy(p.work.accumulator)
         self._finishes = p.alpha != ONE or bool(p.epilogue)
         in_place = all(reads_in_place(buffer, p.work) for buffer in p.matrices)
-        self.is_direct = in_place and p.c is None and not p.work.is_exact
-        self.is_plain = self.is_direct and not self._finishes
+        self._is_direct = in_place and p.c is None and not p.work.is_exact
 
     def __call__(self, table: Any, scalars: tuple[complex, ...]) -> None:
         a_type, b_type, out_type = self._types
@@ -78,7 +104,8 @@ class Loop:
                 mirror_triangle(z, self._conjugate_image)
             elif mirror:
                 image = view(mirror, (m, n), (out_n, out_m), out_type)
-                image[...] = z.conj() if self._conjugate_image else z
+                copy = self._units.copy if self._units and out_m > 0 else np.copyto
+                copy(image, z.conj() if self._conjugate_image else z)
 
     def _gathered(self, x: Array, y: Array, z: Array, rows: Array, scalars: Any) -> None:
         for start in range(0, len(rows), _ROWS):
@@ -90,11 +117,13 @@ class Loop:
 
     def multiply(self, x: Array, y: Array, z: Array, scalars: tuple[complex, ...]) -> None:
         p, (m, k), n = self._product, x.shape, y.shape[1]
-        if self.is_direct:
+        if self._is_direct:
             self._matmul(x, y, z)(x, y, z)
             if self._finishes:
                 finish(p, z, scalars)
-        elif not (self._units and _on_units(x, y, z)):
+        elif self._suits_units(x, y, z):
+            self._units.multiply(x, y, z)
+        else:
             for j in range(0, n, _SIDE):
                 # Few columns are cast once, and not for each block of rows.
                 columns = y[:, j : j + _SIDE]
@@ -102,6 +131,11 @@ class Loop:
                 for i in range(0, m, _ROWS):
                     block = z[i : i + _ROWS, j : j + _SIDE]
                     self._block(x[i : i + _ROWS], columns, held, block, scalars)
+
+    def _suits_units(self, x: Array, y: Array, z: Array) -> bool:
+        if not self._units or z.strides[0] < 0 or z.strides[1] != z.itemsize:
+            return False
+        return self._searched or (x.size * y.shape[1] > SERIAL_GEMM and self._units.can_take(x, y))
 
     def _block(self, x: Array, y: Array, held: Any, z: Array, scalars: tuple[complex, ...]) -> None:
         p = self._product
@@ -134,13 +168,6 @@ class Loop:
         if k <= _SHORT_SUM:
             return matmul
         return in_runs(matmul, self._library.run_length((1, m, n, k), dots=False))
-
-
-def _on_units(x: Array, y: Array, z: Array) -> bool:
-    """Multiply bfloat16 matrices on the matrix units, if those would keep our error bound."""
-    if not x.size or min(x.strides + y.strides) < 0 or z.strides[1] != z.itemsize:
-        return False
-    return bool(load("layoutbridge.engines.cpu.groups.units").multiply(x, y, z))
 
 
 def _stored(buffer: Buffer) -> np.dtype[Any]:

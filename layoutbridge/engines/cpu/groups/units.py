@@ -8,13 +8,18 @@ from layoutbridge.engines.cpu.blas.torch import even_after_fork, has_tiny, tenso
 from layoutbridge.engines.cpu.blas.views import Array
 
 
-def multiply(x: Array, y: Array, z: Array) -> bool:
-    """Write the product, unless the units would take some of its numbers for zero."""
-    done = []
+def can_take(*operands: Array) -> bool:
+    """Whether torch can view them, and the units would take none of their numbers for zero."""
+    if not all(x.size and min(x.strides) >= 0 for x in operands):
+        return False
+    found: list[bool] = []
+    even_after_fork(lambda: found.append(any(map(has_tiny, operands))))
+    return not found[0]
 
-    def work() -> None:
-        if not (has_tiny(x) or has_tiny(y)):
-            done.append(torch.mm(tensor_of(x), tensor_of(y), out=tensor_of(z)))
 
-    even_after_fork(work)
-    return bool(done)
+def multiply(x: Array, y: Array, z: Array) -> None:
+    even_after_fork(lambda: torch.mm(tensor_of(x), tensor_of(y), out=tensor_of(z)))
+
+
+def copy(target: Array, source: Array) -> None:
+    even_after_fork(lambda: tensor_of(target).copy_(tensor_of(source)))

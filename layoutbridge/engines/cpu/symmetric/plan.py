@@ -1,0 +1,128 @@
+"""Plan a product whose result is symmetric or Hermitian, so that it comes out exactly so."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from math import prod
+
+from layoutbridge.engines.cpu import costs
+from layoutbridge.engines.cpu.blas import NUMPY
+from layoutbridge.engines.cpu.blas.library import Library
+from layoutbridge.engines.cpu.blas.steps import has_blas
+from layoutbridge.engines.cpu.groups.library import suits_matrix_units
+from layoutbridge.engines.cpu.groups.plan import with_engine
+from layoutbridge.engines.cpu.simd.steps import TiledProduct
+from layoutbridge.engines.cpu.symmetric import KERNELS, LIBRARY
+from layoutbridge.engines.cpu.symmetric.steps import Mirror, Triangle
+from layoutbridge.errors import BackendError
+from layoutbridge.planning.builder import PlanBuilder
+from layoutbridge.planning.loops import Axis, fold
+from layoutbridge.planning.modes import Contraction, axes_of, terms_of
+from layoutbridge.planning.product import Product
+from layoutbridge.planning.routes import Model, NotApplicable
+from layoutbridge.planning.schedule import Schedule, scale_of, schedule
+from layoutbridge.planning.split_k import Shares, share_out
+from layoutbridge.planning.step import Gemm, ProductStep
+from layoutbridge.planning.symmetry import Symmetry, symmetry_of
+from layoutbridge.problem.problem import Problem
+from layoutbridge.problem.settings import Factor
+
+# The sides of the blocks on the diagonal, for the kernels and for a library.
+_KERNEL_SIDE, _LIBRARY_SIDE = 64, 256
+# With fewer terms, computing the second triangle is quicker than copying the first.
+_FEWEST_TERMS = 48
+# Less work does not repay a wait for the compiler.
+_LEAST_PRODUCTS = 1 << 23
+# A thread needs this many rows, or else a share of k with this many terms.
+_ROWS_PER_THREAD, _SHARE_TERMS = 256, 2048
+
+
+def plan_symmetric(problem: Problem, model: Model, usual: Callable[[], Schedule]) -> Schedule:
+    """``usual`` gives the plan that takes no notice of the symmetry."""
+    if (symmetry := symmetry_of(problem)) is None or problem.work.is_exact:
+        return usual()
+    m, k = (prod(problem.equation.extents[i] for i in modes) for modes in symmetry[1:4:2])
+    large = m >= 2 * _KERNEL_SIDE and prod(problem.equation.extents) >= _LEAST_PRODUCTS
+    halved = _triangle(problem, model, symmetry) if large and k >= _FEWEST_TERMS else None
+    if halved and halved.steps[-1].engine.compiles:
+        return halved
+    whole = usual()
+    if _is_exact(whole, symmetry):
+        return whole
+    if large and (halved := halved or _triangle(problem, model, symmetry)):
+        return halved
+    out = terms_of(problem)["out"]
+    extents = problem.equation.extents
+    batch, rows, columns = (
+        tuple(Axis(extents[mode], (out.strides[mode],)) for mode in modes) for modes in symmetry[:3]
+    )
+    seconds = costs.STEP_SECONDS + prod(problem.out.shape) * costs.UFUNC_LOOP_SECONDS
+    mirror = Mirror(
+        out.buffer, fold(batch), rows, columns, symmetry.hermitian, engine=LIBRARY, seconds=seconds
+    )
+    return whole._replace(steps=(*whole.steps, mirror), links=None)
+
+
+def _is_exact(steps: Schedule, symmetry: Symmetry) -> bool:
+    """Whether these steps give both triangles the same bits."""
+    problem, launched = steps.problem, steps.launched
+    products = [step for step in launched if isinstance(step, ProductStep)]
+    if not symmetry.k and not products:
+        return problem.work.kind == "f" and problem.settings.alpha == Factor.ONE
+    # The kernels add the terms of every element in one order.
+    if products and all(isinstance(step, TiledProduct) for step in products):
+        return True
+    # NumPy sees the symmetry of real matrices that it is given in place, and mirrors by itself.
+    gemm = launched[0]
+    if len(launched) > 1 or not isinstance(gemm, Gemm) or gemm.engine != NUMPY:
+        return False
+    p, extents = gemm.product, problem.equation.extents
+    whole = p.sizes.m == p.sizes.n == prod(extents[mode] for mode in symmetry.m)
+    return whole and problem.out_is_new and p.a.dtype.kind == "f" and has_blas(p.a.dtype)
+
+
+def _triangle(problem: Problem, model: Model, symmetry: Symmetry) -> Schedule | None:
+    if not problem.settings.copy:
+        return None
+    try:
+        return schedule(problem, model, add=partial(_add_triangle, symmetry=symmetry))
+    except BackendError:
+        return None
+
+
+def _product(builder: PlanBuilder, problem: Problem, symmetry: Symmetry) -> Product:
+    """The product with one axis in each of m, n and k, and with the rows of out along n."""
+    a, b, out = terms_of(problem).values()
+    if out.fastest in symmetry.m:
+        a, b, symmetry = b, a, symmetry._replace(m=symmetry.n, n=symmetry.m)
+    terms, extents = (a, b, out), builder.extents
+    batch, m, n, k = (axes_of(modes, terms, extents) for modes in symmetry[:4])
+    if len(m) > 1 or len(n) > 1 or len(k) > 1 or n[0].strides[-1] != 1:
+        raise NotApplicable("the result is no stack of matrices with adjacent columns")
+    if out.negated and problem.settings.activation:
+        raise NotApplicable("a negated view takes no activation")
+    work = Contraction(a, b, out, problem.work, scale_of(problem, 0))
+    product = builder.product(work._replace(epilogue=problem.epilogue))  # type: ignore[arg-type]
+    return product._replace(batch=batch, m=m, n=n, k=k or (Axis(1, (0, 0, 0)),))
+
+
+def _add_triangle(builder: PlanBuilder, problem: Problem, symmetry: Symmetry) -> None:
+    p, machine = _product(builder, problem, symmetry), builder.model.machine  # type: ignore[attr-defined]
+    count, m, _, k = p.sizes
+    step = Triangle(p, builder.model, builder.settings, symmetry.hermitian, m, Shares(1, k), None)
+    step = with_engine(builder, step)
+    by_kernels, units = step.engine.compiles, suits_matrix_units(step, machine)
+    if k >= _FEWEST_TERMS or not by_kernels:
+        step = replace(step, side=_KERNEL_SIDE if by_kernels and not units else _LIBRARY_SIDE)
+    wide = p.work.accumulator
+    plain_out = p.out.dtype == wide and not p.out.conjugated
+    if by_kernels and plain_out and count * m < _ROWS_PER_THREAD * machine.cores:
+        shares = share_out(p, 4 * machine.cores, _SHARE_TERMS, 16)
+        if shares.number > 1:
+            partials = builder.reserve("partial sums", wide, shares.number * shares.stride)
+            step = replace(step, shares=shares, partials=partials)
+    seconds = Library(machine).seconds(p.sizes, wide) * (m + step.side) / (2 * m)
+    engine = KERNELS if by_kernels else LIBRARY
+    builder.steps.append(replace(step, engine=engine, seconds=seconds))

@@ -1,0 +1,53 @@
+"""Tell from layouts alone that a product is ``x @ x.T`` or ``x @ x.mH``, however it is written."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from layoutbridge.planning.modes import terms_of
+from layoutbridge.problem.problem import Problem
+from layoutbridge.problem.settings import Factor
+
+
+class Symmetry(NamedTuple):
+    """Exchanging each mode of ``m`` with its twin in ``n`` keeps the result, or conjugates it."""
+
+    batch: list[int]
+    m: list[int]
+    n: list[int]
+    k: list[int]
+    hermitian: bool
+
+
+def symmetry_of(problem: Problem) -> Symmetry | None:
+    settings, extents = problem.settings, problem.equation.extents
+    if len(problem.factors) != 2 or not problem.factors[1].same_as or problem.keywords:
+        return None
+    if settings.op or settings.zero_operand or settings.casting == "unsafe" or 0 in extents:
+        return None
+    a, b, out = terms_of(problem).values()
+    x, y = a.buffer, b.buffer
+    if (x.dtype, x.unit, x.byte_swapped) != (y.dtype, y.unit, y.byte_swapped):
+        return None
+    hermitian = x.conjugated != y.conjugated
+    widest = Factor.REAL if hermitian else Factor.COMPLEX
+    if settings.beta != Factor.ZERO or not Factor.ZERO < settings.alpha <= widest:
+        return None
+    shared = [mode for mode in a.modes if mode in b.strides]
+    # What tells each operand's own modes apart, slowest first.
+    m, n = (
+        sorted(
+            ((abs(step), step, extents[mode]), mode)
+            for mode, step in term.strides.items()
+            if mode not in shared
+        )[::-1]
+        for term in (a, b)
+    )
+    if not m or [key for key, _ in m] != [key for key, _ in n]:
+        return None
+    if any(a.strides[mode] != b.strides[mode] for mode in shared):
+        return None
+    if any(mode not in out.strides for _, mode in m + n):
+        return None
+    batch, k = ([mode for mode in shared if (mode in out.strides) == kept] for kept in (True, False))
+    return Symmetry(batch, [mode for _, mode in m], [mode for _, mode in n], k, hermitian)
