@@ -49,5 +49,7 @@ def symmetry_of(problem: Problem) -> Symmetry | None:
         return None
     if any(mode not in out.strides for _, mode in m + n):
         return None
-    batch, k = ([mode for mode in shared if (mode in out.strides) == kept] for kept in (True, False))
+    batch, k = (
+        [mode for mode in shared if (mode in out.strides) == kept] for kept in (True, False)
+    )
     return Symmetry(batch, [mode for _, mode in m], [mode for _, mode in n], k, hermitian)

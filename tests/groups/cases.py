@@ -98,3 +98,30 @@ def check_lists(rng, places, types, largest=40, call=lambda function: function, 
             assert result is outs[i].tensor
             result, judged["c"] = outs[i].assert_surroundings_intact(), outs[i].values
         assert_product_close(fetch(result), a[i].values, b[i].values, dtype=dtype, **judged)
+
+
+def check_symmetric(rng, places, types, largest=40, **options):
+    """``x @ x.T`` or ``x @ x.mH`` on the host, in one of its spellings."""
+    subscripts = pick(
+        rng, [None, None, "ki,kj->ji", "bik,bjk->ibj", "aik,ajk->ij", "iak,jbk->iajb"]
+    )
+    term = subscripts.partition(",")[0] if subscripts else pick(rng, ["ik", "bik"])
+    shape = [int(rng.integers(1, 4 if label in "ab" else largest + 1)) for label in term]
+    place = pick(rng, places)
+    x, values, *_ = sample(rng, place, shape, pick(rng, types))
+    hermitian = place.framework == "torch" and rng.random() < 0.5
+    y, other = (x.conj(), values.conj()) if hermitian else (x, values)
+    judged = {"alpha": -0.3} if rng.random() < 0.3 else {}
+    if subscripts:
+        result = fetch(lb.einsum(subscripts, x, y, **judged, **options))
+        assert_product_close(result, subscripts, values, other, **judged)
+        image = result.transpose((2, 3, 0, 1) if result.ndim == 4 else range(result.ndim)[::-1])
+    else:
+        given = {**judged, **options}
+        if rng.random() < 0.3:
+            out = sample(rng, place, (*shape[:-1], shape[-2]), values.dtype, writable=True)
+            given |= {"out": out.tensor, "allow_transposed_out": True}
+        result = fetch(lb.matmul(x, y.mT, **given))
+        assert_product_close(result, values, other.mT, **judged)
+        image = result.mT
+    assert (result == (image.conj() if hermitian else image)).all(), "it is not exactly symmetric"

@@ -72,6 +72,9 @@ def maker_for(
 
 def by_rule(key: tuple[Any, ...]) -> ByRule | None:
     """For the key of a call without ``out``, as ``dispatch.call`` makes it."""
+    if key[-1] and (key[0] or key[4] != key[7]) and key[3].describe(key[4]).device == CPU:
+        # The operands start at one address, and the planner sees whether the result is symmetric.
+        return None
     if len(key) == 10 and not key[5] | key[8]:
         # Two aligned tensors are the common case, which spares the loops below.
         first, second = specs = key[3].describe(key[4]), key[6].describe(key[7])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,14 +25,15 @@ _UNIT_ROWS, _UNIT_PRODUCTS = {"tiles": 32, "dots": 96}, 1 << 24
 
 def prepare(step: Grouped | Listed, index: None) -> Launch:
     if isinstance(step, Listed):
-        multiply, integer = multiplier(step, 0, 0), np.dtype(np.int64)
+        multiply, integer = multiplier(step, (), 0), np.dtype(np.int64)
 
         def run_listed(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
             address, count = pointers
             multiply(view(address, (Pair.WORDS, count), (8 * count, 8), integer), scalars)
 
         return Launch(run_listed)
-    multiply, tabulate = multiplier(step, *step.product.sizes[2:]), Tabulator(step)
+    _, _, n, k = step.product.sizes
+    multiply, tabulate = multiplier(step, [n], k), Tabulator(step)
 
     def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
         table, _numbers = tabulate(pointers)
@@ -41,13 +42,15 @@ def prepare(step: Grouped | Listed, index: None) -> Launch:
     return Launch(run)
 
 
-def multiplier(step: Pairs, columns: int, terms: int, mirror: bool | None = None) -> Multiply:
-    """Every pair has so many ``columns`` unless that is 0, and at most so many ``terms``."""
+def multiplier(
+    step: Pairs, widths: Sequence[int], terms: int, mirror: bool | None = None
+) -> Multiply:
+    """``widths`` are the values of n and ``terms`` is the largest k, as far as they are known."""
     machine = step.model.machine
     loop = Loop(step, machine, bool(mirror))
     if not step.engine.compiles:
         return loop
-    kind = ways.kind_of(step, machine, columns, terms)._replace(mirror=mirror)
+    kind = ways.kind_of(step, machine, widths, terms)._replace(mirror=mirror)
     kernels = load(f"{__package__}.kernels").Kernels(step, kind)
     units = mirror is None and step.packs and suits_matrix_units(step, machine)
 

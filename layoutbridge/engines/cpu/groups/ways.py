@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from statistics import mode
 from typing import NamedTuple
 
 from layoutbridge.core.dtypes import DType
@@ -18,6 +20,8 @@ from layoutbridge.problem.epilogue import Epilogue
 # Tiles that fill so many registers.
 _TILES = {32: [(6, 4), (8, 3), (5, 5)], 16: [(6, 2), (4, 3)], 8: [(3, 2), (2, 3)]}
 _WIDEST = 8
+# All wider results are alike, as a tile's spare columns are then few.
+_WIDE = 512
 _HEIGHT, _DEPTH = 384, 512
 _PARTIAL_BYTES = 1 << 20
 # From this many terms on, the sums of blocks are added with their errors.
@@ -25,7 +29,11 @@ LONG_SUM = 1 << 16
 
 
 class Kind(NamedTuple):
-    """All that the pairs of a step have in common. ``columns`` is their n, or 0 if that varies."""
+    """All that the pairs of a step have in common.
+
+    ``columns`` is their usual n, or 0 if they have none. With ``ragged``, some may end in a vector
+    that is not full.
+    """
 
     a: Use
     b: Use
@@ -36,6 +44,7 @@ class Kind(NamedTuple):
     activation: str | None
     packs: bool
     columns: int
+    ragged: bool
     long: bool
     machine: Machine
     # For symmetric results, whether their mirror image is conjugated.
@@ -53,13 +62,13 @@ class Choice(NamedTuple):
     width: int
 
 
-def kind_of(step: Pairs, machine: Machine, columns: int, terms: int) -> Kind:
+def kind_of(step: Pairs, machine: Machine, widths: Sequence[int], terms: int) -> Kind:
     p = step.product
     a, b = (Use(x.dtype, Access.ADJACENT, x.conjugated) for x in p.factors)
     # Only truth values and activations can tell a narrow integer from its lanes.
     narrow = p.work.kind == "b" or (p.epilogue.activation and p.work.is_exact)
-    # Wide results are alike, as a tile's spare columns are then few.
-    columns = columns if columns <= 512 else 512 + (columns % 16 > 0)
+    columns = min(mode(widths), _WIDE) if widths else 0
+    lanes = lanes_for(columns, lane_type(p.work), machine)
     return Kind(
         *(a, b, p.out.dtype, p.work if narrow else lane_type(p.work)),
         scaled=p.alpha != ONE,
@@ -67,6 +76,7 @@ def kind_of(step: Pairs, machine: Machine, columns: int, terms: int) -> Kind:
         activation=p.epilogue.activation,
         packs=step.packs,
         columns=columns,
+        ragged=not widths or any(n % lanes for n in widths),
         long=terms > LONG_SUM and not p.work.is_exact,
         machine=machine,
     )
@@ -120,7 +130,7 @@ def choose(kind: Kind, traits: int) -> Choice:
         work=kind.work,
         lanes=lanes,
         along="k" if dots else "n",
-        ragged=lanes > 1 and (dots or not n or n % lanes != 0),
+        ragged=lanes > 1 and (dots or kind.ragged),
         rows=rows,
         columns=columns,
         order=("batch", "n", "m") if few else ("batch", "m", "n"),

@@ -71,7 +71,7 @@ def _table(p: Product, side: int) -> Any:
 
 def _triangle(step: Triangle, offsets: Any) -> Launch:
     p, machine = step.product, step.model.machine
-    multiply = multiplier(step, max(step.side, 16), step.shares.length, step.hermitian)
+    multiply = multiplier(step, offsets[Pair.N].tolist(), step.shares.length, step.hermitian)
     units = None
     if step.engine.compiles and suits_matrix_units(step, machine):
         units = load("layoutbridge.engines.cpu.groups.units")
