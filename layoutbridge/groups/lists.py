@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -20,25 +20,26 @@ from layoutbridge.calls.reading import home_of, read
 from layoutbridge.calls.running import quiet, reraise
 from layoutbridge.core import dtypes
 from layoutbridge.core.imports import load
-from layoutbridge.core.layout import CPU, TensorSpec
+from layoutbridge.core.layout import CPU, TensorSpec, cuda_index, require_supported_device
 from layoutbridge.core.memory import ADDRESS_LIMIT, address_of
 from layoutbridge.engines import models, registry
 from layoutbridge.errors import LayoutBridgeError, OptionError, ShapeError
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.numpy.adapter import NumPyAdapter
 from layoutbridge.exchange.numpy.matrices import addresses_of
-from layoutbridge.groups.problem import GROUP_FLOPS, K, M, N, planner_for
+from layoutbridge.groups.problem import FEW_GROUPS, K, M, N, planner_for
 from layoutbridge.groups.ragged import PREPARED_BYTES, request_of
 from layoutbridge.groups.separation import require_writable
 from layoutbridge.groups.stacks import ADDRESS, COLUMNS, DOWN, ROWS, Kind, Stack, stack_of
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.groups import Listed, Pair, product_of
 from layoutbridge.planning.modes import Contraction, terms_of
+from layoutbridge.planning.routes import Model
 from layoutbridge.planning.schedule import Schedule, scale_of, schedule
 from layoutbridge.problem.problem import Problem, pose
 from layoutbridge.problem.settings import Factor
 
-_FORM = "grouped_matmul"
+_FORM, _CUDA = "grouped_matmul", f"{__package__}.cuda"
 
 
 class Prepared(NamedTuple):
@@ -87,12 +88,13 @@ def call(
     stacks += [] if outs is None else [stack_of("out", outs)]
     singles = sorted({i for stack in stacks for i in stack.others})
     table = _table(stacks, singles, request)
+    singles += [i for i in _too_large(table, stacks[0].kinds[0].spec.device) if i not in singles]
     batches = []
     for numbers, kinds in _alike(stacks, singles):
         part = table if numbers is None else table.take(numbers, 1)
         with about_pair(numbers[0] if numbers else 0):
             prepared = _prepared(kinds, request, part)
-        if prepared.run is None:
+        if not _takes_table(prepared, kinds):
             singles += range(len(a)) if numbers is None else numbers
         else:
             batches.append(_Batch(numbers, part, prepared))
@@ -161,23 +163,33 @@ def _alike(stacks: Sequence[Stack], singles: list[int]) -> Any:
 
 
 def _prepared(kinds: tuple[Kind, ...], request: Request, table: Any) -> Prepared:
-    m, n, k = table[Pair.M : Pair.A_M].astype(float)
-    results = m * n
-    if results.max() >= ADDRESS_LIMIT // 32:
+    require_supported_device("a", device := kinds[0].spec.device)
+    model, (m, n, k) = models.model_of(device), table[Pair.M : Pair.A_M].astype(float)
+    if (results := m * n).max() >= ADDRESS_LIMIT // 32:
         raise ShapeError("A result would not fit in any memory.")
-    model = models.model_of(device := kinds[0].spec.device) if _is_supported(kinds) else None
-    flops = int(2 * (results @ k)) + GROUP_FLOPS * len(m)
-    large = model is not None and model.worth_compiling(0, flops)
-    traits = planner_for(device).traits_of(table, kinds[0].spec, kinds[1].spec) if model else ()
-    key = _FORM, kinds, request.choices, large, traits, model
+    flops = int(2 * np.add.reduce(results * k))
+    large = len(m) > FEW_GROUPS or model.worth_compiling(0, flops)
+    traits = planner_for(model).traits_of(table)
+    key = _FORM, kinds, request.choices, large, traits
     if (prepared := cache.PREPARED.get(key)) is None:
         prepared = _prepare(kinds, request.choices, large, traits)
         cache.remember(key, prepared, PREPARED_BYTES)
     return prepared
 
 
-def _is_supported(kinds: tuple[Kind, ...]) -> bool:
-    return kinds[0].spec.device.partition(":")[0] in (CPU, "cuda")
+def _too_large(table: Any, device: str) -> list[int]:
+    """The pairs that are better off as calls of their own."""
+    if cuda_index(device) is None:
+        return []
+    most = planner_for(models.model_of(device)).MOST_LISTED_PRODUCTS
+    return (table[Pair.M : Pair.A_M].prod(0, float) > most).nonzero()[0].tolist()
+
+
+def _takes_table(prepared: Prepared, kinds: tuple[Kind, ...]) -> bool:
+    if prepared.run is None or (index := cuda_index(prepared.out.device)) is None:
+        return prepared.run is not None
+    adapters = [kind.adapter for kind in kinds]
+    return not load(_CUDA).is_captured_by_another(prepared.result, adapters, index)
 
 
 def _prepare(kinds: tuple[Kind, ...], choices: Choices, large: bool, traits: Any) -> Prepared:
@@ -193,15 +205,21 @@ def _prepare(kinds: tuple[Kind, ...], choices: Choices, large: bool, traits: Any
         settings = settings._replace(promoted=promoted)
     problem = pose(None, [a.spec, b.spec], {"out": out[0].spec} if out else {}, settings)
     device = problem.out.device
-    add = partial(_add, large=large, traits=traits)
-    steps = schedule(problem, models.model_of(device), add=add)
+    steps = plan_pairs(problem, models.model_of(device), large, traits)
     run = None
-    if steps.launched and device == CPU:
-        run = registry.prepare(steps.launched[0], None).run
+    if steps.launched and (index := cuda_index(device)) is not None:
+        # Without the kernel, the libraries take the pairs one by one.
+        with suppress(registry.Unavailable):
+            run = load(_CUDA).prepare(steps.launched[0], index)
     elif steps.launched:
-        run = load("layoutbridge.groups.cuda").prepare(steps)
+        run = registry.prepare(steps.launched[0], None).run
     # The operands stand for many, so a trace does not show them.
     return Prepared(run, steps._replace(problem=problem._replace(operands=())), result, problem.out)
+
+
+def plan_pairs(problem: Problem, model: Model, large: bool, traits: Any) -> Schedule:
+    """The one step for pairs with the types of this problem, or none if they must go singly."""
+    return schedule(problem, model, add=partial(_add, large=large, traits=traits))
 
 
 def _add(builder: PlanBuilder, problem: Problem, large: bool, traits: Any) -> None:
@@ -214,29 +232,39 @@ def _add(builder: PlanBuilder, problem: Problem, large: bool, traits: Any) -> No
     work = Contraction(a, b, out, problem.work, scale_of(problem, 0), c, scale_of(problem, 1))
     product = product_of(builder, work._replace(epilogue=epilogue), (), M, N, K)  # type: ignore[arg-type]
     step = Listed(product, builder.model, settings)
-    planner_for(problem.out.device).add_listed(builder, step, traits)
+    planner_for(builder.model).add_listed(builder, step, traits)
 
 
 def _run(batch: _Batch, stacks: Sequence[Stack], request: Request) -> list[Any] | None:
     """Gives the new results, if there is no ``out``."""
-    numbers, table, (run, _, result, spec) = batch
+    table, (run, _, result, spec) = batch.table, batch.prepared
+    numbers, has_out = batch.numbers or range(table.shape[1]), len(stacks) > 2
     assert run is not None
-    numbers = range(table.shape[1]) if numbers is None else numbers  # type: ignore[assignment]
-    outs = [stacks[2].tensors[i] for i in numbers or ()] if len(stacks) > 2 else None
+
+    def allocate(stream: int) -> list[Any]:
+        return [] if has_out else _allocate(result, spec, table, stream)
+
+    def uses() -> list[Any]:
+        return [(x.kind(i).adapter, x.tensors[i], x.held[i]) for x in stacks for i in numbers]
+
     try:
-        if spec.device != CPU:
-            allocate = partial(_allocate, result, spec, table)
-            cuda = load("layoutbridge.groups.cuda")
-            return cuda.run(batch.prepared, table, stacks, numbers, allocate, request)
-        if request.stream is not None:
+        if (index := cuda_index(spec.device)) is not None:
+            adapters = {stack.kind(numbers[0]).adapter for stack in stacks}
+            made, stream = load(_CUDA).run(
+                run, table, result, adapters, uses, allocate, request, index
+            )
+        elif request.stream is not None:
             raise OptionError("stream= applies to CUDA tensors, but these are on cpu. Omit it.")
-        made = _allocate(result, spec, table, 0) if outs is None else None
-        quiet().run(run, [address_of(table), table.shape[1]], request.scalars, 0)
-        for out in outs or ():
-            result.mark_written(out, None)
-        if made is None or result.name in ("numpy", "torch"):
-            return made
-        return [result.publish(x, None) for x in made]
+        else:
+            made, stream = allocate(0), None
+            quiet().run(run, [address_of(table), table.shape[1]], request.scalars, 0)
+        if has_out:
+            for i in numbers:
+                result.mark_written(stacks[2].tensors[i], stream)
+            return None
+        # These two have nothing to do to a matrix.
+        plain = result.name in ("numpy", "torch")
+        return made if plain else [result.publish(x, stream) for x in made]
     except Exception as error:
         reraise(error)
 

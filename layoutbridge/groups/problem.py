@@ -29,8 +29,8 @@ _MODES = {
     Grouping.TERMS: ((M, K), (K, N), (G,)),
     Grouping.INDEX: ((M, K), (G, K, N), (M,)),
 }
-# Going round a loop in Python takes as long as so many operations of a kernel.
-GROUP_FLOPS = 1 << 18
+# A loop in Python over more groups than this takes long enough to repay a compiler.
+FEW_GROUPS = 16
 
 
 def grouping_of(gathers: bool, a: Shape, b: Shape, groups: Shape) -> Grouping:
@@ -110,7 +110,8 @@ def _add_all(builder: PlanBuilder, problem: Problem) -> None:
     a, b, groups, *_, out = terms.values()
     m, k, n, count = problem.equation.extents
     nbytes = sum(operand.spec.nbytes for operand in problem.operands)
-    builder.weigh(nbytes, 2 * m * k * n + GROUP_FLOPS * count)
+    builder.weigh(nbytes, 2 * m * k * n)
+    builder.may_compile |= count > FEW_GROUPS
     c = None if settings.beta == Factor.ZERO else terms.get("c", out)
     epilogue = problem.epilogue.map(terms.__getitem__)
     scales = scale_of(problem, 0), c, scale_of(problem, 1)
@@ -135,9 +136,10 @@ def _add(builder: PlanBuilder, work: Contraction, problem: Problem, groups: Term
             groups_step=next(iter(groups.strides.values()), 0),
             groups_on_host=problem.factors[2].spec.device == CPU,
         )
-        planner_for(problem.out.device).add_grouped(builder, step)
+        planner_for(builder.model).add_grouped(builder, step)
 
 
-def planner_for(device: str) -> ModuleType:
+def planner_for(model: Model) -> ModuleType:
     """The module that gives steps of many pairs their engine."""
-    return load(f"layoutbridge.engines.{'cpu' if device == CPU else 'gpu.triton'}.groups.plan")
+    folder = "cpu" if "blas" in model.backends else "gpu.triton"
+    return load(f"layoutbridge.engines.{folder}.groups.plan")

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import Any
 
+import numpy as np
+
+from layoutbridge.core.memory import view
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import Axis, Buffer
 from layoutbridge.planning.modes import Contraction
@@ -117,6 +120,11 @@ class Grouped(Pairs):
             f"contract {self.product}: m={m}, n={n}, k={k}, with {cut} in {count:,} groups by "
             f"{self.grouping.argument}{self.remarks()}"
         )
+
+
+def table_at(address: int, count: int) -> Any:
+    """The table of so many pairs at an address on the host."""
+    return view(address, (Pair.WORDS, count), (8 * count, 8), np.dtype(np.int64))
 
 
 def product_of(

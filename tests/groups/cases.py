@@ -1,5 +1,7 @@
 """Random ragged, gathered and listed calls, each judged against the products that it stands for."""
 
+import numpy as np
+
 import layoutbridge as lb
 from layoutbridge.core import dtypes
 from layoutbridge.testing import assert_groups_close, assert_product_close
@@ -125,3 +127,23 @@ def check_symmetric(rng, places, types, largest=40, **options):
         assert_product_close(result, values, other.mT, **judged)
         image = result.mT
     assert (result == (image.conj() if hermitian else image)).all(), "it is not exactly symmetric"
+
+
+def check_bad_groups(place):
+    """What a GPU makes of sizes and indices that no host has looked at."""
+    for dtype, spoiled in (("float32", np.nan), ("int32", 0)):
+        a, b = place.put(np.ones((20, 3), dtype)), place.put(np.ones((10, 3, 2), dtype))
+        for position, size in [(9, -1), (0, 21), (3, 15), (2, 2**63 - 1), (8, -(2**63))]:
+            sizes = np.full(10, 2)
+            sizes[position] = size
+            out = sample(np.random.default_rng(0), place, (20, 2), dtype, writable=True)
+            lb.ragged_matmul(a, b, place.put(sizes), out.tensor, allow_transposed_out=True)
+            wanted = np.where(np.arange(20) < 2 * position, 3, spoiled)
+            np.testing.assert_array_equal(out.assert_surroundings_intact().T, [wanted] * 2)
+            stack = fetch(lb.ragged_matmul(a.T, a, place.put(sizes)))
+            np.testing.assert_array_equal(
+                stack[:, 1, 2], np.where(np.arange(10) < position, 2, spoiled)
+            )
+        index = np.array([0, -1, 9, 10, 2**40] * 4)
+        result = fetch(lb.gather_matmul(a, b, place.put(index)))
+        np.testing.assert_array_equal(result.T, [[3, spoiled, 3, spoiled, spoiled] * 4] * 2)

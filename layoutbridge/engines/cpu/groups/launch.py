@@ -6,16 +6,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from layoutbridge.core.imports import load
-from layoutbridge.core.memory import view
 from layoutbridge.engines.cpu.groups import ways
 from layoutbridge.engines.cpu.groups.library import Loop, suits_matrix_units
 from layoutbridge.engines.cpu.groups.tables import Tabulator
 from layoutbridge.engines.registry import Launch, Unavailable
 from layoutbridge.errors import BackendError
-from layoutbridge.planning.groups import Grouped, Listed, Pair, Pairs
+from layoutbridge.planning.groups import Grouped, Listed, Pair, Pairs, table_at
 
 # Takes a table of pairs, and the call's scalars.
 Multiply = Callable[[Any, tuple[complex, ...]], None]
@@ -25,11 +22,10 @@ _UNIT_ROWS, _UNIT_PRODUCTS = {"tiles": 32, "dots": 96}, 1 << 24
 
 def prepare(step: Grouped | Listed, index: None) -> Launch:
     if isinstance(step, Listed):
-        multiply, integer = multiplier(step, (), 0), np.dtype(np.int64)
+        multiply = multiplier(step, (), 0)
 
         def run_listed(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
-            address, count = pointers
-            multiply(view(address, (Pair.WORDS, count), (8 * count, 8), integer), scalars)
+            multiply(table_at(*pointers), scalars)
 
         return Launch(run_listed)
     _, _, n, k = step.product.sizes

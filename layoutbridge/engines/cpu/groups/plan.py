@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from layoutbridge.core import dtypes
-from layoutbridge.core.layout import TensorSpec
 from layoutbridge.engines.cpu.groups import KERNELS, LIBRARY
 from layoutbridge.engines.cpu.groups.library import copies_of
 from layoutbridge.engines.cpu.groups.records import HEIGHTS, SMALL_BYTES
@@ -18,6 +17,8 @@ from layoutbridge.planning.groups import Grouped, Grouping, Listed, Pairs, on_av
 from layoutbridge.planning.product import B, Product
 from layoutbridge.planning.routes import NotApplicable
 
+# No listed pair is too large to share a job with the others.
+MOST_LISTED_PRODUCTS = float("inf")
 _Step = TypeVar("_Step", bound=Pairs)
 
 
@@ -56,7 +57,7 @@ def add_grouped(builder: PlanBuilder, step: Grouped) -> None:
     builder.steps.append(with_engine(builder, step))
 
 
-def traits_of(table: Any, a: TensorSpec, b: TensorSpec) -> tuple[()]:
+def traits_of(table: Any) -> tuple[()]:
     """What a list's plan depends on besides types. The driver chooses for each pair as it runs."""
     return ()
 

@@ -1,0 +1,62 @@
+"""Products of a tensor with its own transpose come out exactly symmetric or Hermitian."""
+
+import numpy as np
+import pytest
+import torch
+
+import layoutbridge as lb
+from layoutbridge.engines.cpu.machine import Machine
+from layoutbridge.engines.cpu.model import HostModel
+from layoutbridge.testing import assert_product_close
+from tests.cases import random_values
+from tests.described import planning_for
+from tests.groups.cases import check_symmetric
+from tests.places import FLOATS, NUMPY, TORCH, fetch
+
+
+def test_small_results():
+    for seed in range(150):
+        check_symmetric(np.random.default_rng(seed), [NUMPY, TORCH], FLOATS, 30)
+
+
+def test_large_results_without_a_compiler():
+    with planning_for(HostModel(Machine(has_compiler=False))):
+        for seed in range(12):
+            check_symmetric(np.random.default_rng(seed), [NUMPY, TORCH], FLOATS, 400)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((2, 211, 130), "float32"),
+        ((140, 4200), "float32"),
+        ((300, 100), "bfloat16"),
+        ((200, 250), "complex64"),
+    ],
+)
+def test_one_triangle_is_computed(shape, dtype):
+    x = TORCH.put(random_values(np.random.default_rng(0), shape, dtype))
+    assert "one triangle" in str(lb.plan(x, x.mH))
+    result = lb.matmul(x, x.mH)
+    assert torch.equal(result, result.mH)
+    assert_product_close(result, x, x.mH)
+
+
+def test_what_only_looks_symmetric():
+    rng = np.random.default_rng(0)
+    x, z = rng.random((260, 200)), torch.randn(200, 260, dtype=torch.complex64)
+    for arguments, options in [
+        ((x[:200], x[:200]), {}),
+        ((x[:250], x.T), {}),
+        ((x[::2], x[:130].T), {}),
+        ((x[:, :100], x[:, ::2].T), {}),
+        ((x, x.T), {"bias": x[:, 0]}),
+        ((x, x.T), {"c": rng.random((260, 260)), "beta": 1}),
+        ((z, z.mH), {"alpha": 1j}),
+        (("ik,jk->i", x, x), {}),
+    ]:
+        function = lb.einsum if isinstance(arguments[0], str) else lb.matmul
+        assert_product_close(fetch(function(*arguments, **options)), *arguments, **options)
+    # A plan that was made for one tensor may be run on two.
+    y = rng.random(x.shape)
+    assert_product_close(lb.plan(x, x.T)(x, y.T), x, y.T)
