@@ -49,7 +49,7 @@ def links_for(problem: Problem, model: Model) -> list[Link] | None:
 def plan(problem: Problem, model: Model, rank: int = 0) -> Schedule:
     if problem.factors[-1].same_as and "blas" in model.backends:
         plan_symmetric = load("layoutbridge.engines.cpu.symmetric.plan").plan_symmetric
-        return plan_symmetric(problem, model, partial(_plan, problem, model, rank))
+        return plan_symmetric(problem, model, partial(_plan, model=model, rank=rank))
     return _plan(problem, model, rank)
 
 

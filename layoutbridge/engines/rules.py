@@ -22,7 +22,7 @@ from layoutbridge.planning.recipes import (
     pair_of,
     recipe_of,
 )
-from layoutbridge.planning.sizes import SMALL_BYTES
+from layoutbridge.planning.sizes import SMALL_BYTES, TRIANGLE_PRODUCTS
 from layoutbridge.problem.equation import Shape
 from layoutbridge.problem.settings import Factor, Path, Settings
 
@@ -275,6 +275,15 @@ def is_bare(recipe: Recipe) -> bool:
     pair, _, _, m, n, k, (a_turned, lda), (b_turned, ldb), a_copied, b_copied, _ = recipe
     whole = lda == (m if a_turned else k) and ldb == (k if b_turned else n)
     return pair.is_matmul and whole and n > 1 and k > 1 and not (a_copied or b_copied)
+
+
+def keeps_symmetry(m: int, n: int, k: int, as_they_lie: bool, rules: str) -> bool:
+    """Whether a rule may take host operands that start at one address, as in ``x @ x.T``.
+
+    NumPy makes the product of real matrices exactly symmetric, if it gets them ``as_they_lie``.
+    """
+    by_numpy = m == n and as_they_lie and not runs_on_torch(m * n * k, rules, False)
+    return m * n == 1 or (by_numpy and m * n * k < TRIANGLE_PRODUCTS)
 
 
 def runs_on_torch(products: int, rules: str, bare: bool) -> bool:

@@ -3,3 +3,5 @@
 # Below both of these, a GPU never waits for a compiler, and families of sizes are coarse.
 SMALL_BYTES = 4 << 20
 SMALL_FLOPS = 1 << 28
+# From so many multiplications on, CPU kernels compute only one triangle of a symmetric result.
+TRIANGLE_PRODUCTS = 1 << 23

@@ -11,7 +11,7 @@ from layoutbridge.testing import assert_product_close
 from tests.cases import random_values
 from tests.described import planning_for
 from tests.groups.cases import check_symmetric
-from tests.places import FLOATS, NUMPY, TORCH, fetch
+from tests.places import FLOATS, JAX, NUMPY, TORCH, fetch
 
 
 def test_small_results():
@@ -60,3 +60,21 @@ def test_what_only_looks_symmetric():
     # A plan that was made for one tensor may be run on two.
     y = rng.random(x.shape)
     assert_product_close(lb.plan(x, x.T)(x, y.T), x, y.T)
+
+
+@pytest.mark.parametrize("place", [NUMPY, TORCH, JAX], ids=str)
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+def test_dense_tensors_which_take_the_shortest_paths(place, dtype):
+    rng = np.random.default_rng(0)
+    for m, k in [(2, 1), (5, 3), (7, 30), (21, 19), (35, 50), (75, 90), (131, 7)]:
+        x = place.put(random_values(rng, (3, m, k), dtype))
+        y = x[0]
+        for _ in range(2):
+            results = [lb.tensordot(y, y, ([0], [0])), lb.einsum("bik,bjk->bij", x, x)]
+            results += [
+                lb.einsum("bik,bjk->ij", x, x),
+                lb.einsum("bik,bik->b", x, x)[:, None, None],
+            ]
+            if place is not JAX:
+                results += [lb.matmul(y, y.T), lb.matmul(x.mT, x), lb.matmul(y, y.T, alpha=0.3)]
+            assert all((fetch(z) == fetch(z).mT).all() for z in results)

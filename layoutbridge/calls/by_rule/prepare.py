@@ -16,7 +16,7 @@ from layoutbridge.core.layout import CPU, TensorSpec, cuda_index
 from layoutbridge.engines import models, rules
 from layoutbridge.errors import ShapeError
 from layoutbridge.exchange.adapter import Adapter
-from layoutbridge.planning.recipes import Link, pair_of
+from layoutbridge.planning.recipes import Link, Recipe, pair_of
 from layoutbridge.problem.problem import Form, equation_of
 from layoutbridge.problem.settings import ALWAYS_ALLOWED, Factor
 
@@ -72,9 +72,6 @@ def maker_for(
 
 def by_rule(key: tuple[Any, ...]) -> ByRule | None:
     """For the key of a call without ``out``, as ``dispatch.call`` makes it."""
-    if key[-1] and (key[0] or key[4] != key[7]) and key[3].describe(key[4]).device == CPU:
-        # The operands start at one address, and the planner sees whether the result is symmetric.
-        return None
     if len(key) == 10 and not key[5] | key[8]:
         # Two aligned tensors are the common case, which spares the loops below.
         first, second = specs = key[3].describe(key[4]), key[6].describe(key[7])
@@ -103,6 +100,8 @@ def by_rule(key: tuple[Any, ...]) -> ByRule | None:
 def _prepared(
     key: tuple[Any, ...], call: Call, links: list[Link], specs: Sequence[TensorSpec]
 ) -> ByRule | None:
+    if key[-1] and specs[0].device == CPU and not _keeps_symmetry(links[0][2], specs[0], call):
+        return None
     try:
         prepared: ByRule | None = call.maker.prepared(links, specs)
     except Exception:
@@ -113,6 +112,18 @@ def _prepared(
         if logger := debugging():
             logger.debug("new plan\n%s", prepared.schedule)
     return prepared
+
+
+def _keeps_symmetry(recipe: Recipe, spec: TensorSpec, call: Call) -> bool:
+    """For operands at one address. If not, the planner sees whether the result is symmetric."""
+    named = call.settings.rules
+    as_they_lie = (
+        spec.dtype.kind == "f"
+        and not (recipe.copies_left or recipe.copies_right)
+        and all(left == right for _, left, right in recipe.batch)
+        and not rules.runs_on_torch(0, named, rules.is_bare(recipe))
+    )
+    return rules.keeps_symmetry(recipe.m, recipe.n, recipe.k, as_they_lie, named)
 
 
 forget = call_of.cache_clear

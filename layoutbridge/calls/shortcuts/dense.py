@@ -21,7 +21,7 @@ from layoutbridge.calls.by_rule.prepared import Call
 from layoutbridge.calls.log import debugging
 from layoutbridge.calls.running import quiet
 from layoutbridge.core.layout import compact_strides
-from layoutbridge.engines.rules import HostRule, is_bare
+from layoutbridge.engines.rules import HostRule, is_bare, keeps_symmetry
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.planning.recipes import Modes, Pair, Picker, Recipe, copy_free, picker, recipe_of
 from layoutbridge.problem.equation import Shape
@@ -118,6 +118,12 @@ class Pattern(dict[Shape, Sized | None]):
             moves, stacks[0](numbers), stacks[1](numbers), stacks[2](numbers), multiply, shape,
             strides, number * m * n * self.size, bare,
         )  # fmt: skip
+
+    def keeps_symmetry(self, sized: Sized) -> bool:
+        """Whether ``multiply_into`` may take operands that start at one address."""
+        (_, _, x_copied, _, y_copied, _, _), (*x_batch, m, k), (*y_batch, _, n) = sized[:3]
+        in_place = self.native.kind == "f" and not (x_copied or y_copied) and x_batch == y_batch
+        return keeps_symmetry(m, n, k, in_place, self._rules)
 
     def _ways_for(self, extents: Shape) -> tuple[_Way, _Way | None] | tuple[()]:
         """Worked out on the least operands that have the same axes of extent 1."""

@@ -27,11 +27,10 @@ def product(form: Form, a: Any, b: Any, bias: Any, aligned_from: int = ADAPTER.a
         b.ndim if b.flags.c_contiguous else order_of(b.shape, b.strides, b.itemsize),
         dtype,
     ]
-    if (
-        pattern is None
-        or (sized := pattern[a.shape + b.shape]) is None
-        or (WORDS[(id(a) + DATA_FIELD) >> 3] | WORDS[(id(b) + DATA_FIELD) >> 3]) % pattern.size
-    ):
+    if pattern is None or (sized := pattern[a.shape + b.shape]) is None:
+        return None
+    p, q = WORDS[(id(a) + DATA_FIELD) >> 3], WORDS[(id(b) + DATA_FIELD) >> 3]
+    if (p | q) % pattern.size or (p == q and not pattern.keeps_symmetry(sized)):
         return None
     _, _, _, z_stack, multiply, shape, _, nbytes, bare = sized
     try:

@@ -80,6 +80,8 @@ def product(form: Form, a: Any, b: Any, bias: Any) -> Any:
             tensors, q = (bias, a, b), q | r
         else:
             return None
+        if p == q and bias is None and a.data_ptr() == b.data_ptr() and (form or a is not b):
+            return _new(form, a, b, tensors, p, shared=True)
         if form is None or type(form) is str:
             for is_same, own, size, holds in _OWN.get((form, a.shape, b.shape, bias is None), ()):
                 if (
@@ -95,7 +97,9 @@ def product(form: Form, a: Any, b: Any, bias: Any) -> Any:
         return None
 
 
-def _new(form: Form, a: Any, b: Any, tensors: tuple[Any, ...], addresses: int) -> Any:
+def _new(
+    form: Form, a: Any, b: Any, tensors: tuple[Any, ...], addresses: int, shared: bool = False
+) -> Any:
     if transforms_active():
         return None
     dtype, narrows = a.dtype, autocast_active()
@@ -121,7 +125,12 @@ def _new(form: Form, a: Any, b: Any, tensors: tuple[Any, ...], addresses: int) -
     if a.is_neg() or b.is_neg() or (dtype.is_complex and (a.is_conj() or b.is_conj())):
         return None
     _, _, _, _, _, shape, strides, _, bare = sized
-    if bare and (own := _own(form, tensors, sized, dtype, narrows)) is not None:
+    if shared and len(shape) > 1:
+        if not pattern.keeps_symmetry(sized):
+            return None
+        # Unlike NumPy's, torch's own product of x and x.T is not exactly symmetric.
+        sized = (*sized[:4], np.matmul, *sized[5:]) if bare else sized
+    elif bare and (own := _own(form, tensors, sized, dtype, narrows)) is not None:
         return own(*tensors)
     if narrows or tensors[2:] or ((a.requires_grad or b.requires_grad) and _grad_enabled()):
         return None

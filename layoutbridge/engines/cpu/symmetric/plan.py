@@ -10,7 +10,7 @@ from math import prod
 from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blas import NUMPY
 from layoutbridge.engines.cpu.blas.library import Library
-from layoutbridge.engines.cpu.blas.steps import has_blas
+from layoutbridge.engines.cpu.blas.steps import SERIAL_GEMM, has_blas
 from layoutbridge.engines.cpu.groups.library import suits_matrix_units
 from layoutbridge.engines.cpu.groups.plan import with_engine
 from layoutbridge.engines.cpu.simd.steps import TiledProduct
@@ -23,6 +23,7 @@ from layoutbridge.planning.modes import Contraction, axes_of, terms_of
 from layoutbridge.planning.product import Product
 from layoutbridge.planning.routes import Model, NotApplicable
 from layoutbridge.planning.schedule import Schedule, scale_of, schedule
+from layoutbridge.planning.sizes import TRIANGLE_PRODUCTS
 from layoutbridge.planning.split_k import Shares, share_out
 from layoutbridge.planning.step import Gemm, ProductStep
 from layoutbridge.planning.symmetry import Symmetry, symmetry_of
@@ -33,22 +34,27 @@ from layoutbridge.problem.settings import Factor
 _KERNEL_SIDE, _LIBRARY_SIDE = 64, 256
 # With fewer terms, computing the second triangle is quicker than copying the first.
 _FEWEST_TERMS = 48
-# Less work does not repay a wait for the compiler.
-_LEAST_PRODUCTS = 1 << 23
 # A thread needs this many rows, or else a share of k with this many terms.
 _ROWS_PER_THREAD, _SHARE_TERMS = 256, 2048
 
 
-def plan_symmetric(problem: Problem, model: Model, usual: Callable[[], Schedule]) -> Schedule:
+def plan_symmetric(
+    problem: Problem, model: Model, usual: Callable[[Problem], Schedule]
+) -> Schedule:
     """``usual`` gives the plan that takes no notice of the symmetry."""
     if (symmetry := symmetry_of(problem)) is None or problem.work.is_exact:
-        return usual()
+        return usual(problem)
     m, k = (prod(problem.equation.extents[i] for i in modes) for modes in symmetry[1:4:2])
-    large = m >= 2 * _KERNEL_SIDE and prod(problem.equation.extents) >= _LEAST_PRODUCTS
+    large = m >= 2 * _KERNEL_SIDE and prod(problem.equation.extents) >= TRIANGLE_PRODUCTS
     halved = _triangle(problem, model, symmetry) if large and k >= _FEWEST_TERMS else None
     if halved and halved.steps[-1].engine.compiles:
         return halved
-    whole = usual()
+    if problem.settings.rules == "torch" and m * m * k <= SERIAL_GEMM:
+        # So small a product wakes none of NumPy's threads, and its own mirroring is the cheapest.
+        on_numpy = problem._replace(settings=problem.settings._replace(rules="numpy"))
+        whole = usual(on_numpy)._replace(problem=problem, links=None)
+    else:
+        whole = usual(problem)
     if _is_exact(whole, symmetry):
         return whole
     if large and (halved := halved or _triangle(problem, model, symmetry)):

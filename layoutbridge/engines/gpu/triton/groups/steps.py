@@ -75,7 +75,7 @@ class Upload(Step):
 
 @dataclass(frozen=True, slots=True)
 class Tabulation(Step):
-    """``tensors`` start with ``count`` sizes, or with an index of ``total`` rows, ``step`` apart."""
+    """``tensors`` start with ``count`` sizes, or an index of ``total`` rows, ``step`` apart."""
 
     tensors: tuple[Buffer, ...]
     step: int
