@@ -218,7 +218,7 @@ class Choice:
         if not background.is_busy():
             with _without_compiling():
                 self._prepare()
-        if self.pending and self.theirs >= _LONG_SECONDS:
+        if self.run is None and self.theirs >= _LONG_SECONDS:
             with suppress(Declined, LayoutBridgeError), _without_compiling():
                 self.run = self._plan(call, outline, work, kernels=False)()
 

@@ -73,6 +73,7 @@ class _Einsum(arrays.Einsum):
 def gates() -> list[Gate]:
     framework, traits = _CuPy(), attrgetter("shape", "strides", "dtype", "data.device_id")
     made: list[Gate] = []
+    function: Function
     for name, kind, hook in (
         ("dot", arrays.Dot, arrays.pair_hook),
         ("tensordot", arrays.Tensordot, arrays.tensordot_hook),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pyscf import lib
+from importlib import import_module
 
 from layoutbridge.integrations.accelerate.calls import Call
 from layoutbridge.integrations.accelerate.frameworks import arrays, numpy
@@ -28,6 +28,6 @@ class _Einsum(numpy.Einsum):
 
 
 def gates() -> list[Gate]:
-    function = _Einsum("pyscf.lib.einsum", _PySCF(), lib.einsum)
+    function = _Einsum("pyscf.lib.einsum", _PySCF(), import_module("pyscf.lib").einsum)
     hook = arrays.einsum_hook(function, numpy.ARRAY, numpy.TRAITS, options=frozenset())
-    return [CodeGate(lib.einsum, hook, function)]
+    return [CodeGate(function.original, hook, function)]
