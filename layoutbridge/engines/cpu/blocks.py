@@ -12,6 +12,8 @@ from layoutbridge.planning.product import OUT, Product
 from layoutbridge.planning.step import Step
 
 GROUPS = ("batch", "m", "n", "k")
+# The group of a cut that stands for the two terms of k in one lane. No loop walks it.
+TWINS = "twins"
 # The groups along which each of a, b and out can move.
 GROUPS_OF = (("batch", "m", "k"), ("batch", "k", "n"), ("batch", "m", "n"))
 # The group whose blocks each visit the same block of a, b or out again.
@@ -50,7 +52,7 @@ class Cut(NamedTuple):
 def block_sizes(cuts: Iterable[Cut]) -> dict[str, int]:
     sizes = dict.fromkeys(GROUPS, 1)
     for cut in cuts:
-        sizes[cut.group] *= cut.block
+        sizes["k" if cut.group == TWINS else cut.group] *= cut.block
     return sizes
 
 

@@ -89,6 +89,7 @@ OFTEN_REREAD_SLOWDOWN = 1.18
 OFTEN_BROADCAST_SLOWDOWN = 1.15
 MOVE_CYCLES = 4.0
 FAR_PACK_SLOWDOWN = 1.3
+PARTED_TWINS_SLOWDOWN = 1.6
 SHUFFLE_CYCLES = 1.0
 GATHER_CYCLES = 1.15
 # The intermediates of a fused chain take one of so many parts of the second-level cache.

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from layoutbridge.engines.cpu import costs
 
 LINE_BYTES = 64
+# Matrix units take numbers below 2**-126 for zero. No product or sum of bfloat16 numbers that are
+# at least two to this power has a bit so low.
+LEAST_EXPONENT = -56
 
 
 @dataclass(frozen=True, slots=True)

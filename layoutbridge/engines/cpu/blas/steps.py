@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from layoutbridge.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from layoutbridge.engines.cpu.blas import TORCH
 from layoutbridge.engines.cpu.blocks import Cut, spelled_blocks, spelled_staging, spelled_threads
+from layoutbridge.engines.cpu.machine import LEAST_EXPONENT
 from layoutbridge.planning.step import Gemm, ProductStep
 
 # BLAS runs a GEMM of up to this many multiplications on the calling thread.
 SERIAL_GEMM = 1 << 18
-# Matrix units take numbers below 2**-126 for zero. No product or sum of bfloat16 numbers that are
-# at least two to this power has a bit so low.
-LEAST_EXPONENT = -56
 
 
 def has_blas(dtype: DType) -> bool:

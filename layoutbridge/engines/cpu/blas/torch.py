@@ -15,8 +15,9 @@ from layoutbridge.core.memory import FIRST_PROCESS, address_of
 from layoutbridge.engines.cpu.blas.blocked import blocked_gemm
 from layoutbridge.engines.cpu.blas.gemm import gemm, matrix_views
 from layoutbridge.engines.cpu.blas.spread import spread
-from layoutbridge.engines.cpu.blas.steps import LEAST_EXPONENT, BlockedGemm, HostGemm, torch_copies
+from layoutbridge.engines.cpu.blas.steps import BlockedGemm, HostGemm, torch_copies
 from layoutbridge.engines.cpu.blas.views import Array, blocks, cast, type_of, viewer
+from layoutbridge.engines.cpu.machine import LEAST_EXPONENT
 from layoutbridge.engines.registry import Launch, Run
 from layoutbridge.planning.step import Combine, Gemm, Reduce, Step
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
-from layoutbridge.core.dtypes import DType
+from layoutbridge.core.dtypes import INT32, DType
 from layoutbridge.core.integers import power_of_two, round_up
 from layoutbridge.engines.cpu import costs
-from layoutbridge.engines.cpu.blocks import Cut
+from layoutbridge.engines.cpu.blocks import TWINS, Cut
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.simd.bundles import run_length
+from layoutbridge.engines.cpu.simd.dots import carrier
 from layoutbridge.engines.cpu.simd.steps import Access, Combiner, Pack, Use, lane_type
 from layoutbridge.planning.loops import Buffer
 from layoutbridge.planning.product import OUT, Product
@@ -90,10 +91,13 @@ def pack_for(
     cuts: Sequence[Cut], position: int, buffer: Buffer, lane: int, work: DType, machine: Machine
 ) -> Pack:
     """How to turn a tensor's elements along cut ``lane`` into padded vectors."""
-    wide = lane_type(work)
+    wide, twins = lane_type(work), None
+    if cuts[0].group == TWINS:
+        wide, twins = INT32, buffer.dtype
+        buffer = buffer._replace(dtype=carrier(twins, cuts[0].strides[position]))
     lanes = lanes_for(cuts[lane].extent, wide, machine)
     uses, across = uses_and_across(cuts, {position: buffer}, lane, lanes, machine)
-    return Pack(Combiner(uses, Use(wide, Access.PADDED), wide, lanes), lane, across)
+    return Pack(Combiner(uses, Use(wide, Access.PADDED), wide, lanes, twins=twins), lane, across)
 
 
 def extra_cycles(use: Use, lanes: int) -> float:
@@ -111,9 +115,11 @@ def pack_cycles(cuts: Sequence[Cut], position: int, pack: Pack) -> float:
     elements = prod(
         round_up(cut.extent, kernel.lanes) if i in (pack.lane, pack.across) else cut.extent
         for i, cut in enumerate(cuts)
-        if cut.strides[position]
+        if cut.strides[position] and cut.group != TWINS
     )
     cycles = costs.MOVE_CYCLES + sum(extra_cycles(use, kernel.lanes) for use in kernel.sources)
+    if kernel.twins and kernel.twins.itemsize == kernel.sources[0].dtype.itemsize:
+        cycles *= costs.PARTED_TWINS_SLOWDOWN
     return elements / kernel.lanes * (cycles + costs.LOGISTIC_CYCLES * bool(kernel.activation))
 
 

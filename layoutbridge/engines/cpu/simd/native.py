@@ -15,7 +15,8 @@ from layoutbridge.engines.registry import Unavailable
 from layoutbridge.problem import epilogue
 
 _HERE = Path(__file__).parent
-_SOURCES = _HERE / "kernels", _HERE / "records.py", _HERE / "steps.py", Path(epilogue.__file__)
+_OWN = "kernels", "records.py", "steps.py", "../machine.py"
+_SOURCES = *[_HERE / name for name in _OWN], Path(epilogue.__file__)
 _using_llvm = threading.RLock()
 if hasattr(os, "register_at_fork"):
     # A child must not inherit a compiler that another thread is in the middle of using.

@@ -12,6 +12,7 @@ from layoutbridge.engines.cpu.blocks import (
     GROUPS,
     GROUPS_OF,
     REVISITED_BY,
+    TWINS,
     Cut,
     Limits,
     balanced,
@@ -128,7 +129,7 @@ def tiled_product(task: Task, shape: Shape) -> TiledProduct:
 def product_like(task: Task, pattern: TiledProduct) -> TiledProduct | None:
     """The step of a product of about the same size, fitted to this one if its kernels will do."""
     p, tile = task.product.swapped() if pattern.swapped else task.product, pattern.tile
-    cuts = lane_cuts(p, task.machine, pattern.bundle)
+    cuts = lane_cuts(p, task.machine, pattern.bundle, tile.dots)
     alike = len(p.strided) == len(pattern.product.strided) and (tile.adds, tile.scaled) == (
         p.c is not None,
         p.alpha != ONE,
@@ -166,6 +167,7 @@ def _fitted(
         if all(counts[group] == 1 for group in GROUPS_OF[i]):
             repeats[i] = min(threads, repeats[i])
     packed = [i for i in (A, B) if step.packs[i]]
+    size = work.itemsize // (2 if tile.dots else 1)
     names = " and ".join([p.factors[i].name for i in packed])
     fitted = TiledProduct(
         *(p, cuts, step.lane, tile, step.packs, threads, step.swapped, task.on_torch),
@@ -174,7 +176,7 @@ def _fitted(
         bundle=step.bundle,
         engine=SIMD,
         seconds=seconds,
-        copied_bytes=sum([p.elements(i) * work.itemsize * repeats[i] for i in packed]),
+        copied_bytes=sum([p.elements(i) * size * repeats[i] for i in packed]),
         reason=names and f"vectors load faster from packed blocks of {names}",
     )
     return fitted, repeats
@@ -216,6 +218,7 @@ def _tile(
         ),
         sweeps=tuple(sweeps),
         real=real_operand(p),
+        dots=cuts[0].group == TWINS,
     )
 
 
@@ -228,7 +231,7 @@ def _seeded(
     packs: Sequence[Pack | None],
 ) -> list[Cut]:
     """The cuts with the smallest blocks that hold whole vectors, squares and tiles."""
-    least = [1] * len(cuts)
+    least = [cut.block for cut in cuts]
     least[lane] = lanes
     for pack in filter(None, packs):
         for i in (pack.lane, pack.across):

@@ -120,6 +120,9 @@ class Frame(IntEnum):
     ADDRESSES = 8
     # Where the next block starts in a, b and out, or 0 if it is this one.
     NEXT = 16
+    # Whether the packed twins of a, and of b, hold a tiny number. Their packer says so in the next.
+    TINY = 19
+    FOUND_TINY = 21
     WORDS = 24
 
 

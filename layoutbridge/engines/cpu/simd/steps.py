@@ -84,7 +84,10 @@ class Carry(IntEnum):
 
 
 class Combiner(NamedTuple):
-    """A kernel that writes a block elementwise. With one plain source it is a copy."""
+    """A kernel that writes a block elementwise. With one plain source it is a copy.
+
+    With ``twins``, it puts two terms of that type in each lane, and its source has their bits.
+    """
 
     sources: tuple[Use, ...]
     target: Use
@@ -93,6 +96,7 @@ class Combiner(NamedTuple):
     scaled: tuple[bool, ...] = (False,)
     op: str = "add"
     activation: str | None = None
+    twins: DType | None = None
 
 
 class Tile(NamedTuple):
@@ -103,6 +107,7 @@ class Tile(NamedTuple):
     steps along k, which are unrolled. ``prefetch`` asks ahead for ``out``, and ``ahead`` says how
     to do so for each operand. ``real`` is the position of a real operand of a complex product.
     Each tile prefetches its share of the next block of the tensors at the positions in ``sweeps``.
+    With ``dots``, both operands are packed as twins.
     """
 
     operands: tuple[Use, ...]
@@ -123,6 +128,7 @@ class Tile(NamedTuple):
     ahead: tuple[Ahead, ...]
     real: int | None = None
     sweeps: tuple[int, ...] = ()
+    dots: bool = False
 
 
 class Module(NamedTuple):
@@ -170,6 +176,7 @@ class TiledProduct(ProductStep):
         return (
             f"{text} in blocks of {spelled_blocks(self.cuts)}, tiles of "
             f"{tile.rows}x{tile.columns} vectors with {tile.lanes} lanes along {tile.along}"
+            f"{', as dot products' * tile.dots}"
             f"{f', k in {self.shares} shares' * (self.shares > 1)}"
             f"{spelled_threads(self.threads)}{spelled_staging(self)}"
         )

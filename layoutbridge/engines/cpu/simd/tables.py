@@ -128,6 +128,7 @@ class Tables:
                 for x, use in zip(positions, pack.kernel.sources, strict=True)
                 for word in (self._stride(cuts[pack.lane], x, use, lanes), cuts[across].strides[x])
             ],
+            *[cuts[0].strides[x] for x in positions if pack.kernel.twins],
         )
 
     def tile(

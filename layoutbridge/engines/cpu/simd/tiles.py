@@ -10,7 +10,7 @@ from typing import NamedTuple
 from layoutbridge.core.dtypes import BFLOAT16
 from layoutbridge.core.integers import ceil_div
 from layoutbridge.engines.cpu import costs
-from layoutbridge.engines.cpu.blocks import GROUPS, REVISITED_BY, Cut, by_stride, cuts_of
+from layoutbridge.engines.cpu.blocks import GROUPS, REVISITED_BY, TWINS, Cut, by_stride, cuts_of
 from layoutbridge.engines.cpu.machine import LINE_BYTES, Machine
 from layoutbridge.engines.cpu.simd.access import (
     extra_cycles,
@@ -21,6 +21,7 @@ from layoutbridge.engines.cpu.simd.access import (
     target_use,
 )
 from layoutbridge.engines.cpu.simd.bundles import bundled
+from layoutbridge.engines.cpu.simd.dots import FEWEST_LANES, has_dots, twinned
 from layoutbridge.engines.cpu.simd.steps import Access, Pack, lane_type
 from layoutbridge.planning.product import EPILOGUE, OUT, A, B, Product
 
@@ -68,9 +69,12 @@ class Shape(NamedTuple):
         return self.cycles + sum(self.pack_cycles)
 
 
-def lane_cuts(product: Product, machine: Machine, bundle: tuple[str, int] | None) -> list[Cut]:
+def lane_cuts(
+    product: Product, machine: Machine, bundle: tuple[str, int] | None, dots: bool = False
+) -> list[Cut]:
     """The last cut is the bundle, or else has lanes of one element, which any strides allow."""
     cuts, lanes = cuts_of(product), machine.vector_bytes // lane_type(product.work).itemsize
+    cuts = (dots and twinned(product, cuts)) or cuts
     single = Cut("n", 1, (0,) * len(product.strided))
     return (bundle and bundled(cuts, *bundle, lanes)) or [*cuts, single]
 
@@ -82,6 +86,7 @@ def real_operand(p: Product) -> int | None:
 
 
 def shapes_of(product: Product, machine: Machine) -> Iterator[Shape]:
+    yield from dot_shapes(product, machine)
     for swapped, p in ((False, product), (True, product.swapped())):
         cuts = lane_cuts(p, machine, None)
         candidates = {order[0] for i in (A, B, OUT) if (order := by_stride(cuts, i))}
@@ -100,6 +105,20 @@ def shapes_of(product: Product, machine: Machine) -> Iterator[Shape]:
                 lane = len(cuts) - 1
                 for packs in combinations(*(_packs(p, cuts, i, lane, machine) for i in (A, B))):
                     yield _shape(p, swapped, cuts, lane, packs, machine)._replace(bundle=bundle)
+
+
+def dot_shapes(product: Product, machine: Machine) -> Iterator[Shape]:
+    """The ways with two terms of the sum in each lane."""
+    for swapped, p in ((False, product), (True, product.swapped())) * has_dots(product, machine):
+        cuts = lane_cuts(p, machine, None, dots=True)
+        if cuts[0].group != TWINS:
+            return
+        inner, *_ = (i for i in by_stride(cuts, A) if cuts[i].group == "k")
+        first = pack_for(cuts, A, p.a, inner, p.work, machine)
+        for lane, cut in enumerate(cuts):
+            if cut.group == "n" and cut.strides[B] and cut.extent >= FEWEST_LANES:
+                packs = first, pack_for(cuts, B, p.b, lane, p.work, machine)
+                yield _shape(p, swapped, cuts, lane, packs, machine)
 
 
 def _is_far(cuts: Sequence[Cut], position: int) -> bool:
@@ -153,6 +172,7 @@ def _shape(
 ) -> Shape:
     (along, extent, strides, *_), work = cuts[lane], lane_type(p.work)
     lanes, steps = lanes_for(extent, work, machine), dict(zip(GROUPS, p.sizes, strict=True))
+    steps["k"] //= 2 if cuts[0].group == TWINS else 1
     plain = all(s in (0, x.dtype.itemsize) for s, x in zip(strides, p.factors, strict=False))
     # A few sums would each wait for their last addition, unless a vector takes several registers.
     few = along == "k" and steps["m"] * steps["n"] <= 2 and plain and not any(packs)

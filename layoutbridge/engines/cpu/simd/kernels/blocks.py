@@ -111,6 +111,7 @@ def _packed(f: Function, frame: Word, program: Word, position: int, source: Word
         held[0], held[1] = source, header
         frame[Frame.ADDRESSES + A], frame[Frame.ADDRESSES + OUT] = source, room
         kernel(header, frame)
+        frame[Frame.TINY + position] = frame[Frame.FOUND_TINY]
     return kernel.differs(0).choose(room, source)
 
 

@@ -17,6 +17,7 @@ from itertools import product as grid
 
 from layoutbridge.engines.cpu.blocks import GROUPS
 from layoutbridge.engines.cpu.machine import LINE_BYTES
+from layoutbridge.engines.cpu.simd.kernels import dots
 from layoutbridge.engines.cpu.simd.kernels.activations import activated
 from layoutbridge.engines.cpu.simd.kernels.vectors import Vectors
 from layoutbridge.engines.cpu.simd.kernels.words import WORD, Function, Value, Word
@@ -121,14 +122,16 @@ def _sums(
     apart = v.work.kind == "c" and not any(ones) and tile.real is None
     slots = [[[v.variable() for _ in ys] for _ in range(1 + apart)] for _ in xs]
 
-    def add_term(x: Value, y: Value, total: Value) -> Value:
+    def add_term(x: Value, y: Value, total: Value, flushing: bool) -> Value:
+        if tile.dots:
+            return dots.dot(v, x, y, total, flushing)
         if any(ones):
             return v.add(y if ones[A] else x, total)
         return v.fused(x, y, total) if v.work.kind == "c" else v.multiply_add(x, y, total)
 
-    def visit(step: Value) -> None:
+    def visit(step: Value, flushing: bool) -> None:
         if not (tile.ragged and tile.along == "k"):
-            accumulate(step, counts)
+            accumulate(step, counts, flushing)
             return
         count = v.word(step, _COUNT)
         if tile.depth:
@@ -141,7 +144,7 @@ def _sums(
             with partly:
                 accumulate(step, [count] * len(ys))
 
-    def accumulate(step: Value, counted: list[Value]) -> None:
+    def accumulate(step: Value, counted: list[Value], flushing: bool = False) -> None:
         offsets = [v.word(step, _OFFSETS + position) for position in (A, B)]
 
         def read(position: int, base: Value, count: Value) -> Value:
@@ -165,13 +168,23 @@ def _sums(
             factor = read(A, base, counted[0])
             for x, totals in zip(v.parts(factor) if apart else [factor], row, strict=True):
                 for column, slot in zip(columns, totals, strict=True):
-                    builder.store(add_term(x, column, builder.load(slot)), slot)
+                    builder.store(add_term(x, column, builder.load(slot), flushing), slot)
 
-    for i in range(tile.depth):
-        visit(v.at(start, i * _row_bytes(tile)))
-    if not tile.depth:
-        with v.loop(start, end, _row_bytes(tile)) as step:
-            visit(step)
+    def walk(flushing: bool) -> None:
+        for i in range(tile.depth):
+            visit(v.at(start, i * _row_bytes(tile)), flushing)
+        if not tile.depth:
+            with v.loop(start, end, _row_bytes(tile)) as step:
+                visit(step, flushing)
+
+    if tile.dots and not v.work.is_exact and dots.has_instruction():
+        tiny = builder.or_(*(v.word(v.frame, Frame.TINY + i) for i in (A, B)))
+        with builder.if_else(builder.icmp_signed("==", tiny, WORD(0)), likely=True) as branches:
+            for branch, flushing in zip(branches, (True, False), strict=True):
+                with branch:
+                    walk(flushing)
+    else:
+        walk(False)
     sums = [[*map(builder.load, parts)] for row in slots for parts in zip(*row, strict=True)]
     return [v.add(x[0], v.turned(x[1])) if apart else x[0] for x in sums]
 

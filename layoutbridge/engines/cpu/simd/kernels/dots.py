@@ -1,0 +1,73 @@
+"""Lanes of 32 bits that hold two terms of a sum, each of 16 bits: making and multiplying them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from llvmlite import binding, ir
+
+from layoutbridge.core.dtypes import BFLOAT16, DType
+from layoutbridge.engines.cpu.machine import LEAST_EXPONENT
+from layoutbridge.engines.cpu.simd.kernels.arithmetic import INDEX, vector_name
+from layoutbridge.engines.cpu.simd.kernels.vectors import Vectors
+from layoutbridge.engines.cpu.simd.kernels.words import WORD, Value, Word
+from layoutbridge.engines.cpu.simd.records import Frame
+
+_HALF = ir.IntType(16)
+
+
+def has_instruction() -> bool:
+    """A plan may be made for a described machine, but its code must suit this one."""
+    return bool(binding.get_host_cpu_features().get("avx512bf16"))
+
+
+class Twinner:
+    """Joins twins of one type, and notes if any is too small for the bfloat16 instruction."""
+
+    def __init__(self, v: Vectors, dtype: DType) -> None:
+        self._v, self._dtype, self._halves = v, dtype, ir.VectorType(_HALF, 2 * v.lanes)
+        self._least = v.function.room(self._halves)
+        v.builder.store(self._halves(-1), self._least)
+
+    def join(self, bits: Sequence[Value]) -> Value:
+        """``bits`` are those of the first twins and the second, or of both together."""
+        builder, words, size = self._v.builder, self._v.type, 8 * self._dtype.itemsize
+        if len(bits) == 1:
+            bits = [builder.and_(*bits, words((1 << size) - 1)), builder.lshr(*bits, words(size))]
+        value = builder.or_(bits[0], builder.shl(bits[1], words(16)))
+        halves, spare = builder.bitcast(value, self._halves), self._halves(16 - size)
+        if self._dtype.kind == "i":
+            halves = builder.ashr(builder.shl(halves, spare), spare)
+        if self._dtype == BFLOAT16:
+            # Doubling drops the sign, and taking one away makes zero the largest.
+            ranks = builder.sub(builder.add(halves, halves), self._halves(1))
+            name = f"llvm.umin.{vector_name(self._halves)}"
+            least = self._v.function.intrinsic(name, self._halves, ranks, builder.load(self._least))
+            builder.store(least, self._least)
+        return builder.bitcast(halves, words)
+
+    def report(self) -> None:
+        v, builder = self._v, self._v.builder
+        limit = self._halves(((127 + LEAST_EXPONENT) << 8) - 1)
+        tiny = builder.icmp_unsigned("<", builder.load(self._least), limit)
+        mask = builder.bitcast(tiny, ir.IntType(2 * v.lanes))
+        Word(builder, v.frame)[Frame.FOUND_TINY] = Word(builder, builder.zext(mask, WORD))
+
+
+def dot(v: Vectors, x: Value, y: Value, total: Value, flushing: bool) -> Value:
+    """``total`` plus both products of each lane. ``flushing`` may take tiny numbers for zero."""
+    builder, words = v.builder, ir.VectorType(INDEX, v.lanes)
+    x, y = builder.bitcast(x, words), builder.bitcast(y, words)
+    if flushing:
+        name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * v.lanes}"
+        return v.function.intrinsic(name, v.type, total, x, y)
+    if not v.work.is_exact:
+        for isolate, number in ((builder.and_, -1 << 16), (builder.shl, 16)):
+            parts = (builder.bitcast(isolate(z, words(number)), v.type) for z in (x, y))
+            total = v.fused(next(parts), next(parts), total)
+        return total
+    # LLVM knows this pattern as one instruction.
+    halves, wide = (ir.VectorType(element, 2 * v.lanes) for element in (_HALF, INDEX))
+    both = builder.mul(*(builder.sext(builder.bitcast(z, halves), wide) for z in (x, y)))
+    even, odd = (v.shuffle(both, both, range(i, 2 * v.lanes, 2)) for i in (0, 1))
+    return builder.add(total, builder.add(even, odd))
