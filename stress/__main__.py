@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from stress.kinds import GPU_ONLY, KINDS
+from stress.kinds import KINDS, LEFT_OUT
 from stress.settings import Settings
 from stress.supervisor import run_campaign
 
@@ -43,8 +43,8 @@ def main() -> int:
     parser.set_defaults(**Settings(kinds=tuple(KINDS))._asdict())
     arguments = vars(parser.parse_args())
     only, settings = arguments.pop("only"), Settings(**arguments)
-    if settings.device == "cpu" and GPU_ONLY.issuperset(settings.kinds):
-        parser.error("these kinds need --device cuda")
+    if LEFT_OUT[settings.device].issuperset(settings.kinds):
+        parser.error(f"these kinds do not run with --device {settings.device}")
     if only is None:
         return run_campaign(settings)
     from stress.worker import run_alone

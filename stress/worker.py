@@ -20,7 +20,7 @@ import numpy as np
 
 from layoutbridge.engines import registry as backends
 from stress.case import Case
-from stress.kinds import ALONE, FEW_KERNELS, GPU_ONLY, KINDS
+from stress.kinds import ALONE, FEW_KERNELS, KINDS, LEFT_OUT
 from stress.machine import Machine
 from stress.settings import Settings
 from stress.supervisor import Board
@@ -33,7 +33,7 @@ class _WouldCompile(BaseException):
 class Worker:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._machine = settings, Machine(settings)
-        left_out = set() if self._machine.is_gpu else GPU_ONLY
+        left_out = LEFT_OUT[settings.device]
         weights = (KINDS[name][1] * (name not in left_out) for name in settings.kinds)
         self._thresholds = list(accumulate(weights))
         self._door, self._seats = threading.Lock(), threading.Semaphore(settings.threads)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from stress.kinds import GPU_ONLY, KINDS
+from stress.kinds import KINDS, LEFT_OUT
 from tests.places import each_device
 
 # Loaded by every worker. Each misdeed happens once, as its file records.
@@ -44,7 +44,7 @@ def test_a_short_campaign(device):
     assert f"{cases:,} passed, 0 failed" in report
     total = sum(weight for _, weight in KINDS.values())
     common = {kind for kind, (_, weight) in KINDS.items() if weight * cases > 8 * total}
-    assert all(kind in report for kind in common - (GPU_ONLY if device == "cpu" else set()))
+    assert all(kind in report for kind in common - LEFT_OUT[device])
 
 
 @each_device

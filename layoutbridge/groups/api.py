@@ -70,7 +70,7 @@ def _follower(tensors: Sequence[Any]) -> ModuleType | None:
 def _checked(options: Any) -> Any:
     if not options:
         return options
-    for name in ("casting", "optimize"):
+    for name in ("casting", "optimize", "progress"):
         if options.get(name) is not None:
             raise OptionError(f"{name}= does not apply to grouped products. Omit it.")
     return respelled(options)

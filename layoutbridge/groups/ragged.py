@@ -16,7 +16,7 @@ from layoutbridge.calls.runners import make_runner
 from layoutbridge.calls.running import Runner
 from layoutbridge.engines import models
 from layoutbridge.engines.registry import Unavailable
-from layoutbridge.errors import BackendError, ExchangeError
+from layoutbridge.errors import BackendError, ExchangeError, OutOfMemoryError
 from layoutbridge.exchange.registry import READERS
 from layoutbridge.groups import values
 from layoutbridge.groups.problem import grouping_in, plan_groups, pose_groups
@@ -97,6 +97,11 @@ def _prepare(reading: Reading, groups_on_host: bool) -> _Prepared:
         # No stream need wait for our own copy of them, so for the runner a stands in their place.
         adapters[_GROUPS] = adapters[0]
     steps = plan_groups(problem, models.model_of(problem.out.device))
+    if (limit := problem.settings.memory_limit) is not None and steps.scratch_bytes > limit:
+        raise OutOfMemoryError(
+            f"A grouped product is not sliced, and this one needs {steps.scratch_bytes:,} bytes of "
+            f"scratch memory, not {limit:,}. Pass memory_limit={steps.scratch_bytes}."
+        )
     try:
         run, _ = make_runner(steps, adapters, reading.result)
     except Unavailable as error:

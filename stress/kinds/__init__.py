@@ -6,6 +6,10 @@ KINDS = {
     "tensordot": ("products", 2),
     "planned": ("products", 3),
     "cached": ("products", 24),
+    "sliced": ("products", 3),
+    "ragged": ("groups", 4),
+    "listed": ("groups", 1),
+    "symmetric": ("groups", 3),
     "narrow": ("narrow", 1),
     "elementwise": ("combinations", 7),
     "conversion": ("conversions", 9),
@@ -28,7 +32,7 @@ KINDS = {
     "interrupted": ("upsets", 0.03),
     "unbuildable": ("upsets", 0.02),
 }
-GPU_ONLY = {"busy_stream", "captured"}
+LEFT_OUT = {"cpu": {"busy_stream", "captured"}, "cuda": {"symmetric"}}
 # These change what all threads of a process share, so no other case runs meanwhile.
 # Dask's blocks, in "edge", enter the traces of every thread.
 ALONE = {"derivative", "traced", "captured", "changed", "edge"}

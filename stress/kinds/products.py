@@ -18,6 +18,7 @@ from stress.case import Case
 from tests.cases import einsum_case, matmul_shapes, random_extent
 from tests.places import FLOATS
 from tests.products import check_product
+from tests.sliced import least_limit
 
 # Fewer than the plan cache holds, so that many threads run the same prepared calls.
 _CACHED_LAYOUTS = 100
@@ -74,6 +75,24 @@ def planned(case: Case) -> None:
         return plan(*tensors, **named)
 
     _check(case, *_any_product(case), run)
+
+
+def sliced(case: Case) -> None:
+    """Under a limit on memory that lies between the least possible and what the whole takes."""
+    share, reports = case.pick([0, 0.02, 0.2, 0.7]), []
+
+    def run(*arguments: Any, **options: Any) -> Any:
+        least, whole = least_limit(*arguments, **options), lb.plan(*arguments, **options)
+        limit = options["memory_limit"] = least + share * max(whole.scratch_bytes - least, 0)
+        assert lb.plan(*arguments, **options).scratch_bytes <= limit
+        function = lb.einsum if isinstance(arguments[0], str) else lb.matmul
+        return function(*arguments, progress=reports.append if watched else None, **options)
+
+    watched = case.chance(0.2)
+    subscripts, shapes = einsum_case(case.rng, case.pick([1, 2, 3, 3, 4, 5]))
+    longer = [tuple({2: 6, 4: 11}.get(n, n) for n in shape) for shape in shapes]
+    _check(case, *((subscripts, longer) if case.chance(0.7) else (None, _matmul_shapes(case))), run)
+    assert not watched or (reports == sorted(reports) and reports[-1] == 1), reports
 
 
 def _any_product(case: Case) -> tuple[str | None, Any]:
@@ -136,11 +155,13 @@ def _require_needed(
     case: Case, function: Callable[..., Any], arguments: Any, options: dict[str, Any]
 ) -> None:
     """A refusal under ``copy=False`` is needless if some backend has a plan with no copy."""
+    if (planner := _PLANNERS.get(function, lb.plan)) is None:
+        return
     for backend in [options["backend"]] if "backend" in options else [None, *case.machine.backends]:
         for copy in (None, False):
             chosen = options | {"backend": backend, "copy": copy}
             with suppress(lb.BackendError, lb.CopyRequiredError):
-                plan = _PLANNERS.get(function, lb.plan)(*arguments, **chosen)
+                plan = planner(*arguments, **chosen)
                 assert plan.copied_bytes, f"copy=False was refused needlessly:\n{plan}"
 
 
@@ -153,6 +174,7 @@ def _plan_elementwise(
 
 # The other functions take the arguments of ``lb.plan``.
 _PLANNERS = {lb.elementwise: _plan_elementwise}
+_PLANNERS |= dict.fromkeys([lb.ragged_matmul, lb.gather_matmul, lb.grouped_matmul])
 
 
 def _check(

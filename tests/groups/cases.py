@@ -102,7 +102,7 @@ def check_lists(rng, places, types, largest=40, call=lambda function: function, 
         assert_product_close(fetch(result), a[i].values, b[i].values, dtype=dtype, **judged)
 
 
-def check_symmetric(rng, places, types, largest=40, **options):
+def check_symmetric(rng, places, types, largest=40, call=lambda function: function, **options):
     """``x @ x.T`` or ``x @ x.mH`` on the host, in one of its spellings."""
     subscripts = pick(
         rng, [None, None, "ki,kj->ji", "bik,bjk->ibj", "aik,ajk->ij", "iak,jbk->iajb"]
@@ -115,7 +115,7 @@ def check_symmetric(rng, places, types, largest=40, **options):
     y, other = (x.conj(), values.conj()) if hermitian else (x, values)
     judged = {"alpha": -0.3} if rng.random() < 0.3 else {}
     if subscripts:
-        result = fetch(lb.einsum(subscripts, x, y, **judged, **options))
+        result = fetch(call(lb.einsum)(subscripts, x, y, **judged, **options))
         assert_product_close(result, subscripts, values, other, **judged)
         image = result.transpose((2, 3, 0, 1) if result.ndim == 4 else range(result.ndim)[::-1])
     else:
@@ -123,7 +123,7 @@ def check_symmetric(rng, places, types, largest=40, **options):
         if rng.random() < 0.3:
             out = sample(rng, place, (*shape[:-1], shape[-2]), values.dtype, writable=True)
             given |= {"out": out.tensor, "allow_transposed_out": True}
-        result = fetch(lb.matmul(x, y.mT, **given))
+        result = fetch(call(lb.matmul)(x, y.mT, **given))
         assert_product_close(result, values, other.mT, **judged)
         image = result.mT
     assert (result == (image.conj() if hermitian else image)).all(), "it is not exactly symmetric"

@@ -150,6 +150,14 @@ def test_options_and_traces():
         lb.ragged_matmul(a, b, [4, 5], copy=False, backend="blas")
 
 
+def test_a_limit_on_memory_is_kept():
+    a, b, bias = np.ones((4, 2), "float16"), np.ones((2, 2, 300), "float16"), np.ones(1, "float16")
+    with pytest.raises(lb.OutOfMemoryError, match="memory_limit=") as refusal:
+        lb.ragged_matmul(a, b, [2, 2], bias=bias, memory_limit=100)
+    least = int(str(refusal.value).rpartition("=")[2].rstrip("."))
+    assert (lb.ragged_matmul(a, b, [2, 2], bias=bias, memory_limit=least) == 3).all()
+
+
 def test_a_wrong_group_is_named():
     a, b = np.ones((4, 2)), np.arange(12.0).reshape(2, 2, 3)
     with pytest.raises(AssertionError, match="In group 1"):

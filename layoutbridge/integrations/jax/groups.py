@@ -41,12 +41,13 @@ _BY_TERMS = jax.lax.RaggedDotDimensionNumbers((((1,), (0,)), ((), ())), (1,), ()
 
 
 def call(gathers: bool, a: Any, b: Any, groups: Any, out: Any, options: Any) -> Any:
-    options, promoted = scopes.with_defaults(options), promotion((a, b))[0]
+    options = scopes.with_defaults(options)
     if not any(isinstance(x, _Tracer) for x in (a, b, groups, out, *options.values())):
         request = ragged.request_of(options, out is not None)
         choices = request.choices
         if out is None and (choices.like or home_of([adapter_of(a), adapter_of(b)])) is ADAPTER:
-            choices = choices._replace(settings=choices.settings._replace(promoted=promoted))
+            settings = choices.settings._replace(promoted=promotion((a, b))[0])
+            choices = choices._replace(settings=settings)
         request = request._replace(choices=choices)
         return ragged.call(gathers, a, b, groups, out, request, scopes.observer())
     arguments = arguments_of(a, b, out, options)
@@ -56,7 +57,7 @@ def call(gathers: bool, a: Any, b: Any, groups: Any, out: Any, options: Any) -> 
     known = None if isinstance(groups, _Tracer) else values.on_host(name, groups)
     if known is not None or not isinstance(groups, jax.Array):
         groups = _snapshot(name, groups if known is None else known)
-    settings = request.choices.settings._replace(rules="jax", promoted=promoted)
+    settings = request.choices.settings._replace(rules="jax", promoted=promotion((a, b))[0])
     outlines = {key: outline_of(x) for key, x in named.items()}
     problem = checked(gathers, outlines, outline_of(groups), settings)
     require_representable(problem.out.dtype)
