@@ -98,6 +98,9 @@ deterministic: Callable[[], bool] = _find(
 saved_tensor_hooks: Callable[[bool], Any] = _find(
     "_C._autograd._top_saved_tensors_default_hooks", lambda _: True
 )
+# What torch's functions of these names call. Without them, accelerate leaves those alone.
+native_einsum, native_tensordot = _find("_VF.einsum", None), _find("_VF.tensordot", None)
+grouped_mm = _find("_grouped_mm", None)
 _interpreters = _find("_C._functorch.get_interpreter_stack", None)
 _Guards = _find("_C._dynamo.guards.TensorGuards", None)
 

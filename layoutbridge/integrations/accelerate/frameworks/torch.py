@@ -148,11 +148,11 @@ def _read_pair(function: Function, a: Any, b: Any, /) -> Any:
 
 
 def gates() -> list[Gate]:
-    framework, native, linear = _Torch(), torch._VF, torch.nn.functional.linear
+    framework, linear = _Torch(), torch.nn.functional.linear
     plain = functions.Linear("torch.nn.functional.linear", framework, linear)
     biased = functions.BiasedLinear(plain.name, framework, linear)
-    einsum = functions.Einsum("torch.einsum", framework, native.einsum)
-    tensordot = functions.Tensordot("torch.tensordot", framework, native.tensordot)
+    einsum = functions.Einsum("torch.einsum", framework, private.native_einsum)
+    tensordot = functions.Tensordot("torch.tensordot", framework, private.native_tensordot)
 
     def read_linear(input: Any, weight: Any, bias: Any = None) -> Any:
         if bias is None:
@@ -175,6 +175,7 @@ def gates() -> list[Gate]:
             (einsum, read_einsum),
             (tensordot, read_tensordot),
         )
+        if function.original is not None
     ]
     for name in ("matmul", "mm", "bmm"):
         function = functions.Matmul(f"torch.{name}", framework, getattr(torch, name))
