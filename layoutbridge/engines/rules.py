@@ -39,6 +39,8 @@ _LAYER_WIDTH = 96
 _HOST_MATRICES, _STACKED_PRODUCTS = 512, 1 << 23
 # Where torch's BLAS runs at half speed, our kernels repay their planning from this many products.
 _NARROW_PRODUCTS = 1 << 26
+# BLAS repacks a large matrix even for a few rows, which takes several times as long as reading it.
+_FEW_ROWS, _REPACKED_BYTES, _REPACKED_PRODUCTS = 32, 2 << 20, 1 << 20
 # A copy is quicker than many calls of BLAS on tiny matrices.
 _FEW_MATRICES, _TINY_PRODUCT = 8, 1 << 12
 # The least work for the matrix-vector kernel, and the longest sum for few results.
@@ -90,6 +92,9 @@ class HostRule:
         ):
             return None
         nbytes = number * (m * k + k * n + m * n) * size // room
+        few = lone and 1 < min(m, n) <= _FEW_ROWS
+        if few and nbytes >= _REPACKED_BYTES and m * n * k >= _REPACKED_PRODUCTS:
+            return None
         # A stack of GEMMs would run on one thread.
         stackable = not lone or products < _STACKED_PRODUCTS
         if number > 1 and not stackable:
