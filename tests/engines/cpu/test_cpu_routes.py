@@ -268,10 +268,12 @@ def dots(plan_for, small_blocks, monkeypatch):
 @pytest.mark.parametrize("instructions", ["avx512", "avx2"])
 def test_two_terms_share_a_lane(plan_for, dots, instructions, types):
     plan_for(cores=3, instructions=instructions, bfloat16_units="dots")
-    for case in range(20):
+    for case in range(25):
         rng = np.random.default_rng([len(instructions), case])
-        extents = dict(zip("bijkl", rng.choice([2, 5, 8, 18, 36], 5), strict=True))
-        a, b, out = ("".join(rng.permutation([*x])) for x in ("ikl", "bjkl", "bij"))
+        extents = dict(zip("bijkl", rng.choice([2, 3, 5, 8, 17, 33, 36], 5), strict=True))
+        a, b, out = (
+            "".join(rng.permutation([*x])) for x in (pick(rng, ["ikl", "bikl"]), "bjkl", "bij")
+        )
         shapes = [tuple(int(extents[label]) for label in term) for term in (a, b)]
         options = {"backend": "kernel", "epilogue": case % 4 == 0}
         check_product(rng, [NUMPY, TORCH], types, f"{a},{b}->{out}", shapes, dots, **options)
@@ -283,8 +285,8 @@ def test_two_terms_share_a_lane(plan_for, dots, instructions, types):
 @pytest.mark.parametrize("exponents", [(-130, 100), (100, -130), (-70, -70), (-57, -56)])
 def test_dot_products_take_no_number_for_zero(plan_for, dots, subscripts, exponents):
     plan_for(cores=2, instructions="avx512", bfloat16_units="dots")
-    for i, j, k in np.random.default_rng(0).integers(40, size=(10, 3)):
-        a, b = np.zeros((2, 40, 40), "bfloat16")
+    for i, j, k in [*np.random.default_rng(0).integers(41, size=(10, 3)), (0, 0, 40)]:
+        a, b = np.zeros((2, 41, 41), "bfloat16")
         a[i, k], b[k, j] = (-(2.0**exponent) for exponent in exponents)
         operands = (a, b) if subscripts[0] == "i" else (a.T.copy(), b.T.copy())
         result = dots(subscripts, *operands, dtype="float32", backend="kernel")

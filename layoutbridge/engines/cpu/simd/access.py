@@ -11,7 +11,7 @@ from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blocks import TWINS, Cut
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.simd.bundles import run_length
-from layoutbridge.engines.cpu.simd.dots import carrier
+from layoutbridge.engines.cpu.simd.dots import HALVED, carrier
 from layoutbridge.engines.cpu.simd.steps import Access, Combiner, Pack, Use, lane_type
 from layoutbridge.planning.loops import Buffer
 from layoutbridge.planning.product import OUT, Product
@@ -91,13 +91,15 @@ def pack_for(
     cuts: Sequence[Cut], position: int, buffer: Buffer, lane: int, work: DType, machine: Machine
 ) -> Pack:
     """How to turn a tensor's elements along cut ``lane`` into padded vectors."""
-    wide, twins = lane_type(work), None
+    wide, twins, access = lane_type(work), None, Access.PADDED
     if cuts[0].group == TWINS:
         wide, twins = INT32, buffer.dtype
         buffer = buffer._replace(dtype=carrier(twins, cuts[0].strides[position]))
+        # A lone last term joins the end of a row, and must not run into the next.
+        access = Access.ADJACENT if lane == HALVED else access
     lanes = lanes_for(cuts[lane].extent, wide, machine)
     uses, across = uses_and_across(cuts, {position: buffer}, lane, lanes, machine)
-    return Pack(Combiner(uses, Use(wide, Access.PADDED), wide, lanes, twins=twins), lane, across)
+    return Pack(Combiner(uses, Use(wide, access), wide, lanes, twins=twins), lane, across)
 
 
 def extra_cycles(use: Use, lanes: int) -> float:

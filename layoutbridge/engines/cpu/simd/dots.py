@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 from layoutbridge.core import dtypes
 from layoutbridge.core.dtypes import BFLOAT16, FLOAT32, INT8, INT32, UINT8, DType
+from layoutbridge.core.integers import ceil_div
 from layoutbridge.engines.cpu.blocks import TWINS, Cut
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.simd.steps import lane_type
-from layoutbridge.planning.product import A, B, Product
+from layoutbridge.planning.product import B, Product
 
+HALVED = 1
 _NARROW = {INT8, UINT8, dtypes.named("int16")}
 # A shorter sum does not repay the packing of both operands.
 _FEWEST_TERMS = 8
@@ -28,18 +30,17 @@ def has_dots(p: Product, machine: Machine) -> bool:
 
 
 def twinned(p: Product, cuts: Sequence[Cut]) -> list[Cut] | None:
-    """The cuts with an even axis of k halved, and a first one for the two terms of each step."""
-    even = [
-        i
-        for i, cut in enumerate(cuts)
-        if cut.group == "k" and cut.extent % 2 == 0 and cut.strides[A] and cut.strides[B]
-    ]
-    if not even or p.sizes.k < _FEWEST_TERMS:
+    """The cuts with a first one for the twins, and an axis of k, halved, at ``HALVED``.
+
+    That axis is odd only if all of k is.
+    """
+    strides = {i: cut.strides[: B + 1] for i, cut in enumerate(cuts) if cut.group == "k"}
+    if p.sizes.k < _FEWEST_TERMS or not all(map(all, strides.values())):
         return None
-    i = min(even, key=lambda i: sorted(map(abs, cuts[i].strides[: B + 1])))
-    _, extent, strides, *_ = cuts[i]
-    halved = Cut("k", extent // 2, tuple([2 * stride for stride in strides]))
-    return [Cut(TWINS, 2, strides, 2), *cuts[:i], halved, *cuts[i + 1 :]]
+    i = min(strides, key=lambda i: (cuts[i].extent % 2, sorted(map(abs, strides[i]))))
+    _, extent, steps, *_ = cuts[i]
+    halved = Cut("k", ceil_div(extent, 2), tuple([2 * step for step in steps]))
+    return [Cut(TWINS, 2, steps, 2), halved, *cuts[:i], *cuts[i + 1 :]]
 
 
 def carrier(dtype: DType, distance: int) -> DType:

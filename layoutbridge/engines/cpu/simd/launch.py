@@ -13,6 +13,7 @@ from layoutbridge.core.integers import ceil_div, round_up
 from layoutbridge.engines.cpu.blocks import GROUPS, Cut, block_count
 from layoutbridge.engines.cpu.machine import LINE_BYTES
 from layoutbridge.engines.cpu.simd import threads
+from layoutbridge.engines.cpu.simd.dots import HALVED
 from layoutbridge.engines.cpu.simd.native import kernel
 from layoutbridge.engines.cpu.simd.records import (
     SCALAR_WORDS,
@@ -116,13 +117,15 @@ def _fused(step: Fused) -> Launch:
 
 def _grid(
     step: TiledCombine | TiledProduct,
-    program: Callable[[Tables, list[int]], list[int]],
+    program: Callable[[Tables, list[int], bool], list[int]],
     leader: int,
     rooms: Sequence[int] = (0, 0, 0),
     shares: int = 1,
     share_bytes: int = 0,
+    marked: int | None = None,
 ) -> _Grid:
-    """``program`` gives the kernels and headers for a block with given extents.
+    """``program`` gives the kernels and headers for a block with given extents, which also
+    learns whether the block ends cut ``marked``.
 
     ``rooms`` are the bytes of packed a, of packed b and of partial sums.
     """
@@ -130,18 +133,19 @@ def _grid(
     order = [i for i, cut in enumerate(cuts) if cut.block < cut.extent]
     # Tasks follow the memory of the largest tensor, and reuse its blocks first.
     order.sort(key=lambda i: (cuts[i].group != "k", abs(cuts[i].strides[leader]) * cuts[i].block))
-    uneven = [i for i in order if cuts[i].extent % cuts[i].block]
+    uneven = [i for i in order if cuts[i].extent % cuts[i].block or i == marked]
     tables, axes, programs = Tables(), list[int](), list[int]()
     for i in order:
         cut, edge = cuts[i], 1 << uneven.index(i) if i in uneven else 0
         axes += [cut.count, edge, *[stride * cut.block for stride in cut.strides]]
         axes += [0] * (TENSORS - len(cut.strides))
     for edges in range(1 << len(uneven)):
-        extents = [cut.block for cut in cuts]
+        extents, ends = [cut.block for cut in cuts], marked not in (None, *uneven)
         for bit, i in enumerate(uneven):
             if edges >> bit & 1:
-                extents[i] = cuts[i].extent % cuts[i].block
-        programs += program(tables, extents)
+                extents[i] = cuts[i].extent % cuts[i].block or cuts[i].block
+                ends |= i == marked
+        programs += program(tables, extents, ends)
     *starts, size = accumulate([8 * Frame.WORDS, *[round_up(room, LINE_BYTES) for room in rooms]])
     tasks, first_axis = block_count(cuts, "batch", "m", "n") * shares, tables.record(*axes)
     address = tables.record(
@@ -159,7 +163,7 @@ def _combine(step: TiledCombine) -> _Job:
     targets[pack.lane] *= pack.kernel.lanes
     start = [0] * Program.KERNEL + [kernel(pack.kernel)]
 
-    def program(tables: Tables, extents: list[int]) -> list[int]:
+    def program(tables: Tables, extents: list[int], _: bool) -> list[int]:
         return [*start, tables.combine(cuts, extents, pack, positions, targets)]
 
     sources = dict(zip(positions, step.inputs, strict=True))
@@ -181,17 +185,23 @@ def _product(step: TiledProduct) -> _Job:
             if pack.lane != step.lane:
                 # An operand that is packed along another axis is read an element at a time.
                 strides[pack.lane][position] = pack.kernel.work.itemsize
+    odd = HALVED if tile.dots and p.sizes.k % 2 else None
     packers, multiplier = [pack and kernel(pack.kernel) for pack in step.packs], kernel(tile)
 
-    def program(tables: Tables, extents: list[int]) -> list[int]:
+    def program(tables: Tables, extents: list[int], lone: bool) -> list[int]:
         words: list[int] = []
         for position, pack in enumerate(step.packs):
-            header = pack and tables.combine(cuts, extents, pack, [position], packed[position])
-            words += [packers[position] or 0, header or 0]
+            if pack and tile.dots:
+                header = tables.twins(cuts, extents, pack, position, packed[position], lone)
+            else:
+                header = (
+                    tables.combine(cuts, extents, pack, [position], packed[position]) if pack else 0
+                )
+            words += [packers[position] or 0, header]
         return [*words, multiplier, tables.tile(step, extents, walks, strides)]
 
     rooms, leader = (a_bytes, b_bytes, _partial_bytes(step, walks)), max(A, B, OUT, key=p.elements)
-    grid = _grid(step, program, leader, rooms, step.shares, step.share_bytes)
+    grid = _grid(step, program, leader, rooms, step.shares, step.share_bytes, odd)
     scales = (p.alpha, p.beta) if tile.adds else (p.alpha,) * tile.scaled
     return _Job(grid, p.strided, p.c, scales, tile.work)
 

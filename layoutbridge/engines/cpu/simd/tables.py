@@ -13,6 +13,7 @@ from layoutbridge.core.integers import ceil_div, round_up
 from layoutbridge.core.memory import address_of
 from layoutbridge.engines.cpu.blocks import GROUPS, GROUPS_OF, Cut, by_stride
 from layoutbridge.engines.cpu.machine import LINE_BYTES
+from layoutbridge.engines.cpu.simd.dots import HALVED
 from layoutbridge.engines.cpu.simd.steps import Pack, TiledProduct, Use
 from layoutbridge.engines.cpu.simd.threads import runtime
 from layoutbridge.planning.product import OUT, A, B
@@ -101,8 +102,13 @@ class Tables:
         pack: Pack,
         positions: Sequence[int],
         targets: Sequence[int],
+        origin: Sequence[int] = (),
+        rest: Sequence[int] = (),
     ) -> int:
-        """The header for a block with these extents. ``targets`` are like packed strides."""
+        """The header for a block with these extents. ``targets`` are like packed strides.
+
+        ``origin`` has the offsets of its start in the target and the sources. ``rest`` ends it.
+        """
         lanes, loops = pack.kernel.lanes, list[Loop]()
         for i, (cut, extent, target) in enumerate(zip(cuts, extents, targets, strict=True)):
             if i in (pack.lane, pack.across):
@@ -118,18 +124,41 @@ class Tables:
         while inner < len(loops) and steps < (32 if pack.across is None else 4):
             inner, steps = inner + 1, steps * loops[inner][0]
         across = pack.lane if pack.across is None else pack.across
-        origin = [0] * (1 + len(positions))
+        zeros = [0] * (1 + len(positions))
         return self.record(
-            *self._span([extents[pack.lane], extents[across], *origin], loops[inner:]),
-            *self._span([0, 0, *origin], loops[:inner]),
+            *self._span([extents[pack.lane], extents[across], *(origin or zeros)], loops[inner:]),
+            *self._span([0, 0, *zeros], loops[:inner]),
             *(0, targets[across]),
             *[
                 word
                 for x, use in zip(positions, pack.kernel.sources, strict=True)
                 for word in (self._stride(cuts[pack.lane], x, use, lanes), cuts[across].strides[x])
             ],
-            *[cuts[0].strides[x] for x in positions if pack.kernel.twins],
+            *rest,
         )
+
+    def twins(
+        self,
+        cuts: Sequence[Cut],
+        extents: Sequence[int],
+        pack: Pack,
+        position: int,
+        targets: Sequence[int],
+        lone: bool,
+    ) -> int:
+        """The header that packs a block as twins. A ``lone`` last term is paired with zero."""
+        distance, whole, further = cuts[0].strides[position], extents[HALVED] - lone, 0
+
+        def header(count: int, origin: Sequence[int], kept: int) -> int:
+            part = [count if i == HALVED else extent for i, extent in enumerate(extents)]
+            rest = distance, kept, further
+            return self.combine(cuts, part, pack, [position], targets, origin, rest)
+
+        if lone:
+            # Nothing follows that term, so it is read with the one before, which is masked.
+            step = targets[HALVED] // (pack.kernel.lanes if pack.lane == HALVED else 1)
+            further = header(1, (whole * step, (2 * whole - 1) * distance), -1 << 16)
+        return header(whole, (), -1) if whole else further
 
     def tile(
         self,

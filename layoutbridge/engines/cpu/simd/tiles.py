@@ -114,11 +114,14 @@ def dot_shapes(product: Product, machine: Machine) -> Iterator[Shape]:
         if cuts[0].group != TWINS:
             return
         inner, *_ = (i for i in by_stride(cuts, A) if cuts[i].group == "k")
-        first = pack_for(cuts, A, p.a, inner, p.work, machine)
         for lane, cut in enumerate(cuts):
-            if cut.group == "n" and cut.strides[B] and cut.extent >= FEWEST_LANES:
-                packs = first, pack_for(cuts, B, p.b, lane, p.work, machine)
-                yield _shape(p, swapped, cuts, lane, packs, machine)
+            batch = cut.group == "batch" and cut.strides[A] and not swapped
+            if (batch or cut.group == "n") and cut.strides[B] and cut.extent >= FEWEST_LANES:
+                packs = [
+                    pack_for(cuts, i, x, lane if cut.strides[i] else inner, p.work, machine)
+                    for i, x in enumerate(p.factors)
+                ]
+                yield _shape(p, swapped, cuts, lane, tuple(packs), machine)
 
 
 def _is_far(cuts: Sequence[Cut], position: int) -> bool:
@@ -172,7 +175,7 @@ def _shape(
 ) -> Shape:
     (along, extent, strides, *_), work = cuts[lane], lane_type(p.work)
     lanes, steps = lanes_for(extent, work, machine), dict(zip(GROUPS, p.sizes, strict=True))
-    steps["k"] //= 2 if cuts[0].group == TWINS else 1
+    steps["k"] = prod([cut.extent for cut in cuts if cut.group == "k"])
     plain = all(s in (0, x.dtype.itemsize) for s, x in zip(strides, p.factors, strict=False))
     # A few sums would each wait for their last addition, unless a vector takes several registers.
     few = along == "k" and steps["m"] * steps["n"] <= 2 and plain and not any(packs)

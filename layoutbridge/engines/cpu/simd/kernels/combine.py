@@ -3,12 +3,13 @@
 The offsets of a step are the sum of a row of an outer table and one of an inner table. A row has
 the lanes and the rows that are left, then the byte offsets into the target and each source. One
 more row follows the end of the outer table, for prefetching. A header holds the start and end of
-both tables, then each tensor's strides along the lanes and along a square's rows, and last any
-distance between twins.
+both tables, then each tensor's strides along the lanes and along a square's rows. For twins,
+their distance follows, then the bits of a lane to keep, and a further header to run or else 0.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial, reduce
 
 from layoutbridge.engines.cpu.simd.kernels.activations import activated
@@ -21,22 +22,33 @@ from layoutbridge.planning.product import OUT
 
 _COUNTS = 2
 _SPANS = 4
+_TWINS = _SPANS + 4
 
 
 def emit(f: Function, spec: Combiner) -> None:
-    v, builder = Vectors(f, spec.work, spec.lanes), f.builder
-    positions = OUT, *SOURCES[: len(spec.sources)]
+    v = Vectors(f, spec.work, spec.lanes)
+    if spec.twins is None:
+        _pass(v, spec, v.header, v.read)
+        return
+    twinner, header = Twinner(v, spec.twins), f.variable(f.arguments[0])
+    with f.forever() as leave:
+        distance, kept, further = (header[_TWINS + i] for i in range(3))
+        _pass(v, spec, header.value, partial(twinner.read, distance.value, kept.value))
+        header.set(further)
+        leave(further.equals(0))
+    twinner.report()
+
+
+def _pass(v: Vectors, spec: Combiner, header: Value, load: Callable[..., Value]) -> None:
+    builder, positions = v.builder, (OUT, *SOURCES[: len(spec.sources)])
     width, full = _COUNTS + len(positions), WORD(spec.lanes)
-    outer_start, outer_end, inner_start, inner_end = (v.word(v.header, i) for i in range(_SPANS))
+    outer_start, outer_end, inner_start, inner_end = (v.word(header, i) for i in range(_SPANS))
     (_, target_stride), *strides = (
-        (v.word(v.header, _SPANS + 2 * i), v.word(v.header, _SPANS + 2 * i + 1))
+        (v.word(header, _SPANS + 2 * i), v.word(header, _SPANS + 2 * i + 1))
         for i in range(len(positions))
     )
     scales = [v.scalar(i) if scaled else None for i, scaled in enumerate(spec.scaled)]
     squares = any(use.access == Access.TRANSPOSED for use in spec.sources)
-    twinner, shifts = Twinner(v, spec.twins) if spec.twins else None, [0]
-    if spec.twins and spec.sources[0].dtype.itemsize == spec.twins.itemsize:
-        shifts.append(v.word(v.header, _SPANS + 2 * len(positions)))
     with v.loop(outer_start, outer_end, 8 * width) as outer:
         starts = [v.word(outer, i) for i in range(width)]
         # The next outer row's sources are asked for while this one's are read.
@@ -50,7 +62,7 @@ def emit(f: Function, spec: Combiner) -> None:
             lanes, rows = (
                 builder.select(builder.icmp_signed("<", x, full), x, full) for x in (lanes, rows)
             )
-            read = partial(_read, v, twinner, shifts, lanes, rows if squares else None)
+            read = partial(_read, v, load, lanes, rows if squares else None)
             terms = list(map(read, spec.sources, heres, strides, aheads))
             values = [_joined(v, spec.op, row, scales) for row in zip(*terms, strict=True)]
             values = activated(v, values, spec.activation)
@@ -58,14 +70,11 @@ def emit(f: Function, spec: Combiner) -> None:
             # Spare rows land on the last row that is wanted, before that is stored.
             for value, place in reversed(list(zip(values, places, strict=True))):
                 v.write(spec.target, value, place, lanes, None)
-    if twinner:
-        twinner.report()
 
 
 def _read(
     v: Vectors,
-    twinner: Twinner | None,
-    shifts: list[Value],
+    load: Callable[..., Value],
     lanes: Value,
     rows: Value,
     use: Use,
@@ -80,13 +89,10 @@ def _read(
         places = v.places(use, here, lane_stride, lanes)
     else:
         places = [here] if rows is None else list(v.rows(here, row_stride, rows))
-    values = []
-    for place in places:
-        starts = [v.at(place, shift) for shift in shifts]
-        for start in starts * (use.access not in (Access.BROADCAST, Access.STRIDED)):
-            v.prefetch(v.at(start, ahead))
-        parts = [v.read(use, start, rows if turned else lanes, lane_stride) for start in starts]
-        values.append(twinner.join(parts) if twinner else parts[0])
+    if use.access not in (Access.BROADCAST, Access.STRIDED):
+        for place in places:
+            v.prefetch(v.at(place, ahead))
+    values = [load(use, place, rows if turned else lanes, lane_stride) for place in places]
     return v.transposed(values) if turned else values
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from llvmlite import binding, ir
 
 from layoutbridge.core.dtypes import BFLOAT16, DType
@@ -12,6 +10,7 @@ from layoutbridge.engines.cpu.simd.kernels.arithmetic import INDEX, vector_name
 from layoutbridge.engines.cpu.simd.kernels.vectors import Vectors
 from layoutbridge.engines.cpu.simd.kernels.words import WORD, Value, Word
 from layoutbridge.engines.cpu.simd.records import Frame
+from layoutbridge.engines.cpu.simd.steps import Use
 
 _HALF = ir.IntType(16)
 
@@ -22,19 +21,25 @@ def has_instruction() -> bool:
 
 
 class Twinner:
-    """Joins twins of one type, and notes if any is too small for the bfloat16 instruction."""
+    """Reads twins of one type, and notes if any is too small for the bfloat16 instruction."""
 
     def __init__(self, v: Vectors, dtype: DType) -> None:
         self._v, self._dtype, self._halves = v, dtype, ir.VectorType(_HALF, 2 * v.lanes)
         self._least = v.function.room(self._halves)
         v.builder.store(self._halves(-1), self._least)
 
-    def join(self, bits: Sequence[Value]) -> Value:
-        """``bits`` are those of the first twins and the second, or of both together."""
-        builder, words, size = self._v.builder, self._v.type, 8 * self._dtype.itemsize
-        if len(bits) == 1:
-            bits = [builder.and_(*bits, words((1 << size) - 1)), builder.lshr(*bits, words(size))]
-        value = builder.or_(bits[0], builder.shl(bits[1], words(16)))
+    def read(self, distance: Value, kept: Value, use: Use, address: Value, *lanes: Value) -> Value:
+        """A vector of twins that lie ``distance`` apart, masked with the word ``kept``."""
+        v, size = self._v, 8 * self._dtype.itemsize
+        builder, words, first = v.builder, v.type, v.read(use, address, *lanes)
+        if use.dtype.itemsize == self._dtype.itemsize:
+            second = v.read(use, v.at(address, distance), *lanes)
+        else:
+            second = builder.lshr(first, words(size))
+            first = builder.and_(first, words((1 << size) - 1))
+        mask = builder.insert_element(v.zero, builder.trunc(kept, INDEX), INDEX(0))
+        value = builder.or_(first, builder.shl(second, words(16)))
+        value = builder.and_(value, v.shuffle(mask, mask, [0] * v.lanes))
         halves, spare = builder.bitcast(value, self._halves), self._halves(16 - size)
         if self._dtype.kind == "i":
             halves = builder.ashr(builder.shl(halves, spare), spare)
@@ -42,7 +47,7 @@ class Twinner:
             # Doubling drops the sign, and taking one away makes zero the largest.
             ranks = builder.sub(builder.add(halves, halves), self._halves(1))
             name = f"llvm.umin.{vector_name(self._halves)}"
-            least = self._v.function.intrinsic(name, self._halves, ranks, builder.load(self._least))
+            least = v.function.intrinsic(name, self._halves, ranks, builder.load(self._least))
             builder.store(least, self._least)
         return builder.bitcast(halves, words)
 
