@@ -50,7 +50,7 @@ def _even(extent: Word, most: Word, multiple: Word) -> Word:
     return _ceil(_ceil(extent, blocks), multiple) * multiple
 
 
-class _Column:
+class Column:
     """One pair's fields."""
 
     def __init__(self, listing: Word, number: Word) -> None:
@@ -74,12 +74,17 @@ class _Cutting(NamedTuple):
     depth: Word
 
 
-def _cutting(pair: _Column, way: Word) -> _Cutting:
-    m, n, width = pair[Pair.M], pair[Pair.N], way[Way.COLUMNS] * way[Way.N_LANES]
-    depth = _even(pair[Pair.K], way[Way.DEPTH], way[Way.K_LANES])
-    panel = _even(n, (way[Way.AREA] // depth).at_most(way[Way.WIDTH]), width)
+def _cutting(f: Function, pair: Column, share: Word) -> _Cutting:
+    """``share`` is the cost of a task. Each packs its own b, so its part should not be wide."""
+    m, n, k, way = pair[Pair.M], pair[Pair.N], pair[Pair.K], pair[Pair.WAY]
+    width = way[Way.COLUMNS] * way[Way.N_LANES]
+    depth = _even(k, way[Way.DEPTH], way[Way.K_LANES])
     flat = (m < _FLAT_ROWS + 1) & (m < n)
-    side = flat.choose(width, way[Way.ROWS])
+    widest = f.variable((way[Way.AREA] // depth).at_most(way[Way.WIDTH]))
+    with f.when(pair[Pair.COST] * 2 > share), f.forever() as leave:
+        leave(flat | (widest * widest * k < share))
+        widest.set(widest >> 1)
+    panel, side = _even(n, widest + 0, width), flat.choose(width, way[Way.ROWS])
     across = _ceil(flat.choose(n, m), side)
     return _Cutting(flat, flat.choose(1, _ceil(n, panel)), across, side, panel, depth)
 
@@ -92,7 +97,7 @@ def _survey(module: Any) -> None:
     f = Function(module, "survey", 1)
     (listing,), total = f.arguments, f.variable(0)
     with f.range(0, listing[Listing.PAIRS]) as number:
-        pair = _Column(listing, number)
+        pair = Column(listing, number)
         pair[Pair.START], pair[Pair.COST] = total, 0
         with f.when(pair[Pair.K].equals(0)):
             pair[Pair.K], pair[Pair.B] = 1, listing.at(Listing.ZEROS)
@@ -105,16 +110,14 @@ def _survey(module: Any) -> None:
             way = pair[Pair.WAY] = listing[Listing.WAYS][traits]
             with f.when(way.equals(0)):
                 f.give(traits + 1)
-            cutting = _cutting(pair, way)
-            units = cutting.strips * cutting.across
             cost = (m + _FETCH_ROWS) * _at_least(n, way[Way.N_LANES]) * (k + _STORE_TERMS)
-            each = pair[Pair.COST] = _ceil(cost + _PAIR_COST, units)
-            total.set(total + each * units)
+            pair[Pair.COST] = cost + _PAIR_COST
+            total.set(total + pair[Pair.COST])
     listing[Listing.COST] = total
     f.give()
 
 
-def _traits(listing: Word, pair: _Column) -> Word:
+def _traits(listing: Word, pair: Column) -> Word:
     m, n, k = pair[Pair.M], pair[Pair.N], pair[Pair.K]
     a_size, b_size, out_size = (listing[Listing.ITEMSIZES + i] for i in (A, B, OUT))
 
@@ -162,7 +165,7 @@ def _launch(kernel: Word, frame: Word, header: Sequence[_Number], starts: dict[i
     kernel(frame + _HEADER, frame)
 
 
-def _numbered(f: Function, numbers: Word, i: Word) -> Word:
+def numbered(f: Function, numbers: Word, i: Word) -> Word:
     """The ``i``-th of some row numbers, or ``i`` itself if there is no such list."""
     number = f.variable(i)
     with f.when(numbers.differs(0)):
@@ -184,7 +187,7 @@ def _copy(module: Any) -> None:
 
     def groups(i: Word) -> list[_Number]:
         first = i * group
-        return [0, lines - first, first * line_step, _numbered(f, numbers, first) * between]
+        return [0, lines - first, first * line_step, numbered(f, numbers, first) * between]
 
     tables = (
         _fill(f, _table(frame, 3), _ceil(length, lanes), vectors),
@@ -208,7 +211,7 @@ def _block(module: Any) -> None:
     """Multiply some rows by some columns of a pair. ``holds_b`` says that those are packed."""
     f = Function(module, "block", 9)
     listing, frame, number, top, m, left, n, depth, holds_b = f.arguments
-    pair, copy = _Column(listing, number), f.address_of("copy")
+    pair, copy = Column(listing, number), f.address_of("copy")
     way, terms, lane_bytes = pair[Pair.WAY], pair[Pair.K], pair[Pair.WAY][Way.LANE_BYTES]
     a_m, a_k, b_k, b_n, out_m, out_n = (pair[field] for field in range(Pair.A_M, Pair.MIRROR))
     rows, columns, n_lanes, k_lanes = (way[field] for field in range(Way.ROWS, Way.LANE_BYTES))
@@ -228,7 +231,7 @@ def _block(module: Any) -> None:
     steps = packs_a.choose(lane_bytes, a_k * k_lanes), packs_b.choose(vector_bytes, b_k * k_lanes)
 
     def row(i: Word) -> list[_Number]:
-        line = _numbered(f, numbers, i := i.at_most(m - 1))
+        line = numbered(f, numbers, i := i.at_most(m - 1))
         return [0, packs_a.choose(i * a_line, line * a_m), 0, line * out_m]
 
     def column(i: Word) -> list[_Number]:
@@ -278,25 +281,27 @@ def _run(module: Any) -> None:
     with f.forever() as leave:
         leave(end - first < 2)
         middle = (first + end) >> 1
-        later = _Column(listing, middle)[Pair.START] > low
+        later = Column(listing, middle)[Pair.START] > low
         first.set(later.choose(first, middle))
         end.set(later.choose(middle, end))
     with f.range(first, listing[Listing.PAIRS]) as number:
-        pair = _Column(listing, number)
+        pair = Column(listing, number)
         with f.when(pair[Pair.START] >= high):
             f.give()
-        with f.when(pair[Pair.COST].differs(0)):
-            bounds = [
-                _ceil(_at_least(x - pair[Pair.START], 0), pair[Pair.COST]) for x in (low, high)
-            ]
-            _units(f, listing, frame, number, *bounds)
+        with f.when(pair[Pair.START] + pair[Pair.COST] > low), f.when(pair[Pair.COST].differs(0)):
+            _units(f, listing, frame, number, share, (low, high))
     f.give()
 
 
-def _units(f: Function, listing: Word, frame: Word, number: Word, first: Word, end: Word) -> None:
-    pair = _Column(listing, number)
+def _units(
+    f: Function, listing: Word, frame: Word, number: Word, share: Word, span: tuple[Word, Word]
+) -> None:
+    """Multiply the units of a pair that start within a span of the total cost."""
+    pair = Column(listing, number)
     m, n, way = pair[Pair.M], pair[Pair.N], pair[Pair.WAY]
-    flat, strips, across, side, panel, depth = _cutting(pair, way)
+    flat, strips, across, side, panel, depth = _cutting(f, pair, share)
+    each = pair[Pair.COST] // (strips * across)
+    first, end = (_ceil(_at_least(x - pair[Pair.START], 0), each) for x in span)
     with f.range(first // across, _ceil(end, across).at_most(strips)) as strip:
         near = _at_least(first - strip * across, 0) * side
         far = (end - strip * across).at_most(across) * side

@@ -13,7 +13,7 @@ import numpy as np
 from layoutbridge.core import dtypes
 from layoutbridge.core.memory import address_of
 from layoutbridge.engines import kernel_cache
-from layoutbridge.engines.cpu import costs
+from layoutbridge.engines.cpu import costs, machine
 from layoutbridge.engines.cpu.groups import records, ways
 from layoutbridge.engines.cpu.groups.records import Listing, Trait
 from layoutbridge.engines.cpu.simd import native, threads
@@ -23,19 +23,24 @@ from layoutbridge.planning import groups
 from layoutbridge.planning.groups import Pairs
 
 # A late thread leaves its tasks to the others. More of them would pack more blocks twice.
-_TASKS_PER_THREAD = 8
+TASKS_PER_THREAD = 8
 _NO_WORDS = (0,) * (1 + TENSORS)
 _start_listing: Any = Struct(f"{Listing.ZEROS:d}q").pack_into
 
 
 @cache
+def functions_of(name: str, *functions: str) -> list[int]:
+    """The addresses of native functions that a module of this folder writes."""
+    threads.runtime()
+    sources = Path(__file__).parent, Path(groups.__file__), Path(machine.__file__)
+    module = Module(f"{__package__}.{name}", kernel_cache.fingerprint("llvmlite", *sources))
+    return native.functions(module, *functions)
+
+
+@cache
 def _driver() -> tuple[Any, int]:
     """The function ``survey``, and the address of ``run``."""
-    threads.runtime()
-    here = Path(__file__).parent
-    sources = here / "driver.py", here / "records.py", Path(groups.__file__)
-    module = Module(f"{__package__}.driver", kernel_cache.fingerprint("llvmlite", *sources))
-    survey, run = native.functions(module, "survey", "run")
+    survey, run = functions_of("driver", "survey", "run")
     return ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(survey), run
 
 
@@ -64,14 +69,17 @@ _ways_of = lru_cache(maxsize=256)(_Ways)
 
 class Kernels:
     def __init__(self, step: Pairs, kind: ways.Kind) -> None:
-        p, machine = step.product, kind.machine
+        p, cpu = step.product, kind.machine
         self._ways, self._work, self._on_torch = _ways_of(kind), lane_type(kind.work), step.on_torch
         self._scales = (p.alpha, p.beta) if kind.adds else (p.alpha,) * kind.scaled
-        self._sizes = *(x.dtype.itemsize for x in p.matrices), ways.room_bytes(machine)
-        self._workspace = records.ROOMS_START + ways.workspace_bytes(machine)
-        self._cores = machine.cores
+        self._sizes = (
+            *(x.itemsize for x in (kind.a.dtype, kind.b.dtype, kind.out)),
+            ways.room_bytes(cpu),
+        )
+        self._workspace = records.ROOMS_START + ways.workspace_bytes(cpu)
+        self._cores = cpu.cores
         cycles = costs.MULTIPLY_CYCLES * costs.MULTIPLY_SLOWDOWN.get(self._work, 1)
-        self._rate = cycles * costs.CYCLE_SECONDS * self._work.itemsize / machine.vector_bytes
+        self._rate = cycles * costs.CYCLE_SECONDS * self._work.itemsize / cpu.vector_bytes
 
     def __call__(self, table: Any, scalars: tuple[complex, ...]) -> None:
         """Raises ``Unavailable`` before it writes any result, if a kernel cannot be built."""
@@ -83,7 +91,7 @@ class Kernels:
         if not (seconds := listing.item(Listing.COST) * self._rate):
             return
         count = max(1, min(self._cores, int(seconds / costs.THREAD_SECONDS)))
-        listing[Listing.TASKS] = count * _TASKS_PER_THREAD
+        listing[Listing.TASKS] = count * TASKS_PER_THREAD
         values = b""
         for scale in self._scales:
             value = dtypes.scalar(scale.value(scalars), self._work)

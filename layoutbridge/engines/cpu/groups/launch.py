@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from layoutbridge.core import dtypes
 from layoutbridge.core.imports import load
-from layoutbridge.engines.cpu.groups import ways
-from layoutbridge.engines.cpu.groups.library import Loop, suits_matrix_units
+from layoutbridge.engines.cpu.groups import shares, ways
+from layoutbridge.engines.cpu.groups.library import Loop
 from layoutbridge.engines.cpu.groups.tables import Tabulator
 from layoutbridge.engines.registry import Launch, Unavailable
 from layoutbridge.errors import BackendError
@@ -16,8 +18,6 @@ from layoutbridge.planning.groups import Grouped, Listed, Pair, Pairs, table_at
 
 # Takes a table of pairs, and the call's scalars.
 Multiply = Callable[[Any, tuple[complex, ...]], None]
-# The matrix units repay a call of torch, and the search for tiny numbers, from these sizes on.
-_UNIT_ROWS, _UNIT_PRODUCTS = {"tiles": 32, "dots": 96}, 1 << 24
 
 
 def prepare(step: Grouped | Listed, index: None) -> Launch:
@@ -41,29 +41,42 @@ def prepare(step: Grouped | Listed, index: None) -> Launch:
 def multiplier(
     step: Pairs, widths: Sequence[int], terms: int, mirror: bool | None = None
 ) -> Multiply:
-    """``widths`` are the values of n and ``terms`` is the largest k, as far as they are known."""
+    """``widths`` are the values of n and ``terms`` is the largest k, or 0 if they are not known."""
     machine = step.model.machine
     loop = Loop(step, machine, bool(mirror))
     if not step.engine.compiles:
         return loop
     kind = ways.kind_of(step, machine, widths, terms)._replace(mirror=mirror)
-    kernels = load(f"{__package__}.kernels").Kernels(step, kind)
-    units = mirror is None and step.packs and suits_matrix_units(step, machine)
+    kernels = load(f"{__package__}.kernels")
+    whole, wide = kernels.Kernels(step, kind), step.product.work.accumulator
+    units: Any = ways.suits_matrix_units(step, machine) and load(f"{__package__}.units")
+    longest = shares.FEWEST_SHARES * shares.SHARE_TERMS
+    may_share = not (wide.is_exact or 0 < terms < longest)
+    bare = kind._replace(out=wide, scaled=False, adds=False, activation=None)
+    failed = False
+
+    def by_kernels(table: Any, scalars: tuple[complex, ...]) -> None:
+        if may_share and table[Pair.K].max(initial=0) >= longest:
+            counts = shares.shares_of(table, kernels.TASKS_PER_THREAD * machine.cores)
+            if (cut := counts > 0).any():
+                parts = partial(kernels.Kernels(step, bare), scalars=())
+                totals = shares.totals(table[:, cut], counts[cut], dtypes.to_numpy(wide), parts)
+                whole(table.compress(~cut, 1), scalars)
+                loop.write(table[:, cut], totals, scalars)
+                return
+        whole(table, scalars)
 
     def multiply(table: Any, scalars: tuple[complex, ...]) -> None:
-        nonlocal kernels
-        if units:
-            m, n, k = table[Pair.M : Pair.A_M]
-            large = (m >= _UNIT_ROWS[machine.bfloat16_units]) & (m * n * k >= _UNIT_PRODUCTS)
-            if large.any():
-                loop(table[:, large], scalars)
-                table = table.compress(~large, 1)
+        nonlocal failed
+        if failed:
+            return loop(table, scalars)
         try:
-            kernels(table, scalars)
+            table = units.take(table, machine) if units else table
+            by_kernels(table, scalars)
         except Unavailable as error:
             if step.settings.backend:
                 raise BackendError(str(error)) from error
-            kernels = loop
+            failed = True
             warnings.warn(f"{error} A library does this work instead.", RuntimeWarning, 2)
             loop(table, scalars)
 

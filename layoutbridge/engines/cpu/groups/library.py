@@ -10,7 +10,7 @@ import numpy as np
 
 from layoutbridge.core import dtypes
 from layoutbridge.core.imports import load
-from layoutbridge.core.memory import view
+from layoutbridge.core.memory import address_of, view
 from layoutbridge.engines.cpu.blas.epilogue import finish
 from layoutbridge.engines.cpu.blas.exact import exact_matmul
 from layoutbridge.engines.cpu.blas.library import Library
@@ -30,13 +30,6 @@ _SHORT_SUM = 4096
 
 def reads_in_place(buffer: Buffer, work: dtypes.DType) -> bool:
     return buffer.dtype == work.accumulator and not (buffer.conjugated or buffer.irregularity)
-
-
-def suits_matrix_units(step: Pairs, machine: Machine) -> bool:
-    p = step.product
-    plain = p.alpha == ONE and p.c is None and not p.epilogue
-    halves = all(x.dtype == dtypes.BFLOAT16 and not x.irregularity for x in p.matrices)
-    return step.on_torch and machine.bfloat16_units is not None and plain and halves
 
 
 @lru_cache(maxsize=8)
@@ -69,15 +62,10 @@ def mirror_triangle(z: Array, conjugate: bool, rank: int = 1) -> None:
 
 
 class Loop:
-    """With ``searched``, the matrix units are known to take every operand."""
-
-    def __init__(
-        self, step: Pairs, machine: Machine, conjugate_image: bool = False, searched: bool = False
-    ) -> None:
+    def __init__(self, step: Pairs, machine: Machine, conjugate_image: bool = False) -> None:
         p = self._product = step.product
         self._on_torch, self._library = step.on_torch, Library(machine)
-        self._conjugate_image, self._searched = conjugate_image, searched
-        self._units: Any = suits_matrix_units(step, machine) and load(f"{__package__}.units")
+        self._conjugate_image = conjugate_image
         self._types = [_stored(buffer) for buffer in p.matrices]
         self._wide = dtypes.to_numpy(p.work.accumulator)
         self._finishes = p.alpha != ONE or bool(p.epilogue)
@@ -100,12 +88,24 @@ class Loop:
                 self._gathered(x, y, z, rows, scalars)
             else:
                 self.multiply(x, y, z, scalars)
-            if mirror == out:
-                mirror_triangle(z, self._conjugate_image)
-            elif mirror:
-                image = view(mirror, (m, n), (out_n, out_m), out_type)
-                copy = self._units.copy if self._units and out_m > 0 else np.copyto
-                copy(image, z.conj() if self._conjugate_image else z)
+            if mirror:
+                self._mirror(z, mirror)
+
+    def write(self, table: Any, totals: list[Array], scalars: tuple[complex, ...]) -> None:
+        """Turn sums that were made elsewhere into the pairs' results."""
+        fields = table[[Pair.OUT, Pair.MIRROR, Pair.OUT_M, Pair.OUT_N]].T.tolist()
+        for total, (out, mirror, *strides) in zip(totals, fields, strict=True):
+            self._store(total, z := view(out, total.shape, (*strides,), self._types[-1]), scalars)
+            # A sum of symmetric blocks is symmetric.
+            if mirror not in (0, out):
+                self._mirror(z, mirror)
+
+    def _mirror(self, z: Array, address: int) -> None:
+        if address == address_of(z):
+            mirror_triangle(z, self._conjugate_image)
+        else:
+            image = view(address, z.shape, z.strides[::-1], z.dtype)
+            image[...] = z.conj() if self._conjugate_image else z
 
     def _gathered(self, x: Array, y: Array, z: Array, rows: Array, scalars: Any) -> None:
         for start in range(0, len(rows), _ROWS):
@@ -121,8 +121,6 @@ class Loop:
             self._matmul(x, y, z)(x, y, z)
             if self._finishes:
                 finish(p, z, scalars)
-        elif self._suits_units(x, y, z):
-            self._units.multiply(x, y, z)
         else:
             for j in range(0, n, _SIDE):
                 # Few columns are cast once, and not for each block of rows.
@@ -131,11 +129,6 @@ class Loop:
                 for i in range(0, m, _ROWS):
                     block = z[i : i + _ROWS, j : j + _SIDE]
                     self._block(x[i : i + _ROWS], columns, held, block, scalars)
-
-    def _suits_units(self, x: Array, y: Array, z: Array) -> bool:
-        if not self._units or z.strides[0] < 0 or z.strides[1] != z.itemsize:
-            return False
-        return self._searched or (x.size * y.shape[1] > SERIAL_GEMM and self._units.can_take(x, y))
 
     def _block(self, x: Array, y: Array, held: Any, z: Array, scalars: tuple[complex, ...]) -> None:
         p = self._product
@@ -147,6 +140,10 @@ class Loop:
             return self._matmul(left, right, total)(left, right, total) if len(y) else total
 
         add_into(total := part(0), map(part, range(_SIDE, len(y), _SIDE)))
+        self._store(total, z, scalars)
+
+    def _store(self, total: Array, z: Array, scalars: tuple[complex, ...]) -> None:
+        p = self._product
         finish(p, total, scalars, None if p.c is None else z)
         cast(z, np.conjugate(total, out=total) if p.out.conjugated else total)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import mode
 from typing import NamedTuple
 
-from layoutbridge.core.dtypes import DType
+from layoutbridge.core.dtypes import BFLOAT16, DType
 from layoutbridge.core.integers import ceil_div, round_up
 from layoutbridge.engines.cpu.groups.records import HEIGHTS, TABLE_ROWS, Lying, Trait
 from layoutbridge.engines.cpu.machine import LINE_BYTES, Machine
@@ -80,6 +80,13 @@ def kind_of(step: Pairs, machine: Machine, widths: Sequence[int], terms: int) ->
         long=terms > LONG_SUM and not p.work.is_exact,
         machine=machine,
     )
+
+
+def suits_matrix_units(step: Pairs, machine: Machine) -> bool:
+    p = step.product
+    plain = p.alpha == ONE and p.c is None and not p.epilogue and step.packs
+    halves = all(x.dtype == BFLOAT16 for x in p.matrices)
+    return step.on_torch and machine.bfloat16_units is not None and plain and halves
 
 
 def room_bytes(machine: Machine) -> int:

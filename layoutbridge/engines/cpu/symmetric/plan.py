@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from math import prod
+from math import isqrt, prod
 
+from layoutbridge.core.integers import ceil_div, round_up
 from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blas import NUMPY
 from layoutbridge.engines.cpu.blas.library import Library
 from layoutbridge.engines.cpu.blas.steps import SERIAL_GEMM, has_blas
-from layoutbridge.engines.cpu.groups.library import suits_matrix_units
 from layoutbridge.engines.cpu.groups.plan import with_engine
+from layoutbridge.engines.cpu.groups.ways import suits_matrix_units
 from layoutbridge.engines.cpu.simd.steps import TiledProduct
 from layoutbridge.engines.cpu.symmetric import KERNELS, LIBRARY
 from layoutbridge.engines.cpu.symmetric.steps import Mirror, Triangle
@@ -24,7 +25,6 @@ from layoutbridge.planning.product import Product
 from layoutbridge.planning.routes import Model, NotApplicable
 from layoutbridge.planning.schedule import Schedule, scale_of, schedule
 from layoutbridge.planning.sizes import TRIANGLE_PRODUCTS
-from layoutbridge.planning.split_k import Shares, share_out
 from layoutbridge.planning.step import Gemm, ProductStep
 from layoutbridge.planning.symmetry import Symmetry, symmetry_of
 from layoutbridge.problem.problem import Problem
@@ -34,8 +34,7 @@ from layoutbridge.problem.settings import Factor
 _KERNEL_SIDE, _LIBRARY_SIDE = 64, 256
 # With fewer terms, computing the second triangle is quicker than copying the first.
 _FEWEST_TERMS = 48
-# A thread needs this many rows, or else a share of k with this many terms.
-_ROWS_PER_THREAD, _SHARE_TERMS = 256, 2048
+_UNIT_THREAD_PRODUCTS = 1 << 25
 
 
 def plan_symmetric(
@@ -116,19 +115,15 @@ def _product(builder: PlanBuilder, problem: Problem, symmetry: Symmetry) -> Prod
 
 def _add_triangle(builder: PlanBuilder, problem: Problem, symmetry: Symmetry) -> None:
     p, machine = _product(builder, problem, symmetry), builder.model.machine  # type: ignore[attr-defined]
-    count, m, _, k = p.sizes
-    step = Triangle(p, builder.model, builder.settings, symmetry.hermitian, m, Shares(1, k), None)
-    step = with_engine(builder, step)
-    by_kernels, units = step.engine.compiles, suits_matrix_units(step, machine)
-    if k >= _FEWEST_TERMS or not by_kernels:
-        step = replace(step, side=_KERNEL_SIDE if by_kernels and not units else _LIBRARY_SIDE)
-    wide = p.work.accumulator
-    plain_out = p.out.dtype == wide and not p.out.conjugated
-    if by_kernels and plain_out and count * m < _ROWS_PER_THREAD * machine.cores:
-        shares = share_out(p, 4 * machine.cores, _SHARE_TERMS, 16)
-        if shares.number > 1:
-            partials = builder.reserve("partial sums", wide, shares.number * shares.stride)
-            step = replace(step, shares=shares, partials=partials)
+    _, m, _, k = p.sizes
+    step = with_engine(builder, Triangle(p, builder.model, builder.settings, symmetry.hermitian, m))
+    by_kernels, wide = step.engine.compiles, p.work.accumulator
+    if by_kernels and suits_matrix_units(step, machine):
+        # Each block is one call of torch, which must keep all its threads busy.
+        side = max(isqrt(_UNIT_THREAD_PRODUCTS * machine.cores // k), _LIBRARY_SIDE)
+        step = replace(step, side=round_up(ceil_div(m, ceil_div(m, side)), _KERNEL_SIDE))
+    elif k >= _FEWEST_TERMS or not by_kernels:
+        step = replace(step, side=_KERNEL_SIDE if by_kernels else _LIBRARY_SIDE)
     seconds = Library(machine).seconds(p.sizes, wide) * (m + step.side) / (2 * m)
     engine = KERNELS if by_kernels else LIBRARY
     builder.steps.append(replace(step, engine=engine, seconds=seconds))

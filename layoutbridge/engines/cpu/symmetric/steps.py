@@ -6,32 +6,22 @@ from dataclasses import dataclass
 
 from layoutbridge.planning.groups import Pairs
 from layoutbridge.planning.loops import Axes, Buffer, spelled
-from layoutbridge.planning.split_k import Shares
 from layoutbridge.planning.step import Step
 
 
 @dataclass(frozen=True, slots=True)
 class Triangle(Pairs):
-    """The blocks on and below the diagonal, of which those on it have sides of at most ``side``.
-
-    With several ``shares`` of k, each writes a whole result to ``partials``, and these are added.
-    """
+    """The blocks on and below the diagonal. Those on it have sides of about ``side``."""
 
     hermitian: bool
     side: int
-    shares: Shares
-    partials: Buffer | None
-
-    @property
-    def buffers(self) -> tuple[Buffer, ...]:
-        return (*self.product.buffers, *filter(None, [self.partials]))
 
     def __str__(self) -> str:
         p = self.product
         return (
             f"contract {p}: batch={spelled(p.batch)}, m=n={p.sizes.m}, k={p.sizes.k}, "
             f"as one triangle and its {'conjugated ' * self.hermitian}mirror image"
-            f"{f', k in {self.shares.number} shares' * bool(self.partials)}{self.remarks()}"
+            f"{self.remarks()}"
         )
 
 
