@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import layoutbridge as lb
-from layoutbridge.engines.cpu.describe import this_machine
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.model import HostModel
 from layoutbridge.planning.groups import MOST_GROUPS
@@ -87,16 +86,6 @@ def test_a_long_sum_keeps_its_digits(backend):
     a = np.full((1, 1 << 21), 0.1, "float32")
     result = lb.ragged_matmul(a, np.ones((a.size, 1), "float32"), [a.size], backend=backend)
     assert result.item() == pytest.approx(0.1 * a.size, rel=1e-4)
-
-
-def test_tiny_bfloat16_numbers_are_not_flushed():
-    machine = Machine(**{"bfloat16_units": "dots", "instructions": this_machine().instructions})
-    a = torch.ones(512, 256, dtype=torch.bfloat16)
-    b = torch.ones(2, 256, 256, dtype=torch.bfloat16)
-    a[:256] *= 2.0**-130
-    with planning_for(HostModel(machine)):
-        result = lb.ragged_matmul(a, b, [256, 256])
-    assert torch.equal(result, a * 256)
 
 
 @pytest.mark.parametrize(

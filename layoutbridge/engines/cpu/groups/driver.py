@@ -12,10 +12,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from llvmlite import ir
+
 from layoutbridge.engines.cpu.groups import records
 from layoutbridge.engines.cpu.groups.records import Listing, Lying, Trait, Way
-from layoutbridge.engines.cpu.machine import LINE_BYTES
-from layoutbridge.engines.cpu.simd.kernels.words import Function, Word
+from layoutbridge.engines.cpu.machine import LEAST_EXPONENT, LINE_BYTES
+from layoutbridge.engines.cpu.simd.kernels.words import WORD, Function, Word
 from layoutbridge.engines.cpu.simd.records import Frame, Job
 from layoutbridge.planning.groups import Pair
 from layoutbridge.planning.product import OUT, A, B
@@ -32,7 +34,7 @@ _PAIR_COST = 8192
 
 
 def emit(module: Any) -> None:
-    for function in (_survey, _copy, _block, _run):
+    for function in (_survey, _copy, _odd_term, _block, _run):
         function(module)
 
 
@@ -78,7 +80,7 @@ def _cutting(f: Function, pair: Column, share: Word) -> _Cutting:
     """``share`` is the cost of a task. Each packs its own b, so its part should not be wide."""
     m, n, k, way = pair[Pair.M], pair[Pair.N], pair[Pair.K], pair[Pair.WAY]
     width = way[Way.COLUMNS] * way[Way.N_LANES]
-    depth = _even(k, way[Way.DEPTH], way[Way.K_LANES])
+    depth = _even(k, way[Way.DEPTH], way[Way.K_LANES] * way[Way.TWINS])
     flat = (m < _FLAT_ROWS + 1) & (m < n)
     widest = f.variable((way[Way.AREA] // depth).at_most(way[Way.WIDTH]))
     with f.when(pair[Pair.COST] * 2 > share), f.forever() as leave:
@@ -175,9 +177,9 @@ def numbered(f: Function, numbers: Word, i: Word) -> Word:
 
 def _copy(module: Any) -> None:
     """Copy ``lines`` of ``length`` elements. The target's strides are between vectors and lines."""
-    f = Function(module, "copy", 11)
+    f = Function(module, "copy", 12)
     frame, copier, source, target, length, lines, along, between, *rest = f.arguments
-    vector_step, line_step, numbers = rest
+    vector_step, line_step, numbers, twin = rest
     lanes, squares = copier[1], copier[2].differs(0)
     # The source is read in its own order, which in squares runs across the lines.
     group = squares.choose(lanes, 1)
@@ -197,9 +199,29 @@ def _copy(module: Any) -> None:
         [squares.choose(x, y) for x, y in zip(*order, strict=True)]
         for order in (tables, tables[::-1])
     )
-    header: list[_Number] = [*outer, *inner, 0, line_step, along, between]
+    header: list[_Number] = [*outer, *inner, 0, line_step, along, between, twin]
     _launch(copier[0], frame, header, {A: source, OUT: target})
     f.give()
+
+
+def pointer(address: Word, kind: Any) -> Any:
+    return address.builder.inttoptr(address.value, kind.as_pointer())
+
+
+def _odd_term(module: Any) -> None:
+    """Pack one bfloat16 term of some lines with zero for its twin, and say if any is tiny.
+
+    Each ``group`` of lines is a vector, and those are ``step`` bytes apart.
+    """
+    f = Function(module, "odd_term", 7)
+    source, lines, between, numbers, target, group, step = f.arguments
+    b, lane, tiny = f.builder, ir.IntType(32), f.variable(0)
+    with f.range(0, lines) as i:
+        bits = b.load(pointer(source + numbered(f, numbers, i) * between, ir.IntType(16)))
+        b.store(b.zext(bits, lane), pointer(target + i // group * step + i % group * 4, lane))
+        size = Word(b, b.zext(bits, WORD)) & 0x7FFF
+        tiny.set(((size > 0) & (size < (127 + LEAST_EXPONENT) << 7)).choose(1, tiny))
+    f.give(tiny)
 
 
 def _spaced(nbytes: Word) -> Word:
@@ -225,8 +247,9 @@ def _block(module: Any) -> None:
     a, b = pair[Pair.A] + first * a_m, pair[Pair.B] + left * b_n
     out = pair[Pair.OUT] + first * out_m + left * out_n
     vector_bytes, vectors = n_lanes * lane_bytes, _ceil(n, n_lanes)
-    a_line = _spaced(_ceil(depth, pack_a[1]) * pack_a[1] * lane_bytes)
-    b_line = _spaced(depth * vector_bytes)
+    twins = way[Way.TWINS]
+    a_line = _spaced(_ceil(depth // twins, pack_a[1]) * pack_a[1] * lane_bytes)
+    b_line = _spaced(depth // twins * vector_bytes)
     b_step = packs_b.choose(b_line, b_n * n_lanes)
     steps = packs_a.choose(lane_bytes, a_k * k_lanes), packs_b.choose(vector_bytes, b_k * k_lanes)
 
@@ -246,11 +269,28 @@ def _block(module: Any) -> None:
     filled = f.variable(0)
     with f.range(0, terms, depth) as start:
         k, x, y = (terms - start).at_most(depth), a + start * a_k, b + start * b_k
-        with f.when(packs_a):
-            copy(frame, pack_a, x, a_room, k, m, a_k, a_m, pack_a[1] * lane_bytes, a_line, numbers)
-        with f.when(packs_b & (holds_b.equals(0) | (terms > depth))):
-            copy(frame, pack_b, y, b_room, n, k, b_n, b_k, b_line, vector_bytes, 0)
-        table, count = _table(frame, 2), _ceil(k, k_lanes)
+        whole = k // twins
+        for position, needed, copier, source, room, layout, odd in (
+            (
+                A, packs_a, pack_a, x, a_room,
+                (whole, m, a_k * twins, a_m, pack_a[1] * lane_bytes, a_line, numbers, a_k),
+                (m, a_m, numbers, a_room + whole * lane_bytes, 1, a_line),
+            ),
+            (
+                B, packs_b & (holds_b.equals(0) | (terms > depth)), pack_b, y, b_room,
+                (n, whole, b_n, b_k * twins, b_line, vector_bytes, 0, b_k),
+                (n, b_n, 0, b_room + whole * vector_bytes, n_lanes, b_line),
+            ),
+        ):  # fmt: skip
+            with f.when(needed):
+                frame[Frame.FOUND_TINY] = 0
+                with f.when(whole > 0):
+                    copy(frame, copier, source, room, *layout)
+                with f.when(whole * twins < k):
+                    last = source + layout[-1] * (k - 1)
+                    frame[Frame.FOUND_TINY] |= f.address_of("odd_term")(last, *odd)
+                frame[Frame.TINY + position] = frame[Frame.FOUND_TINY]
+        table, count = _table(frame, 2), _ceil(k, k_lanes * twins)
         with f.when(filled.differs(k)):
             filled.set(k)
             _fill(
@@ -265,7 +305,7 @@ def _block(module: Any) -> None:
     # A block on the diagonal is symmetric as it is: both halves add the same terms in one order.
     with f.when(pair[Pair.MIRROR].differs(0) & pair[Pair.MIRROR].differs(pair[Pair.OUT])):
         image = pair[Pair.MIRROR] + left * out_m + top * out_n
-        copy(frame, mirror, out, image, m, n, out_m, out_n, mirror[1] * out_n, out_m, 0)
+        copy(frame, mirror, out, image, m, n, out_m, out_n, mirror[1] * out_n, out_m, 0, 0)
     f.give()
 
 

@@ -60,6 +60,7 @@ class _Ways:
             words += [native.kernel(x), x.lanes, squares] if x else [0, 1, 0]
         lanes = (1, tile.lanes) if tile.along == "k" else (tile.lanes, 1)
         words += [tile.rows, tile.columns, *lanes, lane_type(tile.work).itemsize, *limits]
+        words.append(1 + tile.dots)
         self._records.append(record := np.array(words, np.int64))
         self._table[traits] = address_of(record)
 

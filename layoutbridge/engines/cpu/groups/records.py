@@ -81,6 +81,8 @@ class Way(IntEnum):
     DEPTH = 16
     AREA = 17
     WIDTH = 18
+    # The terms in one lane of a packed block: 1, or 2 for the dot products of bfloat16.
+    TWINS = 19
 
 
 COPIER_WORDS = 3

@@ -11,7 +11,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from layoutbridge.engines.cpu.groups.driver import Column, numbered
+from layoutbridge.engines.cpu.groups.driver import Column, numbered, pointer
 from layoutbridge.engines.cpu.groups.records import UNIT_LANES, Listing
 from layoutbridge.engines.cpu.machine import LEAST_EXPONENT
 from layoutbridge.engines.cpu.simd.kernels.words import Function, Word
@@ -42,10 +42,6 @@ def _share(f: Function, count: Word) -> tuple[Word, Word]:
     return count * first // tasks, count * end // tasks
 
 
-def _pointer(address: Word, kind: Any) -> Any:
-    return address.builder.inttoptr(address.value, kind.as_pointer())
-
-
 def _search(module: Any) -> None:
     """Set the listing's ``FOUND`` if an a or a b has a tiny number. Their lines fill a vector."""
     f = Function(module, "search", 5)
@@ -63,7 +59,7 @@ def _search(module: Any) -> None:
                 line = start + numbered(f, numbers, i) * step
                 with f.range(0, length, UNIT_LANES) as j:
                     at = line + j.at_most(length - UNIT_LANES) * _SIZE
-                    bits = b.load(_pointer(at, _VECTOR), align=_SIZE)
+                    bits = b.load(pointer(at, _VECTOR), align=_SIZE)
                     key, before = b.sub(b.add(bits, bits), _VECTOR(2)), b.load(least)
                     b.store(b.select(b.icmp_unsigned("<", key, before), key, before), least)
     tiny, flags = b.icmp_unsigned("<", b.load(least), _VECTOR(_LEAST_KEY)), ir.IntType(UNIT_LANES)
@@ -83,6 +79,6 @@ def _mirror(module: Any) -> None:
         with f.range(0, m, UNIT_LANES) as top, f.range(left, right) as j:
             first = (diagonal & (j >= top)).choose(j + 1, top)
             with f.range(first, (top + UNIT_LANES).at_most(m)) as i:
-                value = f.builder.load(_pointer(out + i * step + j * _SIZE, _HALF))
-                f.builder.store(value, _pointer(image + j * step + i * _SIZE, _HALF))
+                value = f.builder.load(pointer(out + i * step + j * _SIZE, _HALF))
+                f.builder.store(value, pointer(image + j * step + i * _SIZE, _HALF))
     f.give()

@@ -1,4 +1,4 @@
-"""bfloat16 pairs on the processor's matrix units, which only torch reaches."""
+"""bfloat16 pairs on the processor's matrix units (AMX), which only torch reaches."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from layoutbridge.planning.groups import Pair
 
 _SIZE = 2
 # The units repay a call of torch, and the search for tiny numbers, from these sizes on.
-_LEAST_ROWS, _LEAST_PRODUCTS = {"tiles": 32, "dots": 96}, 1 << 24
+_LEAST_ROWS, _LEAST_PRODUCTS = 32, 1 << 24
 
 
 def take(table: Any, machine: Machine) -> Any:
     """Multiply the pairs that suit the units, and give the table of the others."""
     m, n, k = extents = table[Pair.M : Pair.A_M]
-    taken = (m >= _LEAST_ROWS[machine.bfloat16_units or ""]) & (m * n * k >= _LEAST_PRODUCTS)
+    taken = (m >= _LEAST_ROWS) & (m * n * k >= _LEAST_PRODUCTS)
     # The blocks of a triangle go together.
     triangle = bool(table[Pair.MIRROR, 0])
     if not taken.any():

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from statistics import mode
 from typing import NamedTuple
 
-from layoutbridge.core.dtypes import BFLOAT16, DType
+from layoutbridge.core.dtypes import BFLOAT16, INT32, DType
 from layoutbridge.core.integers import ceil_div, round_up
 from layoutbridge.engines.cpu.groups.records import HEIGHTS, TABLE_ROWS, Lying, Trait
 from layoutbridge.engines.cpu.machine import LINE_BYTES, Machine
 from layoutbridge.engines.cpu.simd.access import lanes_for
+from layoutbridge.engines.cpu.simd.dots import FEWEST_LANES, carrier, has_dots
 from layoutbridge.engines.cpu.simd.steps import Access, Ahead, Carry, Combiner, Tile, Use, lane_type
 from layoutbridge.engines.cpu.simd.tiles import FAR_ROWS, operand_bytes
 from layoutbridge.planning.groups import Pairs
@@ -46,6 +47,8 @@ class Kind(NamedTuple):
     columns: int
     ragged: bool
     long: bool
+    # Whether packed blocks hold two bfloat16 terms in each lane.
+    twins: bool
     machine: Machine
     # For symmetric results, whether their mirror image is conjugated.
     mirror: bool | None = None
@@ -78,6 +81,7 @@ def kind_of(step: Pairs, machine: Machine, widths: Sequence[int], terms: int) ->
         columns=columns,
         ragged=not widths or any(n % lanes for n in widths),
         long=terms > LONG_SUM and not p.work.is_exact,
+        twins=p.a.dtype == BFLOAT16 and has_dots(p, machine),
         machine=machine,
     )
 
@@ -86,7 +90,7 @@ def suits_matrix_units(step: Pairs, machine: Machine) -> bool:
     p = step.product
     plain = p.alpha == ONE and p.c is None and not p.epilogue and step.packs
     halves = all(x.dtype == BFLOAT16 for x in p.matrices)
-    return step.on_torch and machine.bfloat16_units is not None and plain and halves
+    return step.on_torch and machine.bfloat16_units == "tiles" and plain and halves
 
 
 def room_bytes(machine: Machine) -> int:
@@ -124,6 +128,10 @@ def choose(kind: Kind, traits: int) -> Choice:
     pack_b = (
         _packer(kind.b, b_lying, wide, lanes) if kind.packs and not (in_place or dots) else None
     )
+    twins = kind.twins and bool(pack_b) and lanes >= FEWEST_LANES
+    if twins:
+        pack_a = _twinner(a_lying, Lying.ALONG_ROWS, full)
+        pack_b = _twinner(b_lying, Lying.ALONG_COLUMNS, lanes)
     a = kind.a._replace(access=Access.ADJACENT if dots else Access.BROADCAST)
     # With few rows, the time goes on reading b, which is quickest a few whole rows at a time.
     streams = bool(few) and in_place
@@ -147,6 +155,7 @@ def choose(kind: Kind, traits: int) -> Choice:
         adds=kind.adds,
         prefetch=not (few or dots),
         ahead=(Ahead.NOTHING, Ahead.NEXT_TILE if streams or (dots and few) else Ahead.NOTHING),
+        dots=twins,
     )
     area = operand_bytes(machine) // wide.itemsize
     depth = (
@@ -155,6 +164,8 @@ def choose(kind: Kind, traits: int) -> Choice:
     tall = round_up(few, rows) if few else _HEIGHT
     if pack_a:
         tall = max(min(tall, area * 2 // round_up(depth, full)), rows)
+    if twins:
+        depth, area = 2 * depth, 2 * area
     width = min(TABLE_ROWS * (1 if dots else lanes), _PARTIAL_BYTES // (tall * wide.itemsize))
     mirror = None
     if kind.mirror is not None:
@@ -183,3 +194,9 @@ def _packer(source: Use, lying: Lying, wide: DType, lanes: int) -> Combiner:
     """A kernel that turns a matrix's rows into padded vectors."""
     access = (Access.ADJACENT, Access.TRANSPOSED, Access.STRIDED)[lying if lanes > 1 else 0]
     return Combiner((source._replace(access=access),), Use(wide, Access.PADDED), wide, lanes)
+
+
+def _twinner(lying: Lying, along_k: Lying, lanes: int) -> Combiner:
+    """A packer of twins. They are adjacent in a matrix that lies ``along_k``."""
+    bits = carrier(BFLOAT16, BFLOAT16.itemsize * (lying == along_k))
+    return _packer(Use(bits, Access.ADJACENT), lying, INT32, lanes)._replace(twins=BFLOAT16)
