@@ -14,9 +14,10 @@ from layoutbridge.core.layout import TensorSpec
 from layoutbridge.engines.limits import fits
 from layoutbridge.engines.models import model_of
 from layoutbridge.engines.rule_steps import plan
+from layoutbridge.errors import BackendError
 from layoutbridge.integrations.arguments import problem_of
 from layoutbridge.integrations.expression import Expression
-from layoutbridge.planning.schedule import size_of
+from layoutbridge.planning.schedule import Schedule, size_of
 from layoutbridge.planning.sizes import SMALL_BYTES, SMALL_FLOPS
 from layoutbridge.problem.problem import Problem, operand_names
 
@@ -46,11 +47,19 @@ def _anyone(share: float) -> None:
     """Stands for the caller's callback in the key of a cache."""
 
 
-def problem_for(expression: Expression, specs: Sequence[TensorSpec]) -> Problem:
+def problem_for(
+    expression: Expression, specs: Sequence[TensorSpec], same_memory: bool = False
+) -> Problem:
     """What ``run`` would plan for tensors with these specs."""
-    subscripts, request, slots = _request(expression._replace(progress=None), False)
-    ordered = [*specs[: len(expression.inputs)], *(specs[slot] for slot in slots)]
-    return problem_of(subscripts, ordered, request.choices)
+    subscripts, request, _ = _request(expression._replace(progress=None), False)
+    ordered = [specs[slot] for slot in launch_arguments(expression)[0]]
+    return problem_of(subscripts, ordered, request.choices, same_memory)
+
+
+def launch_arguments(expression: Expression) -> tuple[list[int], tuple[complex, ...]]:
+    """Which of its tensors fills each slot of its plan but the result's, and the plan's scalars."""
+    _, request, extras = _request(expression._replace(progress=None), False)
+    return [*range(len(expression.inputs)), *extras], request.scalars
 
 
 def is_small(nbytes: int, flops: int) -> bool:
@@ -64,6 +73,24 @@ def is_worth_our_plan(problem: Problem, framework_is_hampered: bool) -> bool:
     if is_small(*size_of(problem)):
         return gain(problem) >= _CLEAR_SMALL_GAIN
     return framework_is_hampered or gain(problem) >= _CLEAR_GAIN
+
+
+def gainful_kernels(problem: Problem) -> Schedule | None:
+    """Our kernels' plan for small work, if it gains clearly where no Python has to start it.
+
+    A compiled program is planned once, so it need not keep to the rules that spare a search.
+    """
+    model, size = model_of(problem.out.device), size_of(problem)
+    if not (is_small(*size) and model.worth_compiling(*size)):
+        return None
+    try:
+        theirs, ours = (
+            plan(problem._replace(settings=problem.settings._replace(backend=name)), model)
+            for name in ("blas", "kernel")
+        )
+    except BackendError:
+        return None
+    return ours if theirs.seconds >= _CLEAR_GAIN * ours.seconds else None
 
 
 def _needs_slices(problem: Problem) -> bool:

@@ -33,8 +33,8 @@ def run_compiled(function, *tensors):
     return compiled(*tensors), names
 
 
-def calls_back(function, *arrays):
-    return "callback" in jax.jit(function).lower(*arrays).as_text()
+def runs_our_plan(function, *arrays):
+    return "custom_call" in jax.jit(function).lower(*arrays).as_text()
 
 
 @contextmanager
@@ -74,7 +74,7 @@ def test_large_work_follows_the_predicted_gain(gain, monkeypatch):
     x = np.ones((1 << 16, 4, 4), "float32")
     assert (OURS in run_compiled(lambda x: lb.matmul(x, x), torch.tensor(x))[1]) == (gain > 1)
     function = jax.jit(lambda x: lb.matmul(x, x))
-    assert calls_back(function, x) == (gain > 1)
+    assert runs_our_plan(function, x) == (gain > 1)
     exported = jax.export.export(function)(x)
     assert (exported.call(x) == 4).all()
 
@@ -94,7 +94,7 @@ def test_torchs_flags_do_not_round_our_operands(device):
 def test_jaxs_default_precision_does_not_round_our_operands(place):
     x, w = place.put(np.full((64, 64), 1 + 2**-12, "float32")), place.put(np.eye(64, dtype="f4"))
     with jax.default_matmul_precision("bfloat16"):
-        assert not calls_back(lb.matmul, x, w)
+        assert not runs_our_plan(lb.matmul, x, w)
         assert (jax.jit(lb.matmul)(x, w) == x).all()
 
 

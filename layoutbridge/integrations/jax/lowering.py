@@ -1,4 +1,4 @@
-"""What a product becomes in a compiled JAX program: XLA's own, or a call on XLA's buffers."""
+"""What a product becomes in a compiled JAX program: XLA's own, our kernels, or a callback."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.interpreters import mlir
 
+from layoutbridge.calls.scopes import current_traces
 from layoutbridge.core.layout import CPU
 from layoutbridge.engines.limits import plan_within
 from layoutbridge.engines.models import model_of
@@ -21,9 +22,15 @@ from layoutbridge.exchange import dlpack
 from layoutbridge.exchange.adapter import Adapter, Probe
 from layoutbridge.exchange.registry import register_adapter
 from layoutbridge.integrations.arguments import compact_spec, outline_of
-from layoutbridge.integrations.execution import is_worth_our_plan, problem_for, run
+from layoutbridge.integrations.execution import (
+    gainful_kernels,
+    is_worth_our_plan,
+    launch_arguments,
+    problem_for,
+    run,
+)
 from layoutbridge.integrations.expression import Expression
-from layoutbridge.integrations.jax import native
+from layoutbridge.integrations.jax import handler, native
 from layoutbridge.problem.problem import Problem
 
 # For each platform that we compute on, the device that stands for its kind.
@@ -87,19 +94,25 @@ def lower(context: Any, *values: Any, expression: Expression) -> Any:
         return own(context, *values)
     folded, types, operands = _without_transposes(expression, context.avals_in, values)
     device = _DEVICES.get(module.platforms[0], module.platforms[0])
-    problem = problem_for(folded, [compact_spec(outline_of(x), device) for x in types])
-    if expression.may_delegate and _xla_serves(folded, types, problem):
-        return own(context, *values)
-    if expression.needs_plan:
+    specs = [compact_spec(outline_of(x), device) for x in types]
+    problem = problem_for(folded, specs)
+    delegates = expression.may_delegate and _xla_serves(folded, types, problem)
+    (result,) = context.avals_out
+    shape, call = jax.ShapeDtypeStruct(result.shape, result.dtype), None
+    # Traces and reports of progress need Python.
+    if device == CPU and not (current_traces() or expression.progress):
+        problem = problem_for(folded, specs, len(folded.inputs) == 2 and operands[0] == operands[1])
+        steps = gainful_kernels(problem) if delegates else plan_within(problem, model_of(device))
+        call = steps and handler.call_of(steps, *launch_arguments(folded), shape)
+    elif expression.needs_plan:
         # From the callback, a refusal of the planner would arrive as XLA's error.
         plan_within(problem, model_of(device))
+    if delegates and not call:
+        return own(context, *values)
     if device == CPU:
         _finish_before_exit()
-    (result,) = context.avals_out
-    shape = jax.ShapeDtypeStruct(result.shape, result.dtype)
-    callback = buffer_callback(borrowing(partial(run, folded, detached=True)), shape)
-    rule = mlir.lower_fun(callback, multiple_results=False)
-    return rule(context.replace(avals_in=types), *operands)
+    call = call or buffer_callback(borrowing(partial(run, folded, detached=True)), shape)
+    return mlir.lower_fun(call, multiple_results=False)(context.replace(avals_in=types), *operands)
 
 
 def _xla_serves(expression: Expression, types: Sequence[Any], problem: Problem) -> bool:

@@ -33,23 +33,39 @@ from layoutbridge.planning.product import OUT, A, B
 from layoutbridge.planning.step import Step
 
 
-def prepare(step: TiledCombine | TiledProduct | Fused, index: None) -> Launch:
+class Ready(NamedTuple):
+    """``arguments`` takes a call's pointers and scalars, and gives the rest of ``threads.run``'s.
+
+    ``work`` points into ``tables``, so whatever runs it must hold both.
+    """
+
+    work: threads.Work
+    arguments: Callable[[list[int], tuple[complex, ...]], tuple[list[int], bytes]]
+    tables: list[Tables]
+
+    @property
+    def nbytes(self) -> int:
+        return sum([tables.nbytes for tables in self.tables])
+
+    def run(self, pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
+        threads.run(self.work, *self.arguments(pointers, scalars))
+
+
+def ready(step: Step) -> Ready:
     # If this cannot be built then nothing can, which is better learnt before any kernel is tried.
     threads.runtime()
     if isinstance(step, Fused):
         return _fused(step)
     job = _job(step)
-    work, arguments = job.grid.work, job.arguments
+    return Ready(job.grid.work, job.arguments, [job.grid.tables])
 
-    def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
-        threads.run(work, *arguments(pointers, scalars))
 
-    return Launch(run, nbytes=job.grid.tables.nbytes)
+def prepare(step: Step, index: None) -> Launch:
+    made = ready(step)
+    return Launch(made.run, nbytes=made.nbytes)
 
 
 class _Grid(NamedTuple):
-    """``work`` points into ``tables``, so whatever runs it must hold both."""
-
     work: threads.Work
     tables: Tables
 
@@ -87,7 +103,7 @@ def _job(step: Step) -> _Job:
     return _product(step) if isinstance(step, TiledProduct) else _combine(cast(TiledCombine, step))
 
 
-def _fused(step: Fused) -> Launch:
+def _fused(step: Fused) -> Ready:
     tables, moves, own = Tables(), dict(step.moves), step.first_own_slot
     still, stages = (0,) * len(step.counts), list[tuple[int, _Job, tuple[int, ...]]]()
     size = round_up(max(block.nbytes for block in step.blocks), LINE_BYTES)
@@ -102,17 +118,17 @@ def _fused(step: Fused) -> Launch:
             stages.append((tables.record(*words, *masks, *unused), job, block.offsets))
             size += 8 * STAGE_JOB_WORDS + job.grid.work.workspace_bytes
     chain = tables.record(threads.runtime().chain, prod(step.counts), len(stages), step.counts[-1])
-    grid = _Grid(threads.Work(chain, step.threads, size, step.seconds, step.on_torch), tables)
+    work = threads.Work(chain, step.threads, size, step.seconds, step.on_torch)
     room, idle = 8 * (Job.WORDS - Job.SCALARS), [0] * (1 + TENSORS)
 
-    def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
+    def arguments(pointers: list[int], scalars: tuple[complex, ...]) -> tuple[list[int], bytes]:
         jobs, shared = bytes(room), pointers[:own]
         for stage, job, offsets in stages:
             words, values = job.arguments([*shared, *offsets], scalars)
             jobs += threads.pack_job(stage, 0, 0, 0, 0, *words) + values.ljust(room)
-        threads.run(grid.work, idle, jobs)
+        return idle, jobs
 
-    return Launch(run, nbytes=tables.nbytes + sum(x.grid.tables.nbytes for _, x, _ in stages))
+    return Ready(work, arguments, [tables, *[job.grid.tables for _, job, _ in stages]])
 
 
 def _grid(

@@ -103,8 +103,11 @@ class _Pool:
     def __setitem__(self, index: int, value: int) -> None:
         WORDS[self.address // 8 + index] = value
 
-    def grown(self, size: int, helpers: int) -> _Spaces:
+    def room_for(self, size: int, helpers: int) -> _Spaces:
         """Workspaces for so many helpers. Others do the work of a seat that gets no thread."""
+        spaces = self.spaces
+        if not helpers or (spaces.size >= size and spaces.number >= helpers):
+            return spaces
         while self._last_seat < helpers and (seat := next(self._seats)) < MOST_SEATS:
             self._last_seat = seat
             self._start(seat)
@@ -164,6 +167,12 @@ class Work(NamedTuple):
     on_torch: bool
 
 
+def seated(work: Work) -> tuple[int, int, _Spaces]:
+    """The helpers' pool, the seats and the workspaces for a job that native code will start."""
+    seats = thread_limit(min(work.threads, MOST_SEATS))
+    return _pool.address, seats, _pool.room_for(work.workspace_bytes, seats - 1)
+
+
 def run(work: Work, words: Sequence[int], scalars: bytes) -> None:
     """``words`` are a job's, from ``C_SHIFT`` on. Which threads run it changes no bit."""
     grid, threads, size, seconds, on_torch = work
@@ -172,11 +181,9 @@ def run(work: Work, words: Sequence[int], scalars: bytes) -> None:
     joins = on_torch and seats > 1 and "torch" in sys.modules and os.getpid() == FIRST_PROCESS
     team, start = _team() if joins else None, perf_counter()
     pool = team if team and start >= team.rests_until else _pool
-    own, spaces = _local.own, pool.spaces
+    own, spaces = _local.own, pool.room_for(size, seats - 1)
     if own.size < size:
         own = _local.own = own.grown(size, 1)
-    if seats > 1 and (spaces.size < size or spaces.number < seats - 1):
-        spaces = pool.grown(size, seats - 1)
     job = pack_job(grid, seats, own.address, spaces.address, spaces.size, *words)
     runtime().share(pool.address, job + scalars)
     if team is pool and (end := perf_counter()) - start > _STALL_SECONDS + _STALL_FACTOR * seconds:
