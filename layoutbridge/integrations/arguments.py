@@ -163,7 +163,9 @@ def compact_spec(outline: Outline, device: str) -> TensorSpec:
     return TensorSpec(shape, compact_strides(shape), dtype, device)
 
 
-def problem_of(form: Form, specs: Sequence[TensorSpec], choices: Choices, same_memory: bool = False) -> Problem:
+def problem_of(
+    form: Form, specs: Sequence[TensorSpec], choices: Choices, same_memory: bool = False
+) -> Problem:
     """The problem of a call with a new result. ``specs`` are in the order of their slots."""
     split = len(specs) - len(choices.extras)
     keyed = dict(zip(choices.extras, specs[split:], strict=True))

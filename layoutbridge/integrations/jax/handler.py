@@ -18,10 +18,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from layoutbridge.calls.running import quiet
 from layoutbridge.core.integers import round_up
 from layoutbridge.core.memory import WORDS, address_of
 from layoutbridge.engines import kernel_cache
+from layoutbridge.engines.cpu.limits import thread_limit
 from layoutbridge.engines.cpu.simd import SIMD, launch, native, threads
+from layoutbridge.engines.cpu.simd.records import MOST_SEATS
 from layoutbridge.engines.cpu.simd.steps import Module
 from layoutbridge.engines.registry import Unavailable
 from layoutbridge.planning.schedule import Schedule
@@ -78,7 +81,7 @@ def call_of(
     """A traceable function of the tensors, unless the plan needs more than our kernels."""
     if {step.engine for step in schedule.launched} != {SIMD}:
         return None
-    seats = threads.thread_limit(threads.MOST_SEATS)
+    seats = thread_limit(MOST_SEATS)
     text = repr((schedule.problem, scalars, seats, str(schedule)))
     key = int.from_bytes(blake2b(text.encode(), digest_size=8).digest()) >> 1
     try:
@@ -88,7 +91,8 @@ def call_of(
             if key not in _scripts:
                 if sum(nbytes for _, nbytes, _ in _scripts.values()) > _BUDGET_BYTES:
                     return None
-                _scripts[key] = _add(schedule, scalars, key, buckets // 8 + key % BUCKETS)
+                bucket = buckets // 8 + key % BUCKETS
+                _scripts[key] = quiet().run(_add, schedule, scalars, key, bucket)
     except Unavailable:
         # The callback meets the same failure, and plans round it.
         return None

@@ -152,6 +152,8 @@ class Pool(IntEnum):
     JOB = 32
     SERIAL = 33
     UNITS = 34
+    # The caller's floating-point mode, such as whether it flushes subnormal numbers.
+    MODE = 35
     DONE = 48
     # One word for each seat.
     ASLEEP = 64

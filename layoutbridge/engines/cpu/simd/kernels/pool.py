@@ -55,6 +55,27 @@ def _pause(f: Function, clock: Variable) -> None:
         clock.set(clock + 4)
 
 
+def _mode(f: Function, new: Word | None = None) -> Word:
+    """This thread's floating-point mode, which is then changed if there is a ``new`` one."""
+    triple, builder, void = f.builder.module.triple, f.builder, ir.VoidType()
+    if triple.startswith("x86"):
+        place = Word(builder, builder.ptrtoint(f.room(WORD), WORD))
+        pointer = builder.inttoptr(place.value, ir.IntType(8).as_pointer())
+        place[0] = 0
+        f.intrinsic("llvm.x86.sse.stmxcsr", void, pointer)
+        old = place[0]
+        if new is not None:
+            place[0] = new
+            f.intrinsic("llvm.x86.sse.ldmxcsr", void, pointer)
+        return old
+    if not triple.startswith(("aarch64", "arm64")):
+        return Word(builder, WORD(0))
+    old = Word(builder, f.intrinsic("llvm.aarch64.get.fpcr", WORD))
+    if new is not None:
+        f.intrinsic("llvm.aarch64.set.fpcr", void, new.value)
+    return old
+
+
 def _timer(f: Function) -> tuple[Callable[[], None], Callable[[], Word]]:
     """Functions that restart a wait, and that wait a moment and say whether patience is spent."""
     clock, start = f.variable(0), f.variable(0)
@@ -102,7 +123,10 @@ def _work(module: Any) -> None:
             fresh = pool[Pool.SERIAL] - serial
             serial.set(pool[Pool.SERIAL])
             span = unit * tasks // units, (unit + 1) * tasks // units
+            # Otherwise a result would depend on which thread took each unit.
+            mode = _mode(f, pool[Pool.MODE])
             job[Job.GRID][Tasks.RUN](job, frame, *span, fresh)
+            _mode(f, mode)
             pool.increase(Pool.DONE, 1)
     f.give()
 
@@ -126,6 +150,7 @@ def _share(module: Any) -> None:
         units = tasks.at_most(seats * _UNITS_PER_SEAT)
         pool[Pool.JOB], pool[Pool.UNITS], pool[Pool.DONE] = job, units, 0
         pool[Pool.SERIAL] += 1
+        pool[Pool.MODE] = _mode(f)
         with f.range(0, seats) as seat:
             first, end = seat * units // seats, (seat + 1) * units // seats
             pool.swap(_range(seat), first | end << _FIELD_BITS | seats << 2 * _FIELD_BITS)
