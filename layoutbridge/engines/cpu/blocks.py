@@ -26,6 +26,7 @@ _CACHED_BYTES = 256 << 10
 # So many tasks for each thread even out by themselves. Twice as many blocks take this much longer.
 _MANY_TASKS = 16
 _FINER_SLOWDOWN = 0.08
+_UNCUT_GROWTH = 2.0
 
 
 class Cut(NamedTuple):
@@ -189,10 +190,15 @@ class _Grower:
 
 
 def resized(cuts: Sequence[Cut], pattern: Sequence[Cut]) -> tuple[Cut, ...]:
-    """Multiples of the given blocks, about as many as similar work has and no larger."""
-    blocks = []
+    """Multiples of the given blocks, about as many as similar work has and no larger.
+
+    Only a sum that was not cut may grow, as a second block would have to carry its totals.
+    """
+    blocks, room = [], _UNCUT_GROWTH
     for cut, like in zip(cuts, pattern, strict=True):
         count = max(like.count, ceil_div(cut.extent, like.block))
+        if cut.group == "k" and like.count == 1 and like.block < cut.extent <= room * like.block:
+            count, room = 1, room * like.block / cut.extent
         block = min(round_up(ceil_div(cut.extent, count), cut.block), cut.extent)
         blocks.append(Cut(cut.group, cut.extent, cut.strides, block, cut.lists))
     return tuple(blocks)

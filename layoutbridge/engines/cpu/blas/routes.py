@@ -20,8 +20,8 @@ from layoutbridge.planning.staging import input_obstacle, output_obstacle
 from layoutbridge.planning.step import Gemm
 from layoutbridge.problem.epilogue import NO_EPILOGUE
 
-# With m, n and k all this large, or half as large in a lone GEMM, BLAS runs near its peak.
-_DENSE = 192
+# With m, n and k all this large, BLAS runs near its peak: in a lone GEMM, and in each of a stack.
+_DENSE, _DENSE_STACKED = 96, 384
 # OpenBLAS takes dot products in place if they have at least _THIN terms and are this few.
 _SMALL_DOTS = 1200
 _THIN = 32
@@ -44,7 +44,7 @@ def in_place(builder: PlanBuilder, work: Contraction, machine: Machine) -> Gemm 
 def is_dense(sizes: Sequence[int], dtype: DType) -> bool:
     """Whether a product with these sizes of batch, m, n and k is what BLAS is made for."""
     count, *sides = sizes
-    return min(sides) >= (_DENSE if count > 1 else _DENSE // 2) and has_blas(dtype)
+    return min(sides) >= (_DENSE_STACKED if count > 1 else _DENSE) and has_blas(dtype)
 
 
 def blas_routes(builder: PlanBuilder, work: Contraction, machine: Machine) -> Iterator[Route]:

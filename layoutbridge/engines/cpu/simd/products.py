@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
-from layoutbridge.core.integers import ceil_div
+from layoutbridge.core.integers import ceil_div, round_up
 from layoutbridge.engines.cpu.blocks import (
     GROUPS,
     GROUPS_OF,
@@ -48,6 +48,7 @@ from layoutbridge.engines.cpu.simd.tiles import (
     lane_cuts,
     operand_bytes,
     real_operand,
+    shape_of,
 )
 from layoutbridge.planning.loops import ONE, volume
 from layoutbridge.planning.product import EPILOGUE, OUT, A, B, Product
@@ -69,6 +70,8 @@ _TASKS_PER_THREAD = 4
 SHARES_PER_THREAD = 2
 # The most terms that a plain sum adds one after another. Those of a product may be ``K_ROWS``.
 _SUM_ROWS = 64
+# Similar work keeps its family's tile, and so its kernel, unless that pads it by more than this.
+_MOST_PADDING = 1.15
 
 
 class Task(NamedTuple):
@@ -138,9 +141,24 @@ def product_like(task: Task, pattern: TiledProduct) -> TiledProduct | None:
         return None
     if target_use(p, cuts[pattern.lane], tile.lanes, task.machine) != tile.out:
         return None
+    if _padding(cuts, pattern) > _MOST_PADDING:
+        shape = shape_of(p, pattern.swapped, cuts, pattern.lane, pattern.packs, task.machine)
+        if shape.lanes == tile.lanes:
+            tile = tile._replace(rows=shape.rows, columns=shape.columns)
+            pattern = replace(pattern, tile=tile)
     cuts = _seeded(p, cuts, pattern.lane, tile.lanes, (tile.rows, tile.columns), pattern.packs)
     seconds = pattern.seconds * volume(p.axes) / volume(pattern.product.axes)
     return _fitted(task, pattern, p, resized(cuts, pattern.cuts), seconds)[0]
+
+
+def _padding(cuts: Sequence[Cut], step: TiledProduct) -> float:
+    """By how much whole tiles of this step's would multiply the work."""
+    tile, steps = step.tile, dict.fromkeys(("m", "n"), 1)
+    for i, cut in enumerate(cuts):
+        if cut.group in steps:
+            steps[cut.group] *= ceil_div(cut.extent, tile.lanes if i == step.lane else 1)
+    m, n = steps.values()
+    return round_up(m, tile.rows) * round_up(n, tile.columns) / (m * n)
 
 
 def _fitted(

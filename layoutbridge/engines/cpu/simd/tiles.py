@@ -96,7 +96,7 @@ def shapes_of(product: Product, machine: Machine) -> Iterator[Shape]:
             if along == "m" or (along != "n" and swapped):
                 continue
             for packs in combinations(*(_packs(p, cuts, i, lane, machine) for i in (A, B))):
-                yield _shape(p, swapped, cuts, lane, packs, machine)
+                yield shape_of(p, swapped, cuts, lane, packs, machine)
         seen = [cuts]
         for bundle in _BUNDLES:
             wanted = len(getattr(p, bundle[0])) > 1 and (bundle[0] == "n" or not swapped)
@@ -104,7 +104,7 @@ def shapes_of(product: Product, machine: Machine) -> Iterator[Shape]:
                 seen.append(cuts)
                 lane = len(cuts) - 1
                 for packs in combinations(*(_packs(p, cuts, i, lane, machine) for i in (A, B))):
-                    yield _shape(p, swapped, cuts, lane, packs, machine)._replace(bundle=bundle)
+                    yield shape_of(p, swapped, cuts, lane, packs, machine)._replace(bundle=bundle)
 
 
 def dot_shapes(product: Product, machine: Machine) -> Iterator[Shape]:
@@ -121,7 +121,7 @@ def dot_shapes(product: Product, machine: Machine) -> Iterator[Shape]:
                     pack_for(cuts, i, x, lane if cut.strides[i] else inner, p.work, machine)
                     for i, x in enumerate(p.factors)
                 ]
-                yield _shape(p, swapped, cuts, lane, tuple(packs), machine)
+                yield shape_of(p, swapped, cuts, lane, tuple(packs), machine)
 
 
 def _is_far(cuts: Sequence[Cut], position: int) -> bool:
@@ -165,7 +165,7 @@ def _packs(
     return [None, pack_for(cuts, position, buffer, inner[0], p.work, machine)]
 
 
-def _shape(
+def shape_of(
     p: Product,
     swapped: bool,
     cuts: list[Cut],
