@@ -76,6 +76,14 @@ def test_matrices_and_layers_are_equal_on_every_path(put, dtype):
 
 
 @FRAMEWORKS
+def test_operands_at_one_address(put):
+    for n in (3, 8, 40):
+        x = put(np.random.default_rng(n).standard_normal((n, n)))
+        for other in (x, x[...], x.T):
+            assert bits(lb.matmul(x, other)) == bits(route(None, (x, other), None, {}))
+
+
+@FRAMEWORKS
 def test_new_shapes_leave_nothing_prepared(put):
     cache.clear()
     for n in range(2, 60):
@@ -96,6 +104,7 @@ def freed(x):
     return x
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 @pytest.mark.parametrize("slot", range(3))
 @pytest.mark.parametrize(
     "change",
@@ -104,6 +113,7 @@ def freed(x):
         torch.Tensor.to_sparse,
         torch._neg_view,
         freed,
+        lambda x: torch.nested.nested_tensor([x, x]),
         lambda x: x.to("meta"),
         lambda x: x[:1].expand(x.shape),
         lambda x: torch.frombuffer(bytearray(99), dtype=x.dtype, count=x.numel(), offset=1).view_as(

@@ -27,7 +27,7 @@ from layoutbridge.exchange.torch.private import (
     profiling,
     transforms_active,
 )
-from layoutbridge.exchange.torch.state import PLAIN_TYPES
+from layoutbridge.exchange.torch.state import PLAIN_TYPES, may_be_symmetric
 from layoutbridge.planning.sizes import SMALL_BYTES, SMALL_FLOPS
 from layoutbridge.problem.problem import Form
 
@@ -75,15 +75,17 @@ def product(form: Form, a: Any, b: Any, bias: Any) -> Any:
         if not (p and q):
             return None
         if bias is None:
+            if p == q and may_be_symmetric(form, a, b):
+                return None
             tensors: tuple[Any, ...] = a, b
+            key: tuple[Any, ...] = form, a.shape, b.shape
         elif type(bias) in PLAIN_TYPES and (r := bias.untyped_storage().data_ptr()):
-            tensors, q = (bias, a, b), q | r
+            # A nested tensor has no shape. In a test of metadata it would end the process.
+            tensors, key, q = (bias, a, b), (form, a.shape, b.shape, bias.shape), q | r
         else:
             return None
-        if p == q and bias is None and a.data_ptr() == b.data_ptr() and (form or a is not b):
-            return _new(form, a, b, tensors, p, shared=True)
         if form is None or type(form) is str:
-            for is_same, own, size, holds in _OWN.get((form, a.shape, b.shape, bias is None), ()):
+            for is_same, own, size, holds in _OWN.get(key, ()):
                 if (
                     is_same(*tensors)
                     and not (p | q) % size
@@ -91,25 +93,22 @@ def product(form: Form, a: Any, b: Any, bias: Any) -> Any:
                     and (holds is None or holds())
                 ):
                     return own(*tensors)
-        return _new(form, a, b, tensors, p | q)
+        return _new(key, a, b, tensors, p | q)
     except RuntimeError:
         # The general path takes what torch refuses, or says in our words what is wrong.
         return None
 
 
-def _new(
-    form: Form, a: Any, b: Any, tensors: tuple[Any, ...], addresses: int, shared: bool = False
-) -> Any:
+def _new(key: tuple[Any, ...], a: Any, b: Any, tensors: tuple[Any, ...], addresses: int) -> Any:
     if transforms_active():
         return None
-    dtype, narrows = a.dtype, autocast_active()
+    form, a_shape, b_shape, dtype, narrows = key[0], key[1], key[2], a.dtype, autocast_active()
     if narrows:
         if form is not None or not _narrows_to_bfloat16():
             return None
         dtype = _FLOAT32
     elif b.dtype is not dtype:
         return None
-    a_shape, b_shape = a.shape, b.shape
     a_compact, b_compact = a.is_contiguous(), b.is_contiguous()
     pattern = _PATTERNS[
         form,
@@ -125,12 +124,7 @@ def _new(
     if a.is_neg() or b.is_neg() or (dtype.is_complex and (a.is_conj() or b.is_conj())):
         return None
     _, _, _, _, _, shape, strides, _, bare = sized
-    if shared and len(shape) > 1:
-        if not pattern.keeps_symmetry(sized):
-            return None
-        # Unlike NumPy's, torch's own product of x and x.T is not exactly symmetric.
-        sized = (*sized[:4], np.matmul, *sized[5:]) if bare else sized
-    elif bare and (own := _own(form, tensors, sized, dtype, narrows)) is not None:
+    if bare and (own := _own(key, tensors, sized, dtype, narrows)) is not None:
         return own(*tensors)
     if narrows or tensors[2:] or ((a.requires_grad or b.requires_grad) and _grad_enabled()):
         return None
@@ -150,7 +144,7 @@ def _new(
     return out
 
 
-def _own(form: Form, tensors: tuple[Any, ...], sized: Sized, dtype: Any, narrows: bool) -> Any:
+def _own(key: Any, tensors: tuple[Any, ...], sized: Sized, dtype: Any, narrows: bool) -> Any:
     """torch's function of a bias, if there is one, and two factors, if it runs just our plan."""
     *bias, a, b = tensors
     _, (m, k), (_, n), _, _, shape, *_ = sized
@@ -178,13 +172,10 @@ def _own(form: Form, tensors: tuple[Any, ...], sized: Sized, dtype: Any, narrows
                 return None
             holds = _without_grad
     own = _FUNCTIONS[len(shape) > 2][len(bias)]
-    if a is not b and (form is None or type(form) is str):
+    if a is not b and (key[0] is None or type(key[0]) is str):
         if len(_OWN) >= _MOST_SHAPES:
             _OWN.clear()
-        key, entry = (
-            (form, a.shape, b.shape, not bias),
-            (metadata_test(*tensors), own, dtype.itemsize, holds),
-        )
+        entry = metadata_test(*tensors), own, dtype.itemsize, holds
         _OWN[key] = entry, *_OWN.get(key, ())[: _MOST_VARIANTS - 1]
     return own
 

@@ -71,3 +71,8 @@ def has_modes() -> bool:
 def is_recording() -> bool:
     """Whether torch is making a graph, which would miss whatever is done on memory."""
     return jit_tracing() or (has_modes() and proxy_mode_active())
+
+
+def may_be_symmetric(form: Any, a: Any, b: Any) -> bool:
+    """Whether a product may be like ``x @ x.T``, whose symmetry torch's own would not keep."""
+    return a.data_ptr() == b.data_ptr() and (form is not None or a is not b)

@@ -15,6 +15,7 @@ import torch
 from layoutbridge.core.layout import Layout
 from layoutbridge.errors import ShapeError
 from layoutbridge.exchange.torch.private import autocast_active
+from layoutbridge.exchange.torch.state import may_be_symmetric
 from layoutbridge.integrations.execution import is_small
 from layoutbridge.integrations.torch.autocast import TYPES, target
 from layoutbridge.integrations.torch.native import is_matmul, sums_in_full
@@ -35,7 +36,7 @@ def small_product(form: Form, a: Any, b: Any, bias: Any) -> Any:
         # torch does not check that a storage has not been freed.
         if multiply and a.untyped_storage().data_ptr() and b.untyped_storage().data_ptr():
             if bias is None:
-                return multiply(a, b)
+                return None if on_host and may_be_symmetric(form, a, b) else multiply(a, b)
             if multiply is torch.mm and bias.untyped_storage().data_ptr():
                 return torch.addmm(bias, a, b)
     except RuntimeError:
