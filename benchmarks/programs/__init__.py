@@ -22,6 +22,8 @@ PROGRAMS = {
     "NetworkX walks": ("networkx", "engineering:walks", False),
     "e3nn forces": ("e3nn", "learning:tensor_products", True),
     "Llama generation": ("transformers", "learning:llama_generation", True),
+    "GPT-2 generation": ("transformers", "learning:gpt2_generation", True),
+    "Qwen3 experts training": ("transformers", "learning:experts_training", True),
     "Llama training": ("transformers", "learning:llama_training", True),
     "XLNet training": ("transformers", "learning:xlnet_training", True),
 }

@@ -32,13 +32,29 @@ def _training(model, tokens):
     return step
 
 
+def _generation(model, prompts, count):
+    options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    return lambda: model.generate(prompts, **options).logits[-1]
+
+
 def llama_generation(device):
     """48 tokens for each of four prompts of 64."""
-    model, prompts = _llama(device), _tokens((4, 64), device)
-    options = {"do_sample": False, "return_dict_in_generate": True, "output_logits": True}
-    return lambda: model.generate(prompts, max_new_tokens=48, min_new_tokens=48, **options).logits[
-        -1
-    ]
+    return _generation(_llama(device), _tokens((4, 64), device), 48)
+
+
+def gpt2_generation(device):
+    """32 tokens for each of eight prompts of 16, from layers that call addmm."""
+    model = _model("gpt2", device, n_embd=768, n_layer=4, n_head=12)
+    return _generation(model, _tokens((8, 16), device), 32)
+
+
+def experts_training(device):
+    """A step of a mixture of 64 experts, on four sequences of 128 tokens."""
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    model = _model("qwen3_moe", device, num_experts=64, num_experts_per_tok=4, **sizes, **heads)
+    return _training(model, _tokens((4, 128), device))
 
 
 def llama_training(device):

@@ -13,7 +13,9 @@ from threadpoolctl import ThreadpoolController
 @cache
 def libraries() -> list[Any]:
     """The BLAS and OpenMP libraries that were loaded before the first call on the host."""
-    return ThreadpoolController().lib_controllers
+    found = ThreadpoolController().lib_controllers
+    # One that was built without threads, as PySCF's is, says nothing of what the user allows.
+    return [x for x in found if getattr(x, "threading_layer", None) != "disabled"]
 
 
 def thread_limit(wanted: int) -> int:

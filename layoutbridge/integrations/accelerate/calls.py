@@ -48,6 +48,8 @@ class Framework:
     title: str
     adapter: Adapter
     reader: tuple[Any, ...] = ()
+    # Whether its products are sure to be calls of the BLAS that our plans call too.
+    shares_blas = True
 
     def size(self, x: Any) -> int:
         return int(x.size)
@@ -80,6 +82,10 @@ class Framework:
         """Have the framework make a call on other tensors, and describe its result."""
         return self.outline(call.function.repeat(call, tensors, out))
 
+    def checked_bytes(self, call: Call, outline: Outline) -> int:
+        """How much memory ``finished`` has to read again after each call."""
+        return 0
+
     def result_adapter(self, outline: Outline) -> Adapter:
         return self.adapter
 
@@ -102,6 +108,8 @@ class Function:
     keywords: tuple[str, ...] = ()
     # How many frames, that of its hook included, lie between a call and its offer.
     depth = 1
+    # The class that decides on its calls, if that is not ``Choice``.
+    choice: Any = None
 
     def __init__(self, name: str, framework: Framework, original: Any) -> None:
         self.name, self.framework, self.original = name, framework, original

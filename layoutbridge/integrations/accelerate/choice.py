@@ -7,11 +7,13 @@ them, for as long as the clock agrees.
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from math import prod
 from time import perf_counter, thread_time
+from traceback import walk_tb
 from typing import Any
 
 from layoutbridge.core.imports import load
@@ -89,7 +91,7 @@ class Choice:
         """A hook's answer."""
         self.seen += 1
         if self.run is None and self.pending is None and self._is_due(tensors):
-            self._attempt(self._decide, tensors, out)
+            self._attempt(self.decide, tensors, out)
         if self.pending and not background.is_busy():
             missed = self.seen * (self.theirs - self.ours)
             if missed >= _COMPILE_SECONDS and BUDGET.may_compile(missed):
@@ -102,7 +104,8 @@ class Choice:
         start = perf_counter()
         try:
             result = run(tensors, out)
-        except LayoutBridgeError as error:
+        except Exception as error:
+            _pass_on_from_handler(error)
             # If memory has run out, the framework will say so in its own words.
             self._decline(f"our plan failed: {error}")
             return None
@@ -171,9 +174,10 @@ class Choice:
         except Declined as reason:
             self._decline(str(reason))
         except Exception as error:
+            _pass_on_from_handler(error)
             self._decline(f"we cannot plan it ({type(error).__name__}: {error})")
 
-    def _decide(self, tensors: Tensors, out: Any) -> None:
+    def decide(self, tensors: Tensors, out: Any) -> None:
         start, loading = perf_counter(), BUDGET.loading
         try:
             call = self.call = self.call or describe(self.function, self.detail, tensors, out)
@@ -201,10 +205,13 @@ class Choice:
     def _plan(self, call: Call, outline: Outline, work: Work, kernels: bool) -> Callable[[], Run]:
         replacement = _planner(call)
         steps = replacement.plan(call, outline.spec, work.copied_bytes, kernels)
-        ours = verdict.our_seconds(call, steps.seconds)
+        ours = verdict.our_seconds(call, outline, steps.seconds)
         if self.mode is not Mode.EVERYTHING:
             verdict.require_difference(call, work, steps)
             verdict.require_gain(call, self.theirs, ours, bool(self.samples))
+            if work.is_plain and self.samples:
+                # A lone call of BLAS that seems slow has usually waited for another pool's threads.
+                verdict.require_gain(call, replacement.seconds_of(call, work), ours, True)
         self.ours = self.ours or ours
         return partial(replacement.prepare, call, outline, steps)
 
@@ -232,6 +239,15 @@ class Choice:
             self._attempt(self._prepare)
         finally:
             BUDGET.compiling += thread_time() - start
+
+
+def _pass_on_from_handler(error: BaseException | None) -> None:
+    """What the program's own signal handler raises, such as a timeout, is no failure of ours."""
+    handlers = {getattr(signal.getsignal(x), "__code__", None) for x in signal.valid_signals()}
+    while error is not None:
+        if any(frame.f_code in handlers for frame, _ in walk_tb(error.__traceback__)):
+            raise error from None
+        error = error.__cause__
 
 
 @contextmanager

@@ -20,6 +20,9 @@ class ImportWatcher:
         self._names, self._tell = names, tell
         self._importing: list[Any] = []
 
+    def is_importing(self, module: Any) -> bool:
+        return module in self._importing
+
     def start(self) -> None:
         if self not in sys.meta_path:
             sys.meta_path = [self, *sys.meta_path]

@@ -63,7 +63,7 @@ def _new_choice(key: Key) -> Choice:
         kept = [pair for pair in list(choices.items()) if pair[1].run][-_MOST_CHOICES // 2 :]
         choices.clear()
         choices.update(kept)
-    choice: Choice = choices.setdefault(key, Choice(function, key[1], mode))
+    choice: Choice = choices.setdefault(key, (function.choice or Choice)(function, key[1], mode))
     return choice
 
 

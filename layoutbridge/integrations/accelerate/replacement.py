@@ -7,7 +7,7 @@ from typing import Any
 from layoutbridge.calls.options import DEFAULTS
 from layoutbridge.calls.runners import make_runner
 from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec
-from layoutbridge.engines import models
+from layoutbridge.engines import limits, models
 from layoutbridge.errors import ExchangeError
 from layoutbridge.integrations.accelerate.calls import Call, Declined, Outline, Run, Tensors
 from layoutbridge.integrations.accelerate.prices import seconds_of
@@ -46,8 +46,9 @@ def plan(call: Call, result: TensorSpec | None, copied: int, kernels: bool = Tru
     model = models.model_of(device)
     steps = schedule(problem, model if kernels else model.without("kernel", "Not compiled yet."))
     held = copied + sum(operand.spec.nbytes for operand in problem.operands)
-    if steps.scratch_bytes > max(_FREE_BYTES, 2 * held):
-        raise Declined(f"our plan would need {steps.scratch_bytes:,} more bytes of memory")
+    needed = steps.scratch_bytes
+    if needed > max(_FREE_BYTES, 2 * held) or not limits.fits(needed, None, device):
+        raise Declined(f"our plan would need {needed:,} more bytes of memory")
     return steps
 
 

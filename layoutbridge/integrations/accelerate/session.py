@@ -78,7 +78,9 @@ def _update() -> None:
         if _open:
             _watcher.start()
             for name in FRAMEWORKS:
-                if name not in _gates and sys.modules.get(name):
+                # To wait for another thread's import could be to wait for ever: it ends here too.
+                module = sys.modules.get(name)
+                if module and name not in _gates and not _watcher.is_importing(module):
                     _gates[name] = import_module(f"{__package__}.frameworks.{name}").gates()
         else:
             _watcher.stop()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from layoutbridge.core.layout import CPU
 from layoutbridge.engines import models
-from layoutbridge.integrations.accelerate.calls import Call, Declined
+from layoutbridge.integrations.accelerate.calls import Call, Declined, Outline
 from layoutbridge.integrations.accelerate.work import Work
 from layoutbridge.planning.step import Gemm
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _GAIN_IF_TIMED, _GAIN_IF_PREDICTED, _GAIN_ON_GPU = 1.1, 1.5, 2.0
 # What a call costs in Python besides its steps, and what its backward pass does.
 _CALL_SECONDS, _GPU_CALL_SECONDS, BACKWARD_SECONDS = 8e-6, 4e-5, 1e-4
+_CHECKED_BYTES_PER_SECOND = 2e10
 # A library is at its best on matrices whose sides are all at least this long.
 _DENSE = 48
 
@@ -69,8 +70,9 @@ def require_difference(call: Call, work: Work, steps: Schedule) -> None:
         raise Declined(f"{call.function.framework.title} already makes the BLAS call that we would")
 
 
-def our_seconds(call: Call, steps: float) -> float:
+def our_seconds(call: Call, outline: Outline, steps: float) -> float:
     overhead = _CALL_SECONDS if call.on_host else _GPU_CALL_SECONDS
+    overhead += call.function.framework.checked_bytes(call, outline) / _CHECKED_BYTES_PER_SECOND
     return steps + overhead + BACKWARD_SECONDS * any(call.needs_gradients)
 
 

@@ -60,6 +60,7 @@ class Work:
             for mode, extent, stride in zip(modes, *spec.layout, strict=True):
                 if extent > 1:
                     term.strides[mode] = term.strides.get(mode, 0) + stride
+        self._shares_blas = call.function.framework.shares_blas
         self._cast = {i for i, spec in enumerate(call.factors) if spec.dtype != self.dtype}
         call.function.trace(call, self)
 
@@ -74,7 +75,8 @@ class Work:
     @property
     def is_plain(self) -> bool:
         """Whether it is one call of BLAS on the operands as they lie."""
-        return self.has_blas and len(self.gemms) == 1 and not (self.copies or self.loops)
+        is_one = len(self.gemms) == 1 and not (self.copies or self.loops)
+        return is_one and self.has_blas and self._shares_blas
 
     @property
     def may_be_long(self) -> bool:

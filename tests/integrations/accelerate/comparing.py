@@ -46,6 +46,9 @@ def assert_alike(ours, theirs):
         assert ours.flags.writeable == theirs.flags.writeable
         assert ours.flags.owndata >= theirs.flags.owndata
         np.testing.assert_array_equal(ours, theirs, strict=True)
+    elif hasattr(theirs, "__cuda_array_interface__"):
+        assert ours.strides == theirs.strides
+        np.testing.assert_array_equal(ours.get(), theirs.get(), strict=True)
     else:
         assert ours == theirs
 

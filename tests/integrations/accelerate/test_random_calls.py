@@ -84,6 +84,9 @@ def draw(random, name, library):
             library.einsum, text, **random.choice(choices) if library is np else {}
         ), shapes
     a, b = matmul_shapes(random)
+    if name == "addmm":
+        m, n, k = (extent(random) for _ in "mnk")
+        return torch.addmm, [random.choice([[n], [n], [1, n], [m, 1], [m, n], []]), [m, k], [k, n]]
     if name == "linear":
         n = extent(random)
         return torch.nn.functional.linear, [a, [n, a[-1]], [n]][: random.choice([2, 3])]
@@ -103,6 +106,22 @@ def test_numpy(name):
     assert taken > 0.7 * CASES
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["matmul", "dot", "tensordot", "einsum"])
+def test_cupy(name):
+    import cupy
+
+    taken = 0
+    for seed in range(CASES):
+        random = Random(seed)
+        function, shapes = draw(random, name, cupy)
+        dtype = random.choice(["float64", "float32", "complex128", "int64"])
+        operands = [view(random, shape, dtype, cupy.asarray) for shape in shapes]
+        print(seed, function, [(x.shape, x.strides, x.dtype) for x in operands])
+        taken += same(partial(function, *operands))
+    assert taken > 0.1 * CASES
+
+
 def with_gradients(function, operands, leaves):
     result = function(*operands)
     if not result.requires_grad:
@@ -114,7 +133,7 @@ def with_gradients(function, operands, leaves):
 
 
 @each_device
-@pytest.mark.parametrize("name", ["matmul", "linear", "tensordot", "einsum"])
+@pytest.mark.parametrize("name", ["matmul", "addmm", "linear", "tensordot", "einsum"])
 def test_torch(name, device):
     taken = 0
     for seed in range(CASES):

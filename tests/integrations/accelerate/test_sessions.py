@@ -1,6 +1,7 @@
 """Starting, stopping, choosing, and the command line."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -99,6 +100,44 @@ def test_threads_go_on_while_sessions_come_and_go():
     assert not wrong
 
 
+def test_a_call_outlives_the_session_that_it_began_in():
+    class Stops:
+        def __array_ufunc__(self, *arguments):
+            running.stop()
+            return A @ B
+
+    for options in ({}, {"report": True}):
+        running = lb.accelerate(**options).start()
+        assert np.array_equal(np.matmul(integers(90, 90), Stops()), A @ B)
+        assert all(slots())
+
+
+@pytest.mark.parametrize("where", ["planning", "running"])
+def test_what_a_signal_handler_raises_reaches_the_program(where, monkeypatch):
+    def handler(*arguments):
+        raise TimeoutError("the program's own")
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGUSR1)
+
+    name = "accelerate.miniature.outline_of" if where == "planning" else "runners.quiet"
+    folder = "integrations" if where == "planning" else "calls"
+    monkeypatch.setattr(f"layoutbridge.{folder}.{name}", interrupted)
+    previous = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with accelerated(), pytest.raises(TimeoutError, match="own"):
+            integers(2, 11) @ integers(11, 13)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+        monkeypatch.undo()
+    assert same(lambda: integers(2, 11) @ integers(11, 13))
+
+
+def test_a_plan_that_fails_leaves_the_call_to_the_framework(monkeypatch):
+    monkeypatch.setattr("layoutbridge.calls.runners.quiet", None)
+    assert not same(lambda: integers(2, 17) @ integers(17, 13))
+
+
 def test_our_own_calls_are_not_offered():
     x, y = tensor(70, 80), tensor(80, 90)
     with accelerated() as report:
@@ -184,6 +223,21 @@ def test_a_framework_is_hooked_whenever_it_is_imported(run):
     done = run(source, "--report", "--everything", "program.py")
     assert (done.returncode, done.stdout) == (7, "")
     assert "It computed 2 of them" in done.stderr
+
+
+def test_a_session_may_end_while_another_thread_imports_a_framework(run):
+    source = """
+        import threading, layoutbridge as lb
+
+        with lb.accelerate(report=True, everything=True):
+            (thread := threading.Thread(target=__import__, args=["torch"])).start()
+            while thread.is_alive():
+                with lb.accelerate():
+                    thread.join(0.05)
+            import torch
+            torch.eye(3) @ torch.eye(3)
+    """
+    assert "It computed 1 of them" in run(source, "program.py", accelerate=False).stderr
 
 
 def test_the_command_says_what_it_lacks(run):

@@ -1,4 +1,4 @@
-"""A call that we have taken, in torch's autograd.
+"""A call that we have taken, in torch's autograd and its profiler.
 
 Each gradient is a ``torch.einsum``. So it can be differentiated again, waits for no compiler, and
 is taken or declined as the program's own calls are.
@@ -10,11 +10,24 @@ from typing import Any
 
 import torch
 
-from layoutbridge.integrations.accelerate.calls import Call, Outline, Run, Tensors
+from layoutbridge.exchange.torch.private import profiling
+from layoutbridge.integrations.accelerate.calls import Call, Function, Outline, Run, Tensors
 
 
 class _Unsuitable(Exception):
     """The plan cannot run on these tensors after all."""
+
+
+def profiled(run: Run, function: Function) -> Run:
+    label = f"layoutbridge::{function.name.rpartition('.')[2]}"
+
+    def labelled(tensors: Tensors, out: Any) -> Any:
+        if not profiling():
+            return run(tensors, out)
+        with torch.profiler.record_function(label):
+            return run(tensors, out)
+
+    return labelled
 
 
 def differentiable(run: Run, call: Call, outline: Outline) -> Run:

@@ -88,14 +88,17 @@ class NumPy(Framework):
     def result_adapter(self, outline: Outline) -> Adapter:
         return _Results(outline)
 
+    def checked_bytes(self, call: Call, outline: Outline) -> int:
+        is_silent = outline.spec.dtype.is_exact or (_is_loop(call) and not call.regroups)
+        return 0 if is_silent else outline.spec.nbytes
+
     def finished(self, run: Run, call: Call, outline: Outline) -> Run:
         """NumPy warns of overflow and invalid values, so it computes whatever has any."""
-        dtype, function = outline.spec.dtype, call.function
-        is_loop = isinstance(function, Einsum) and function.path(call) is None
-        if dtype.is_exact or (is_loop and not call.regroups):
+        if not self.checked_bytes(call, outline):
             return run
+        dtype = outline.spec.dtype
         is_finite = _all_finite if dtype == FLOAT16 else _sum_is_finite
-        may_be_gram = not is_loop and len(call.specs) == 2 and dtype != FLOAT16
+        may_be_gram = not _is_loop(call) and len(call.specs) == 2 and dtype != FLOAT16
 
         def checked(tensors: Tensors, out: Any) -> Any:
             if np.geterr()["under"] != "ignore" or (may_be_gram and _is_gram(*tensors)):
@@ -104,6 +107,10 @@ class NumPy(Framework):
             return result if result is None or is_finite(result) else None
 
         return checked
+
+
+def _is_loop(call: Call) -> bool:
+    return isinstance(call.function, Einsum) and call.function.path(call) is None
 
 
 def _is_gram(a: Any, b: Any) -> bool:

@@ -11,7 +11,7 @@ from layoutbridge.integrations.accelerate.work import Work
 
 
 class _PySCF(numpy.NumPy):
-    title = "PySCF"
+    title, shares_blas = "PySCF", False
 
 
 class _Einsum(numpy.Einsum):

@@ -1,4 +1,4 @@
-"""torch's ``matmul`` and ``@``, ``mm``, ``bmm``, ``linear``, ``tensordot`` and ``einsum``."""
+"""The hooks on torch's products."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ from layoutbridge.integrations.accelerate.calls import (
 )
 from layoutbridge.integrations.accelerate.frameworks import torch_functions as functions
 from layoutbridge.integrations.accelerate.frameworks.arrays import INTEGERS, OTHER_OPTIONS, frozen
-from layoutbridge.integrations.accelerate.frameworks.gradients import differentiable
+from layoutbridge.integrations.accelerate.frameworks.gradients import differentiable, profiled
+from layoutbridge.integrations.accelerate.frameworks.grouped import GroupedProduct
 from layoutbridge.integrations.accelerate.gates import Gate, Hook
 from layoutbridge.integrations.accelerate.offers import offer, refuse
 
@@ -92,26 +93,18 @@ class _Torch(Framework):
     def finished(self, run: Run, call: Call, outline: Outline) -> Run:
         if outline.spec.conjugated or any(x.dtype != outline.spec.dtype for x in call.specs):
             raise Declined("it mixes types, or its result is lazily conjugated")
-        label = f"layoutbridge::{call.function.name.rpartition('.')[2]}"
-        checks = call.on_host and len(call.factors) > 2 and not outline.spec.dtype.is_exact
-
-        def seen(tensors: Tensors, out: Any) -> Any:
-            if private.profiling():
-                with torch.profiler.record_function(label):
-                    result = run(tensors, out)
-            else:
-                result = run(tensors, out)
-            # In another order of contraction, infinities could give other results.
-            if checks and result is not None and not _is_finite(result):
-                return None
-            return result
-
-        return differentiable(seen, call, outline) if any(call.needs_gradients) else seen
+        if call.on_host and len(call.factors) > 2 and not outline.spec.dtype.is_exact:
+            run = partial(_if_finite, run)
+        run = profiled(run, call.function)
+        return differentiable(run, call, outline) if any(call.needs_gradients) else run
 
 
-def _is_finite(x: Any) -> bool:
-    total = x.sum(dtype=torch.promote_types(x.dtype, torch.float32)).item()
-    return bool(total - total == 0)
+def _if_finite(run: Run, tensors: Tensors, out: Any) -> Any:
+    """In another order of contraction, infinities could give other results."""
+    if (result := run(tensors, out)) is None:
+        return None
+    total = result.sum(dtype=torch.promote_types(result.dtype, torch.float32)).item()
+    return result if total - total == 0 else None
 
 
 def _hook(read: Callable[..., Any], default: Function) -> Hook:
@@ -153,6 +146,16 @@ def gates() -> list[Gate]:
     biased = functions.BiasedLinear(plain.name, framework, linear)
     einsum = functions.Einsum("torch.einsum", framework, private.native_einsum)
     tensordot = functions.Tensordot("torch.tensordot", framework, private.native_tensordot)
+    addmm = functions.Addmm("torch.addmm", framework, torch.addmm)
+    grouped = GroupedProduct("torch.nn.functional.grouped_mm", framework, private.grouped_mm)
+
+    def read_addmm(bias: Any, a: Any, b: Any, /) -> Any:
+        return addmm, None, (a, b, bias)
+
+    def read_grouped(a: Any, b: Any, /, offs: Any, bias: Any = None, out_dtype: Any = None) -> Any:
+        if offs is None or bias is not None or out_dtype is not None:
+            raise TypeError
+        return grouped, None, (a, b, offs)
 
     def read_linear(input: Any, weight: Any, bias: Any = None) -> Any:
         if bias is None:
@@ -172,6 +175,8 @@ def gates() -> list[Gate]:
         Gate(function.original, _hook(read, function), function)
         for function, read in (
             (plain, read_linear),
+            (addmm, read_addmm),
+            (grouped, read_grouped),
             (einsum, read_einsum),
             (tensordot, read_tensordot),
         )

@@ -18,7 +18,7 @@ class Matmul(Function):
 
     def trace(self, call: Call, work: Work) -> None:
         (a, b), (batch, m, n, k) = work.terms, matrix_modes(call, work)
-        ranks, needs = [len(spec.shape) for spec in call.specs], call.needs_gradients or (0, 0)
+        ranks, needs = [len(spec.shape) for spec in call.factors], call.needs_gradients or (0, 0)
         # A stack times one matrix is one tall product, if that takes no copy or saves one later.
         if ranks[1] <= 2 and (needs[1] or work.folded(a, [*batch, *m]) is not None):
             work.gemm(a, b, [], [*batch, *m], n, k)
@@ -26,6 +26,13 @@ class Matmul(Function):
             work.copy(work.gemm(b, a, [], [*batch, *n], m, k), [*batch, *m, *n])
         else:
             work.gemm(a, b, batch, m, n, k)
+
+
+class Addmm(Matmul):
+    keywords = ("bias",)
+
+    def repeat(self, call: Call, tensors: Tensors, out: Any) -> Any:
+        return self.original(tensors[2], *tensors[:2])
 
 
 class Linear(Function):
