@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -284,5 +284,6 @@ def _allocate(result: Adapter, like: TensorSpec, table: Any, stream: int) -> lis
         def allocate(shape: Any, steps: Any, stream: int) -> tuple[Any, int]:
             return result.allocator(TensorSpec(shape, steps, like.dtype, like.device))(stream)
 
-    tensors, table[Pair.OUT] = zip(*map(allocate, shapes, strides, repeat(stream)), strict=True)
-    return [*tensors]
+    made = [*chain.from_iterable(map(allocate, shapes, strides, repeat(stream)))]
+    table[Pair.OUT] = made[1::2]
+    return made[::2]
