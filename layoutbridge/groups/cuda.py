@@ -33,13 +33,11 @@ def run(
     adapters: set[Adapter],
     uses: Callable[[], list[ordering.Use]],
     allocate: Callable[[int], list[Any]],
+    hand_over: Callable[[list[Any], int], Any],
     request: Request,
     index: int,
-) -> tuple[list[Any], int]:
-    """Gives the new results, which are not yet published, and the stream.
-
-    ``uses`` lists the given tensors. It is called only if their streams need ordering.
-    """
+) -> Any:
+    """``uses`` lists the given tensors. It is called only if their streams need ordering."""
     with driver.entered(index):
         own = result.current_stream(index)
         stream = (own or 0) if request.stream is None else request.stream
@@ -57,4 +55,4 @@ def run(
         if used and own is not None:
             used += [(result, x, x) for x in made]
         ordering.release(used, index, stream, rejoin=request.stream is None)
-    return made, stream
+        return hand_over(made, stream)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layoutbridge.calls import cache, dispatch, scopes
+from layoutbridge.calls.fast import SHORTCUTS
 from layoutbridge.calls.options import Choices, Request
 from layoutbridge.calls.reading import home_of, read
 from layoutbridge.calls.running import quiet, reraise
@@ -40,6 +41,7 @@ from layoutbridge.problem.problem import Problem, pose
 from layoutbridge.problem.settings import Factor
 
 _FORM, _CUDA = "grouped_matmul", f"{__package__}.cuda"
+_FEW_BYTES = 1 << 20
 
 
 class Prepared(NamedTuple):
@@ -60,8 +62,24 @@ class _Batch(NamedTuple):
 
 
 def on_memory(a: list[Any], b: list[Any], outs: list[Any] | None, options: Any) -> list[Any]:
+    plain = outs is None and not (options or scopes.LIVE)
+    if plain and len(a) <= FEW_GROUPS and (results := _by_shortcuts(a, b)) is not None:
+        return results
     observe = scopes.observer() if scopes.LIVE else None
     return call(a, b, outs, request_of(options, outs is not None), observe)
+
+
+def _by_shortcuts(a: list[Any], b: list[Any]) -> list[Any] | None:
+    """A few small products on the host take less time than their table would."""
+    tensors = a + b
+    if not all(SHORTCUTS[type(x)] for x in tensors):
+        return None
+    # A tensor with no strided memory has no size in bytes either.
+    with suppress(RuntimeError):
+        if sum([x.nbytes for x in tensors]) < _FEW_BYTES:
+            results = [SHORTCUTS[type(x)](None, x, y, None) for x, y in zip(a, b, strict=True)]
+            return None if any(x is None for x in results) else results
+    return None
 
 
 def require_no_tensor(request: Request) -> None:
@@ -247,17 +265,7 @@ def _run(batch: _Batch, stacks: Sequence[Stack], request: Request) -> list[Any] 
     def uses() -> list[Any]:
         return [(x.kind(i).adapter, x.tensors[i], x.held[i]) for x in stacks for i in numbers]
 
-    try:
-        if (index := cuda_index(spec.device)) is not None:
-            adapters = {stack.kind(numbers[0]).adapter for stack in stacks}
-            made, stream = load(_CUDA).run(
-                run, table, result, adapters, uses, allocate, request, index
-            )
-        elif request.stream is not None:
-            raise OptionError("stream= applies to CUDA tensors, but these are on cpu. Omit it.")
-        else:
-            made, stream = allocate(0), None
-            quiet().run(run, [address_of(table), table.shape[1]], request.scalars, 0)
+    def hand_over(made: list[Any], stream: int | None) -> list[Any] | None:
         if has_out:
             for i in numbers:
                 result.mark_written(stacks[2].tensors[i], stream)
@@ -265,6 +273,17 @@ def _run(batch: _Batch, stacks: Sequence[Stack], request: Request) -> list[Any] 
         # These two have nothing to do to a matrix.
         plain = result.name in ("numpy", "torch")
         return made if plain else [result.publish(x, stream) for x in made]
+
+    try:
+        if (index := cuda_index(spec.device)) is not None:
+            adapters = {stack.kind(numbers[0]).adapter for stack in stacks}
+            parts = result, adapters, uses, allocate, hand_over
+            return load(_CUDA).run(run, table, *parts, request, index)
+        if request.stream is not None:
+            raise OptionError("stream= applies to CUDA tensors, but these are on cpu. Omit it.")
+        made = allocate(0)
+        quiet().run(run, [address_of(table), table.shape[1]], request.scalars, 0)
+        return hand_over(made, None)
     except Exception as error:
         reraise(error)
 
@@ -284,6 +303,6 @@ def _allocate(result: Adapter, like: TensorSpec, table: Any, stream: int) -> lis
         def allocate(shape: Any, steps: Any, stream: int) -> tuple[Any, int]:
             return result.allocator(TensorSpec(shape, steps, like.dtype, like.device))(stream)
 
-    made = [*chain.from_iterable(map(allocate, shapes, strides, repeat(stream)))]
-    table[Pair.OUT] = made[1::2]
-    return made[::2]
+    flat: list[Any] = [*chain.from_iterable(map(allocate, shapes, strides, repeat(stream)))]
+    table[Pair.OUT] = flat[1::2]
+    return flat[::2]

@@ -11,13 +11,13 @@ from layoutbridge.calls.fast import MISALIGNMENT
 from layoutbridge.calls.guards import OutputGuard
 from layoutbridge.calls.log import debugging
 from layoutbridge.calls.options import DEFAULTS, Request, read_options
-from layoutbridge.calls.reading import Reading, read
+from layoutbridge.calls.reading import Reading, home_of, read
 from layoutbridge.calls.runners import make_runner
 from layoutbridge.calls.running import Runner
 from layoutbridge.engines import models
 from layoutbridge.engines.registry import Unavailable
 from layoutbridge.errors import BackendError, ExchangeError, OutOfMemoryError
-from layoutbridge.exchange.registry import READERS
+from layoutbridge.exchange.registry import READERS, adapter_of
 from layoutbridge.groups import values
 from layoutbridge.groups.problem import grouping_in, plan_groups, pose_groups
 from layoutbridge.planning.groups import Grouping
@@ -73,7 +73,10 @@ def call(
     prepared: _Prepared | None = cache.PREPARED.get(key)
     if prepared is None:
         pose = partial(pose_groups, gathers)
-        reading = read(None, operands, out, request, names=("a", "b", name), pose=pose)
+        # The sizes have no say in the result's framework.
+        like = request.choices.like or home_of([adapter_of(a), adapter_of(b)])
+        homed = request._replace(choices=request.choices._replace(like=like))
+        reading = read(None, operands, out, homed, names=("a", "b", name), pose=pose)
         addresses, keepalive = reading.addresses, reading.keepalive
         prepared = _prepare(reading, known is not None)
         if key[5::3] == tuple([address & MISALIGNMENT for address in addresses]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from layoutbridge.calls import entry
@@ -51,7 +52,14 @@ def checked(
     gathers: bool, outlines: Mapping[str, Outline], groups: Outline, settings: Settings
 ) -> Problem:
     """``outlines`` are those of a, b and the tensors passed by keyword."""
-    keyed = {name: compact_spec(outline, CPU) for name, outline in outlines.items()}
+    return _checked(gathers, tuple(outlines.items()), groups, settings)
+
+
+@lru_cache(maxsize=256)
+def _checked(
+    gathers: bool, outlines: tuple[tuple[str, Outline], ...], groups: Outline, settings: Settings
+) -> Problem:
+    keyed = {name: compact_spec(outline, CPU) for name, outline in outlines}
     factors = [keyed.pop("a"), keyed.pop("b"), compact_spec(groups, CPU)]
     return pose_groups(gathers, None, factors, keyed, settings)
 

@@ -12,7 +12,7 @@ from layoutbridge.testing import assert_groups_close
 from tests.cases import random_values
 from tests.described import planning_for
 from tests.groups.cases import check_groups, random_sizes
-from tests.places import EXACT, FLOATS, GPU, HOST, NUMPY, TORCH, TORCH_GPU, each, fetch
+from tests.places import EXACT, FLOATS, FOREIGN, GPU, HOST, NUMPY, TORCH, TORCH_GPU, each, fetch
 
 each_backend = pytest.mark.parametrize("backend", ["blas", "kernel"])
 
@@ -137,6 +137,12 @@ def test_options_and_traces():
     assert "in 2 groups by sizes" in str(calls[0].plan) and __file__ in str(calls)
     with pytest.raises(lb.CopyRequiredError):
         lb.ragged_matmul(a, b, [4, 5], copy=False, backend="blas")
+
+
+def test_the_sizes_do_not_choose_the_framework():
+    a, b = FOREIGN.put(np.ones((2, 2))), FOREIGN.put(np.ones((1, 2, 2)))
+    for sizes in ([2], torch.tensor([2])):
+        assert type(lb.ragged_matmul(a, b, sizes)) is type(lb.matmul(a, b))
 
 
 def test_a_limit_on_memory_is_kept():
