@@ -199,7 +199,7 @@ def _copy(module: Any) -> None:
         [squares.choose(x, y) for x, y in zip(*order, strict=True)]
         for order in (tables, tables[::-1])
     )
-    header: list[_Number] = [*outer, *inner, 0, line_step, along, between, twin]
+    header: list[_Number] = [*outer, *inner, 0, line_step, along, between, twin, -1, 0]
     _launch(copier[0], frame, header, {A: source, OUT: target})
     f.give()
 
