@@ -11,7 +11,7 @@ from layoutbridge.core import dtypes
 from layoutbridge.core.layout import TensorSpec, compact_strides
 from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.model import CudaModel
-from layoutbridge.engines.gpu.triton import routes
+from layoutbridge.engines.gpu.triton import fusion, routes
 from layoutbridge.planning.routes import NotApplicable, Route
 from layoutbridge.planning.schedule import schedule
 from layoutbridge.problem.problem import pose
@@ -21,6 +21,15 @@ from tests.described import forget_plans
 from tests.products import check_product
 
 KERNEL_NAMES = [*(kernel.name for kernel in routes.KERNELS), "packed"]
+_TYPES = ["float32", "complex64", "float64", "float32", "complex128"]
+# For each kernel that runs several pairs, contractions that suit it.
+CHAINS = {
+    "fused": [
+        "ni,ij,nj->n", "nk,ni,nj->kij", "inm,nj,mj->ij", "lnj,ljab,lnb->lna", "nm,mi,ni->in",
+        "nm,mi,mj,nij,j->in", "mi,ij,jn,mn->m",
+    ],
+    "unrolled": ["nij,njk,nlk->nil", "nmi,nj,ijk,nm->nmk", "nia,nab,njb,b->nij", "inm,ij,jnm->mn"],
+}  # fmt: skip
 PACKINGS = [(0,), (1,), (0, 1)]
 
 
@@ -71,7 +80,7 @@ def check_kernel(name, count, places):
     with favouring(name) as taken:
         ran = 0
         for case in range(20 * count):
-            rng, dtype = np.random.default_rng(case), ["float32", "float64"][case % 3 == 2]
+            rng, dtype = np.random.default_rng(case), _TYPES[case % len(_TYPES)]
             m, n = (int(x) for x in rng.choice([33, 64, 100, 127, 200], 2))
             k = int(rng.choice([2, 7, 16, 24, 29, 32, 44, 300, 300]))
             subscripts, shapes = pick(rng, [
@@ -87,7 +96,51 @@ def check_kernel(name, count, places):
             before = len(taken)
             schedule_on(subscripts, *(spec(x, dtype) for x in shapes), settings=Settings(**options))
             if len(taken) > before:
-                check_product(rng, places, [dtype], subscripts, shapes, epilogue=ran % 2, **options)
+                types = [dtype, *["float32"] * (dtype[0] == "c" and case % 2)]
+                check_product(rng, places, types, subscripts, shapes, epilogue=ran % 2, **options)
                 if (ran := ran + 1) == count:
                     return
     raise AssertionError(f"Only {ran} of these products suit {name}. Add shapes that do.")
+
+
+@contextmanager
+def fusing(name):
+    """Have small contractions take one of ``CHAINS`` wherever it applies. Lists its steps."""
+    taken, usual = [], fusion.fused_ways
+
+    def for_free(add, builder):
+        first = len(builder.steps)
+        add(builder)
+        taken.append(builder.steps[first])
+        builder.steps[first:] = [replace(step, seconds=0) for step in builder.steps[first:]]
+
+    def only(*arguments):
+        ways = (way for way in usual(*arguments) if way.add.func.__name__ == f"add_{name}")
+        return [way._replace(add=partial(for_free, way.add)) for way in ways]
+
+    forget_plans()
+    with (
+        patch.object(fusion, "fused_ways", only),
+        patch("layoutbridge.engines.gpu.triton.unrolled.plan._FEWEST_LANES", 1),
+    ):
+        yield taken
+    forget_plans()
+
+
+def check_chains(name, count, places):
+    """Random layouts, types and epilogues. Most cases must reach the kernel."""
+    reached = 0
+    for case in range(count):
+        rng, subscripts = np.random.default_rng(case), CHAINS[name][case % len(CHAINS[name])]
+        short = [2, 3, 4] if name == "unrolled" else [2, 4, 7, 12]
+        extents = {label: pick(rng, short) for label in "ijklab"}
+        extents |= {"n": pick(rng, [40, 129, 300]), "m": pick(rng, [3, 20, 70])}
+        shapes = [tuple(extents[x] for x in term) for term in subscripts.split("->")[0].split(",")]
+        types = pick(
+            rng, [["float32"], ["float64"], ["complex64", "float32"], ["float16", "float32"]]
+        )
+        with fusing(name) as taken:
+            options = {"backend": "kernel", "epilogue": case % 3 == 0}
+            check_product(rng, places, types, subscripts, shapes, **options)
+        reached += bool(taken)
+    assert 2 * reached > count

@@ -124,7 +124,7 @@ def allow_runtime_loop_bounds():
 def main(name, count):
     os.environ["TRITON_INTERPRET"] = "1"
     allow_runtime_loop_bounds()
-    from tests.gpu_plans import KERNEL_NAMES, check_kernel
+    from tests.gpu_plans import CHAINS, KERNEL_NAMES, check_chains, check_kernel
     from tests.places import EXACT, NUMPY, TORCH
     from tests.products import check_einsums, check_matmuls
 
@@ -132,6 +132,10 @@ def main(name, count):
         matvec._SWEEP, matvec._SWEPT_PROGRAMS = 2, 4
         simulate(CudaDevice())
         check_kernel(name, count, [NUMPY, TORCH])
+        return
+    if name in CHAINS:
+        simulate(CudaDevice(multiprocessors=4))
+        check_chains(name, count, [NUMPY, TORCH])
         return
     single, double = ["float16", "float32", "complex64"], ["float64", "complex128"]
     device, type_sets, options = {

@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
 from layoutbridge.core.integers import ceil_div
 from layoutbridge.planning.builder import PlanBuilder
-from layoutbridge.planning.chains import Chain, chains_of
+from layoutbridge.planning.chains import Chain, Room, chains_of
 from layoutbridge.planning.contraction import add_product, add_sum
 from layoutbridge.planning.family import add_by_family
 from layoutbridge.planning.loops import Buffer
 from layoutbridge.planning.modes import Contraction, Term
-from layoutbridge.planning.routes import Fuser, NotApplicable
+from layoutbridge.planning.routes import Model, NotApplicable
 from layoutbridge.planning.scratch import place
 from layoutbridge.planning.step import Compound, Step
+
+
+class Fuser(NamedTuple):
+    """How a device runs a chain: ``worker`` plans each block on ``backend``.
+
+    ``add`` appends the fused step with its engine and its estimate, or raises NotApplicable.
+    """
+
+    room: Room
+    worker: Model
+    backend: str
+    add: Callable[[PlanBuilder, Fused], None]
 
 
 class Block(NamedTuple):
@@ -58,13 +70,12 @@ class Fused(Compound):
         )
 
 
-def add_pairs(builder: PlanBuilder, pairs: Iterable[Contraction]) -> None:
-    """Each result but the last is an intermediate, which one later pair reads."""
-    fuser = builder.model.fuser(builder)
-    if fuser is None:
-        for pair in pairs:
-            add_by_family(builder, add_product, pair)
-        return
+def add_apart(builder: PlanBuilder, pairs: Iterable[Contraction]) -> None:
+    for pair in pairs:
+        add_by_family(builder, add_product, pair)
+
+
+def add_chains(builder: PlanBuilder, pairs: Iterable[Contraction], fuser: Fuser) -> None:
     for chain in chains_of(list(pairs), builder.extents, fuser.room):
         if chain.blocks:
             try:
@@ -74,8 +85,7 @@ def add_pairs(builder: PlanBuilder, pairs: Iterable[Contraction]) -> None:
             else:
                 builder.adopt(trial)
                 continue
-        for pair in chain.pairs:
-            add_by_family(builder, add_product, pair)
+        add_apart(builder, chain.pairs)
 
 
 def _add_chain(builder: PlanBuilder, chain: Chain, fuser: Fuser) -> None:
@@ -128,8 +138,7 @@ def _blocks(
         may_compile=True,
     )
     full, mode = worker.branch(), [*lengths][-1]
-    for pair in _cut(full, pairs, lengths):
-        add_by_family(full, add_product, pair)
+    add_apart(full, _cut(full, pairs, lengths))
     if not (rest := builder.extents[mode] % lengths[mode]):
         return (_block(full),)
     # The same routes spare a second search, and often a second set of kernels.
@@ -142,8 +151,7 @@ def _blocks(
             raise NotApplicable("it copies")
         short = trial
     except NotApplicable:
-        for pair in _cut(short, pairs, lengths):
-            add_by_family(short, add_product, pair)
+        add_apart(short, _cut(short, pairs, lengths))
     return _block(full), _block(short)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from layoutbridge.planning.chains import Room
 from layoutbridge.planning.modes import Contraction
 from layoutbridge.planning.step import Combine, Fill
 
@@ -38,18 +37,6 @@ def refusal(name: str, reason: str) -> Route:
     return Route(name, refuse)
 
 
-class Fuser(NamedTuple):
-    """How a device runs a chain: ``worker`` plans each block on ``backend``.
-
-    ``add`` appends the fused step with its engine and its estimate, or raises NotApplicable.
-    """
-
-    room: Room
-    worker: Model
-    backend: str
-    add: Callable[[PlanBuilder, Any], None]
-
-
 class Model(Protocol):
     """A device's abilities and costs. Models are hashable data, so any can be planned for."""
 
@@ -78,8 +65,8 @@ class Model(Protocol):
 
     def combine_routes(self, builder: PlanBuilder, work: Combine) -> Iterable[Route]: ...
 
-    def fuser(self, builder: PlanBuilder) -> Fuser | None:
-        """How to run several pairs of a contraction as one step, if the device can."""
+    def add_pairs(self, builder: PlanBuilder, pairs: Iterable[Contraction]) -> None:
+        """Each result but the last is an intermediate, which one later pair reads."""
 
     def add_fill(self, builder: PlanBuilder, step: Fill) -> None: ...
 

@@ -11,7 +11,6 @@ from layoutbridge.errors import BackendError
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.contraction import add_sum
 from layoutbridge.planning.family import add_by_family
-from layoutbridge.planning.fusion import add_pairs
 from layoutbridge.planning.loops import ONE, Scale
 from layoutbridge.planning.modes import Contraction, Term, group, terms_of
 from layoutbridge.planning.order import Order, bits_of, contraction_order
@@ -190,7 +189,7 @@ def _contract_all(
                 wide,
             )
             add_by_family(builder, add_sum, Contraction(term, term, waiting[number], wide))
-    add_pairs(builder, _pairs(builder, waiting, order, whole._replace(work=work)))
+    builder.model.add_pairs(builder, _pairs(builder, waiting, order, whole._replace(work=work)))
 
 
 def _pairs(

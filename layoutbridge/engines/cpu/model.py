@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -25,9 +25,10 @@ from layoutbridge.engines.cpu.simd.passes import pass_route
 from layoutbridge.engines.cpu.simd.routes import kernel_routes
 from layoutbridge.engines.cpu.tensors import is_ones
 from layoutbridge.planning.builder import PlanBuilder
+from layoutbridge.planning.fusion import add_apart, add_chains
 from layoutbridge.planning.loops import ONE
 from layoutbridge.planning.modes import Contraction
-from layoutbridge.planning.routes import Fuser, NotApplicable, Route
+from layoutbridge.planning.routes import NotApplicable, Route
 from layoutbridge.planning.staging import with_copy_handicap
 from layoutbridge.planning.step import Combine, Fill, Gemm
 
@@ -123,10 +124,12 @@ class HostModel:
                 return
         yield Route("the library's pass", partial(add_combine, machine=machine))
 
-    def fuser(self, builder: PlanBuilder) -> Fuser | None:
-        if not builder.allows("kernel"):
-            return None
-        return chains.fuser(self.machine, HostModel(replace(self.machine, cores=1)))
+    def add_pairs(self, builder: PlanBuilder, pairs: Iterable[Contraction]) -> None:
+        if builder.allows("kernel"):
+            worker = HostModel(replace(self.machine, cores=1))
+            add_chains(builder, pairs, chains.fuser(self.machine, worker))
+        else:
+            add_apart(builder, pairs)
 
     def add_fill(self, builder: PlanBuilder, step: Fill) -> None:
         builder.steps.append(replace(step, engine=NUMPY, seconds=costs.STEP_SECONDS))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -13,9 +13,12 @@ from layoutbridge.engines.gpu.cutensor.routes import add_contraction, add_elemen
 from layoutbridge.engines.gpu.device import INT32_MAX, CudaDevice
 from layoutbridge.engines.gpu.memset import MEMSET
 from layoutbridge.engines.gpu.relay import add_relay
+from layoutbridge.engines.gpu.triton import fusion
 from layoutbridge.engines.gpu.triton.combine.plan import add_tiled_combine
+from layoutbridge.engines.gpu.triton.products import is_named
 from layoutbridge.engines.gpu.triton.routes import kernel_routes, sum_route
 from layoutbridge.planning.builder import PlanBuilder
+from layoutbridge.planning.fusion import add_apart
 from layoutbridge.planning.loops import Axis, forwards, volume
 from layoutbridge.planning.modes import Contraction
 from layoutbridge.planning.routes import Route
@@ -100,8 +103,11 @@ class CudaModel:
                 yield Route(name, partial(add, device=self.device))
         yield Route("two casts", add_relay)
 
-    def fuser(self, builder: PlanBuilder) -> None:
-        return None
+    def add_pairs(self, builder: PlanBuilder, pairs: Iterable[Contraction]) -> None:
+        if is_named(builder):
+            fusion.add_pairs(builder, list(pairs), self.device)
+        else:
+            add_apart(builder, pairs)
 
     def add_fill(self, builder: PlanBuilder, step: Fill) -> None:
         """The driver's memset takes one run of elements and one pitch. A loop covers the rest."""

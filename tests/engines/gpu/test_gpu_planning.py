@@ -16,7 +16,7 @@ from layoutbridge.planning.schedule import schedule
 from layoutbridge.problem.problem import pose
 from layoutbridge.problem.settings import Factor, Settings
 from tests.described import planning_for
-from tests.gpu_plans import KERNEL_NAMES, kernel_named, schedule_on, spec
+from tests.gpu_plans import CHAINS, KERNEL_NAMES, kernel_named, schedule_on, spec
 from tests.test_package import python
 
 
@@ -29,6 +29,7 @@ from tests.test_package import python
         ("no triton", 150),
         ("kernel", 30),
         *((name, 8) for name in KERNEL_NAMES),
+        *((name, 8) for name in CHAINS),
     ],
 )
 def test_gpu_plans_compute_the_right_values(machine, count):

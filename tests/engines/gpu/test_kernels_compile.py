@@ -15,7 +15,7 @@ from layoutbridge.problem.epilogue import ACTIVATIONS
 from layoutbridge.problem.problem import pose
 from layoutbridge.problem.settings import Settings
 from tests.cases import matmul_shapes, random_strides
-from tests.gpu_plans import favouring, schedule_on, spec
+from tests.gpu_plans import CHAINS, favouring, fusing, kernel_named, schedule_on, spec
 
 # For each kernel, calls whose default plans use it: a form, two operands and a precision.
 CALLS = {
@@ -113,3 +113,27 @@ def test_a_whole_epilogue_is_one_kernel(activation):
     problem = pose(None, [x, x], keyed, Settings(activation=activation))
     plan = schedule(problem, CudaModel(CudaDevice()))
     assert len(compiled_steps(plan, (9, 0))) == len(plan.steps) == 1
+
+
+@pytest.mark.parametrize(("capability", "shared"), [((8, 6), 99 << 10), ((9, 0), 227 << 10)])
+@pytest.mark.parametrize(
+    ("kernel", "subscripts", "types"),
+    [
+        ("fused", "ni,ij,nj->n", ["float32"] * 3),
+        ("fused", "na,ni,nj->aij", ["float64", "complex128", "complex128"]),
+        ("unrolled", "nab,nbc,ndc->nad", ["float64"] * 3),
+        ("tiled", "ij,jn->in", ["float32", "complex64"]),
+        ("tiled", "aj,nj->an", ["float16", "int8"]),
+    ],
+)
+def test_one_kernel_does_the_work_with_no_copy(kernel, subscripts, types, capability, shared):
+    extents = {"n": 1 << 20, "i": 32, "j": 32} | dict.fromkeys("abcd", 3)
+    terms = zip(subscripts.split("->")[0].split(","), types, strict=True)
+    operands = [spec(tuple(extents[x] for x in term), dtype) for term, dtype in terms]
+    device = {"capability": capability, "shared_bytes": shared}
+    with fusing(kernel) if kernel in CHAINS else favouring(kernel):
+        plan = schedule_on(subscripts, *operands, settings=Settings(backend="kernel"), **device)
+    assert kernel_named(plan.steps[0]) == kernel
+    assert plan.copied_bytes == 0
+    assert plan.scratch_bytes <= 17 << 20
+    assert compiled_steps(plan, capability)[0].metadata.shared <= shared

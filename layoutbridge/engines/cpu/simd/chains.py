@@ -11,8 +11,8 @@ from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.simd import SIMD
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.chains import Room
-from layoutbridge.planning.fusion import Fused
-from layoutbridge.planning.routes import Fuser, Model, NotApplicable
+from layoutbridge.planning.fusion import Fused, Fuser
+from layoutbridge.planning.routes import Model, NotApplicable
 from layoutbridge.planning.step import ProductStep
 
 

@@ -111,6 +111,9 @@ class Indexing:
     def integer(self, value: int) -> Integer | int:
         return value if value in (0, 1) else Integer(value, self.wide)
 
+    def stride(self, position: int, axis: Axis) -> Integer | int:
+        return self.integer(self._parts(position, axis.strides[position]))
+
     def divisor(self, value: int) -> tuple[Integer, ...]:
         """What ``divide`` takes. In 32 bits, a multiplication and a shift stand for a division."""
         if self.wide:

@@ -160,6 +160,37 @@ def multiply(
 
 
 @triton.jit
+def _plus_product(
+    x: tl.tensor, y: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tensor:
+    if x.shape[1] == 1:
+        total += x * y
+    else:
+        total = tl.dot(x, y, total, input_precision=PRECISION, out_dtype=total.dtype)
+    return total
+
+
+@triton.jit
+def plus_product(
+    x: tl.tuple,
+    y: tl.tuple,
+    real: tl.tensor,
+    imaginary: tl.tensor,
+    PHASED: tl.tuple,
+    PRECISION: tl.constexpr,
+) -> tl.tuple:
+    """Add the matrix product of two tiles. ``PHASED`` says which of them has an imaginary part."""
+    real = _plus_product(x[0], y[0], real, PRECISION)
+    if PHASED[0]:
+        imaginary = _plus_product(x[1], y[0], imaginary, PRECISION)
+    if PHASED[1]:
+        imaginary = _plus_product(x[0], y[1], imaginary, PRECISION)
+        if PHASED[0]:
+            real = _plus_product(-x[1], y[1], real, PRECISION)
+    return real, imaginary
+
+
+@triton.jit
 def scaled(
     real: tl.tensor, imaginary: tl.tensor, scale: tl.tuple, IS_COMPLEX: tl.constexpr
 ) -> tl.tuple:

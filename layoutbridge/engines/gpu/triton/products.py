@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from layoutbridge.core.dtypes import INT32, DType
@@ -17,7 +17,7 @@ from layoutbridge.engines.gpu.triton.call import (
 )
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import Axes, volume
-from layoutbridge.planning.modes import Contraction
+from layoutbridge.planning.modes import Contraction, Term
 from layoutbridge.planning.product import EPILOGUE, OUT, A, B, Product
 from layoutbridge.planning.routes import NotApplicable
 from layoutbridge.planning.split_k import Shares, share_out
@@ -58,9 +58,29 @@ def in_place(add: AddProduct) -> Callable[[PlanBuilder, Contraction, CudaDevice]
     return route
 
 
-def require_real(product: Product) -> None:
-    if product.work.kind == "c":
-        raise NotApplicable("it has no complex arithmetic")
+def is_named(builder: PlanBuilder) -> bool:
+    """Whether to offer the routes whose costs have not been fitted on a GPU."""
+    return builder.settings.backend == "kernel"
+
+
+def require_fitted(builder: PlanBuilder, product: Product) -> None:
+    if product.work.kind == "c" and not is_named(builder):
+        raise NotApplicable("it takes complex types only with backend='kernel'")
+
+
+def require_plain(terms: Iterable[Term], work: DType) -> None:
+    if work.is_exact or any(term.buffer.irregularity for term in terms):
+        raise NotApplicable("it takes only aligned tensors, and sums in floating point")
+
+
+def phased(p: Product) -> tuple[bool, ...]:
+    """Whether a, b and the sum have imaginary parts."""
+    return tuple(dtype.kind == "c" for dtype in (p.a.dtype, p.b.dtype, p.work))
+
+
+def real_products(p: Product) -> int:
+    """How many real multiplications one term takes."""
+    return 2 ** sum(phased(p)[:OUT])
 
 
 def share_for(product: Product, wanted: int, depth: int) -> Shares:

@@ -128,11 +128,13 @@ def finish_tile(
     in_rows: tl.tensor,
     columns: tl.tuple,
     in_columns: tl.tensor,
-    total: tl.tensor,
+    real: tl.tensor,
+    imaginary: tl.tensor,
+    IS_COMPLEX: tl.constexpr,
     WAY: tl.tuple,
 ) -> None:
-    """Finish a real tile, whose rows and columns are given as lines."""
+    """Finish a tile whose rows and columns are given as lines."""
     finish(
         tensors, factors, KINDS, STEPS, shift, start, expanded(rows, 1), in_rows[:, None],
-        expanded(columns, 0), in_columns[None, :], total, total, False, WAY,
+        expanded(columns, 0), in_columns[None, :], real, imaginary, IS_COMPLEX, WAY,
     )  # fmt: skip

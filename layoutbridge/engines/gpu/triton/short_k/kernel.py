@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from layoutbridge.engines.gpu.triton.elements import digits, gather, offsets, program
+from layoutbridge.engines.gpu.triton.elements import digits, gather, offsets, plus_product, program
 from layoutbridge.engines.gpu.triton.results import OUT, A, B, finish_tile, place
 
 
@@ -20,6 +20,7 @@ def short_k(
     grid: tl.tuple,
     length: tl.tensor,
     WORK: tl.constexpr,
+    PHASED: tl.tuple,
     WAYS: tl.tuple,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -37,18 +38,19 @@ def short_k(
     for i in tl.static_range(CHUNKS):
         terms = i * DEPTH + tl.arange(0, DEPTH).to(column.dtype)
         steps, present = offsets(terms, k, B), terms < k[0]
-        y, _ = gather(b, steps, present, b_columns, in_columns, KINDS[B], tl.float64, WAYS[B])
+        y = gather(b, steps, present, b_columns, in_columns, KINDS[B], tl.float64, WAYS[B])
         kept += (y,)  # type: ignore[assignment]
     for top in range(sweep * length, tl.minimum((sweep + 1) * length, m[0]), ROWS):
         rows = top + tl.arange(0, ROWS)
         a_rows, in_rows = offsets(rows, m, A), rows < m[0]
-        total = tl.zeros((ROWS, COLUMNS), tl.float64)
+        real = tl.zeros((ROWS, COLUMNS), tl.float64)
+        imaginary = real
         for i in tl.static_range(CHUNKS):
             terms = i * DEPTH + tl.arange(0, DEPTH).to(column.dtype)
             steps, present = offsets(terms, k, A), terms < k[0]
-            x = gather(a, a_rows, in_rows, steps, present, KINDS[A], tl.float64, WAYS[A])[0]
-            total = tl.dot(x, kept[i], total, input_precision="ieee", out_dtype=tl.float64)
+            x = gather(a, a_rows, in_rows, steps, present, KINDS[A], tl.float64, WAYS[A])
+            real, imaginary = plus_product(x, kept[i], real, imaginary, PHASED, "ieee")
         finish_tile(
             tensors, factors, KINDS, STEPS, 0, start, place(rows, m), in_rows, across, in_columns,
-            total.to(WORK), WAYS[OUT],
+            real.to(WORK), imaginary.to(WORK), PHASED[OUT], WAYS[OUT],
         )  # fmt: skip

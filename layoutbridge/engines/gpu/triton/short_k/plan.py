@@ -16,6 +16,9 @@ from layoutbridge.engines.gpu.triton.products import (
     Kernel,
     in_place,
     indexing_of,
+    phased,
+    real_products,
+    require_fitted,
     result_arguments,
     ways_of,
 )
@@ -50,6 +53,7 @@ class ShortK(ProductStep):
             tuple(map(indexing.divisor, grid)),
             Integer(self.length, indexing.wide),
             p.work,
+            phased(p),
             ways_of(p, indexing, p.m, (), (tile.rows, 1, tile.columns, tile.depth)),
             tile.rows,
             tile.columns,
@@ -68,10 +72,13 @@ class ShortK(ProductStep):
 def add_short_k(builder: PlanBuilder, product: Product, device: CudaDevice) -> None:
     p = product.swapped() if product.out_along_m else product
     count, m, n, k = p.sizes
-    if not sums_in_float64(p, device) or k > _MAX_K[p.work]:
+    if not sums_in_float64(p, device) or k > _MAX_K.get(p.work, _MAX_K[FLOAT64]):
         raise NotApplicable("this is no short sum for float64 tensor cores")
+    require_fitted(builder, p)
     p = p._replace(m=ordered_for(p.m, OUT), n=ordered_for(p.n, OUT), k=ordered_for(p.k, A))
     tile = Tile(32, 128 if k <= 32 and -n % 128 <= n // 16 else 64, 16, FLOAT64)
+    if p.work.kind == "c":
+        tile = tile._replace(columns=32)
     down, across = ceil_div(m, tile.rows), count * ceil_div(n, tile.columns)
     # Long sweeps pay for keeping b, but there must be programs enough to fill the device.
     rounds = min(max(down * across // (8 * device.multiprocessors), 1), _MAX_ROUNDS, down)
@@ -84,9 +91,11 @@ def _seconds(step: ShortK, device: CudaDevice) -> float:
     count, m, n, k = p.sizes
     rounds = step.length // tile.rows
     results = count * round_up(m, tile.rows) * round_up(n, tile.columns)
-    computing = 2 * results * round_up(k, tile.depth) / device.flop_rate(FLOAT64)
+    computing = 2 * results * round_up(k, tile.depth) * real_products(p) / device.flop_rate(FLOAT64)
     computing *= (
-        costs.SHORT_K_DOUBLE_COMPUTING if p.work == FLOAT64 else costs.SHORT_K_SINGLE_COMPUTING
+        costs.SHORT_K_DOUBLE_COMPUTING
+        if p.work.component == FLOAT64
+        else costs.SHORT_K_SINGLE_COMPUTING
     )
     if vector_width(p.out, OUT, p.axes, p.n) == 1:
         computing += results * costs.SHORT_K_UNVECTORISED_RESULT_SECONDS / device.multiprocessors

@@ -79,5 +79,5 @@ def split_product(
             total += plain
     finish_tile(
         tensors, factors, KINDS, STEPS, 0, place(matrix, batch), place(rows, m), in_rows,
-        place(columns, n), in_columns, total, WAYS[OUT],
+        place(columns, n), in_columns, total, total, False, WAYS[OUT],
     )  # fmt: skip

@@ -3,8 +3,22 @@
 import triton
 import triton.language as tl
 
-from layoutbridge.engines.gpu.triton.elements import digits, divide, gather, offsets, program
+from layoutbridge.engines.gpu.triton.elements import (
+    digits,
+    divide,
+    gather,
+    offsets,
+    plus_product,
+    program,
+)
 from layoutbridge.engines.gpu.triton.results import OUT, A, B, finish_tile, place, plus
+
+
+@triton.jit
+def _by_rows(tile: tl.tensor, RUN: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+    """Put the lines that share an index of ``m`` next to one another."""
+    parted = tl.reshape(tile, (RUN, ROWS, tile.shape[1]))
+    return tl.reshape(tl.permute(parted, (1, 0, 2)), tile.shape)
 
 
 @triton.jit
@@ -23,6 +37,7 @@ def tiled(
     DTYPE: tl.constexpr,
     SUM: tl.constexpr,
     WORK: tl.constexpr,
+    PHASED: tl.tuple,
     PRECISION: tl.constexpr,
     WAYS: tl.tuple,
     ROWS: tl.constexpr,
@@ -45,28 +60,24 @@ def tiled(
     in_rows, in_columns = (rows < m[0]) & (sides < run[0]), columns < n[0]
     a, b = tensors[A] + offsets(matrix, batch, A), tensors[B] + offsets(matrix, batch, B)
     a_rows, b_columns = offsets(rows, m, A) + offsets(sides, run, A), offsets(columns, n, B)
-    total = tl.zeros((RUN * ROWS, COLUMNS), SUM)
+    real = tl.zeros((RUN * ROWS, COLUMNS), SUM)
+    imaginary = real
     start = share * shares[0]
     for first in range(start, tl.minimum(start + shares[0], k[0]), DEPTH):
         terms = first + tl.arange(0, DEPTH)
         present = terms < k[0]
-        x, _ = gather(a, a_rows, in_rows, offsets(terms, k, A), present, KINDS[A], DTYPE, WAYS[A])
-        y, _ = gather(
+        x = gather(a, a_rows, in_rows, offsets(terms, k, A), present, KINDS[A], DTYPE, WAYS[A])
+        y = gather(
             b, offsets(terms, k, B), present, b_columns, in_columns, KINDS[B], DTYPE, WAYS[B]
         )
-        if DEPTH == 1:
-            total += x * y
-        else:
-            total = tl.dot(x, y, total, input_precision=PRECISION, out_dtype=SUM)
-    total = total.to(WORK)
+        real, imaginary = plus_product(x, y, real, imaginary, PHASED, PRECISION)
+    real, imaginary = real.to(WORK), imaginary.to(WORK)
     if RUN > 1:
-        total = tl.reshape(
-            tl.permute(tl.reshape(total, (RUN, ROWS, COLUMNS)), (1, 0, 2)), total.shape
-        )
+        real, imaginary = _by_rows(real, RUN, ROWS), _by_rows(imaginary, RUN, ROWS)
         rows, sides = top + lanes // RUN, side + lanes % RUN
         in_rows = (rows < m[0]) & (sides < run[0])
     down = plus(place(rows, m), place(sides, run))
     finish_tile(
         tensors, factors, KINDS, STEPS, share * shares[1], place(matrix, batch), down, in_rows,
-        place(columns, n), in_columns, total, WAYS[OUT],
+        place(columns, n), in_columns, real, imaginary, PHASED[OUT], WAYS[OUT],
     )  # fmt: skip

@@ -19,7 +19,10 @@ from layoutbridge.engines.gpu.triton.products import (
     banded,
     in_place,
     indexing_of,
-    require_real,
+    is_named,
+    phased,
+    real_products,
+    require_fitted,
     result_arguments,
     share_arguments,
     share_for,
@@ -46,6 +49,12 @@ class Tile(NamedTuple):
     def run(self) -> int:
         """Enough rows to fill a sector of the result."""
         return 16 if self.dtype.itemsize <= 2 else 8
+
+    def sum_type(self, p: Product) -> DType:
+        return max(self.dtype, p.work.component, key=lambda dtype: dtype.itemsize)
+
+    def precision(self, p: Product) -> str:
+        return "tf32" if p.precision == "tf32" and self.dtype == FLOAT32 else "ieee"
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,9 +87,10 @@ class Tiled(ProductStep):
             *map(indexing.group, (p.batch, m, run, p.n, p.k)),
             tuple(map(indexing.divisor, (*grid, runs))),
             tile.dtype,
-            max(tile.dtype, p.work, key=lambda dtype: dtype.itemsize),
+            tile.sum_type(p),
             p.work,
-            "tf32" if p.precision == "tf32" and tile.dtype == "float32" else "ieee",
+            phased(p),
+            tile.precision(p),
             ways_of(p, indexing, m, run, (rows, side, tile.columns, tile.depth)),
             rows,
             side,
@@ -119,9 +129,12 @@ def arranged(product: Product) -> tuple[Product, int]:
     return p._replace(m=m, n=n, k=k), following
 
 
-def multiplied_as(product: Product) -> DType:
-    """The narrowest type that holds both operands and that tensor cores sum in ``work``."""
-    a, b, work = product.a.dtype, product.b.dtype, product.work
+def multiplied_as(product: Product, widens_bytes: bool) -> DType:
+    """The narrowest type that holds both operands' parts and that tensor cores sum in ``work``."""
+    a, b, work = (x.component for x in (product.a.dtype, product.b.dtype, product.work))
+    if widens_bytes and work == FLOAT32:
+        # Both half types hold every 8-bit integer.
+        a, b = (y if x.is_exact and x.itemsize == 1 else x for x, y in ((a, b), (b, a)))
     if work == FLOAT32 and a.kind == b.kind == "f":
         return promote(a, b, FLOAT16) if max(a.itemsize, b.itemsize) == 1 else promote(a, b)
     return INT8 if a == b == INT8 and work == INT32 else work
@@ -134,18 +147,28 @@ def _has_wide_operands(product: Product) -> bool:
 
 def sums_in_float64(product: Product, device: CudaDevice) -> bool:
     """Whether to use float64 tensor cores. They are faster for float32 too, and more accurate."""
-    wanted = product.work == FLOAT64 or (product.work == FLOAT32 and product.precision != "tf32")
+    work = product.work.component
+    wanted = work == FLOAT64 or (work == FLOAT32 and product.precision != "tf32")
     return _has_wide_operands(product) and wanted and device.has_float64_cores
 
 
-def choose_tile(product: Product, device: CudaDevice) -> Tile:
-    """One of a few tiles, each the best that was measured for its class of shapes. m >= n."""
+def choose_tile(product: Product, device: CudaDevice, widens_bytes: bool = False) -> Tile:
+    """For a product with m >= n. With ``widens_bytes``, 8-bit integers may become halves."""
+    tile = _real_tile(product, device, multiplied_as(product, widens_bytes))
+    if product.work.kind != "c":
+        return tile
+    # Each result and each term takes twice the registers.
+    rows = min(tile.rows, 256 if tile.depth == 1 else 64)
+    return tile._replace(rows=rows, columns=min(tile.columns, 32), depth=min(tile.depth, 16))
+
+
+def _real_tile(product: Product, device: CudaDevice, dtype: DType) -> Tile:
+    """One of a few tiles, each the best that was measured for its class of shapes."""
     _, m, n, k = product.sizes
-    dtype = multiplied_as(product)
     if (dtype.is_exact and dtype != INT8) or (dtype == FLOAT64 and not _has_wide_operands(product)):
         return Tile(64, 16 if n <= 16 else 64, 1, dtype, stages=1)
     if k <= 4 and n <= 4:
-        return Tile(512, 4, 1, product.work, stages=1)
+        return Tile(512, 4, 1, product.work.component, stages=1)
     if dtype.itemsize <= 2:
         if n <= 64:
             return Tile(16 if m <= 16 else 128, 16 if n <= 16 else 64, 64, dtype)
@@ -163,21 +186,25 @@ def choose_tile(product: Product, device: CudaDevice) -> Tile:
 
 
 def add_tiled(builder: PlanBuilder, product: Product, device: CudaDevice) -> None:
-    require_real(product)
+    require_fitted(builder, product)
     product, following = arranged(product)
-    tile = choose_tile(product, device)
+    tile = choose_tile(product, device, is_named(builder))
     count, m, n, _ = product.sizes
     programs = count * ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
-    # Widened tiles fit three or four to a multiprocessor, and more programs even that out.
-    widened = tile.dtype.itemsize > product.work.itemsize and tile.columns > 16
-    wanted = (8 if widened else 4) * device.multiprocessors
-    shares = share_for(product, wanted // programs, tile.depth)
+    shares = tile_shares(product, tile, programs, device)
     step = Tiled(product, tile, shares, following, engine=TRITON)
-    step = replace(step, seconds=_seconds(step, device))
+    step = replace(step, seconds=tiled_seconds(step, device))
     product, summation = into_partials(builder, product, shares)
     builder.steps.append(replace(step, product=product))
     if summation is not None:
         add_direct(builder, summation, device, summing=True)
+
+
+def tile_shares(product: Product, tile: Tile, programs: int, device: CudaDevice) -> Shares:
+    # Widened tiles fit three or four to a multiprocessor, and more programs even that out.
+    widened = tile.dtype.itemsize > product.work.itemsize and tile.columns > 16
+    wanted = (8 if widened else 4) * device.multiprocessors
+    return share_for(product, wanted // programs, tile.depth)
 
 
 def _rate(step: Tiled, device: CudaDevice) -> float:
@@ -186,7 +213,7 @@ def _rate(step: Tiled, device: CudaDevice) -> float:
         return device.scalar_rate(tile.dtype) * (
             costs.TILED_OUTER_EFFICIENCY if tile.depth == 1 else costs.TILED_SINGLE_EFFICIENCY
         )
-    share = costs.TILED_DOUBLE_EFFICIENCY if p.work == FLOAT64 else 1
+    share = costs.TILED_DOUBLE_EFFICIENCY if p.work.component == FLOAT64 else 1
     share = share if tile.dtype == FLOAT64 else costs.TILED_TENSOR_EFFICIENCY
     if tile.dtype == FLOAT64 and p.work == FLOAT32 and 2048 < step.shares.length < volume(p.k):
         # Such long runs of k stream from memory, which the card's power limit slows.
@@ -194,8 +221,8 @@ def _rate(step: Tiled, device: CudaDevice) -> float:
     return share * device.flop_rate(tile.dtype, p.precision)
 
 
-def _seconds(step: Tiled, device: CudaDevice) -> float:
-    p, tile, rate = step.product, step.tile, _rate(step, device)
+def tiled_seconds(step: Tiled, device: CudaDevice) -> float:
+    p, tile, rate = step.product, step.tile, _rate(step, device) / real_products(step.product)
     count, m, n, k = p.sizes
     cut = len(p.m) - step.following_out
     if step.following_out:
@@ -218,7 +245,7 @@ def _seconds(step: Tiled, device: CudaDevice) -> float:
             nbytes += (fetched - 1) * p.elements(i) * buffer.dtype.itemsize
             rate /= 1 + fetched * costs.TILED_SPREAD * (min(m, n) > 64)
     # Each result also passes through shared memory, and each program has a cost of its own.
-    wide = p.out.dtype.itemsize == 8 and tile.depth > 1
+    wide = p.out.dtype.itemsize >= 8 and tile.depth > 1
     each = costs.TILED_WIDE_RESULT_SECONDS if wide else costs.TILED_RESULT_SECONDS
     each = costs.TILED_NARROW_TILE_SHARE * each if tile.columns <= 16 else each + starting
     rounds = ceil_div(min(step.shares.length, k), tile.depth)

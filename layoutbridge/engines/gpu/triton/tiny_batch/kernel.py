@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from layoutbridge.engines.gpu.triton.elements import load, offsets, program, vectors
+from layoutbridge.engines.gpu.triton.elements import load, multiply, offsets, program, vectors
 from layoutbridge.engines.gpu.triton.results import (
     A,
     B,
@@ -40,6 +40,7 @@ def tiny_batch(
     n: tl.tuple,
     k: tl.tuple,
     WORK: tl.constexpr,
+    IS_COMPLEX: tl.constexpr,
     VECTOR: tl.constexpr,
     THREADS: tl.constexpr,
     CERTAIN: tl.constexpr,
@@ -55,22 +56,24 @@ def tiny_batch(
     for i in tl.static_range(DEPTH):
         at = tensors[A] + i * k[2][0] + rows
         exists = tl.full((THREADS,), i, tl.int32) < (DEPTH if i < CERTAIN else k[0])
-        line += (load(at, exists, KINDS[A], WORK)[0],)  # type: ignore[assignment]
+        line += (load(at, exists, KINDS[A], WORK),)  # type: ignore[assignment]
     matrices, results = offsets(index, lanes, B)[:, None], expanded(place(index, lanes), 0)
     top = place(tl.zeros((1, 1), index.dtype), n)
     steps = (tl.arange(0, VECTOR) * k[3][0])[None, :]
     for step in range(n[0]):
         column = tl.zeros((), index.dtype) + step
         b = tensors[B] + offsets(column, n, B)
-        total = tl.zeros((THREADS,), WORK)
+        real = tl.zeros((THREADS,), WORK)
+        imaginary = real
         for i in tl.static_range(0, DEPTH, VECTOR):
             present = tl.full((1, VECTOR), i, tl.int32) < (DEPTH if i < CERTAIN else k[0])
             where, mask = vectors(b + i * k[3][0], matrices, True, steps, present, (True, VECTOR))
-            terms = columns_of(load(where, mask, KINDS[B], WORK)[0])
+            y, yi = load(where, mask, KINDS[B], WORK)
+            ys, yis = columns_of(y), columns_of(yi)
             for j in tl.static_range(VECTOR):
-                total += line[i + j] * terms[j]
-        sums = total[None, :]
+                x, xi = multiply(line[i + j][0], line[i + j][1], ys[j], yis[j], IS_COMPLEX)
+                real, imaginary = real + x, imaginary + xi
         finish(
-            tensors, factors, KINDS, STEPS, 0, place(column, n), top, True, results, wanted, sums,
-            sums, False, (True, 1),
+            tensors, factors, KINDS, STEPS, 0, place(column, n), top, True, results, wanted,
+            real[None, :], imaginary[None, :], IS_COMPLEX, (True, 1),
         )  # fmt: skip

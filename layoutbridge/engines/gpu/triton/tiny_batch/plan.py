@@ -14,7 +14,7 @@ from layoutbridge.engines.gpu.triton.products import (
     Kernel,
     in_place,
     indexing_of,
-    require_real,
+    require_fitted,
     result_arguments,
 )
 from layoutbridge.planning.builder import PlanBuilder
@@ -43,6 +43,7 @@ class TinyBatch(ProductStep):
             *result_arguments(p, (), self.lanes),
             *map(indexing.group, (self.lanes, p.n, p.k)),
             p.work,
+            p.work.kind == "c",
             indexing.vector(B, p.k, 4),
             THREADS,
             certain_depth(self),
@@ -68,7 +69,7 @@ def certain_depth(step: TinyBatch) -> int:
 
 
 def add_tiny_batch(builder: PlanBuilder, product: Product, device: CudaDevice) -> None:
-    require_real(product)
+    require_fitted(builder, product)
     k = volume(product.k)
     if not product.batch or len(product.k) > 1 or k > DEPTHS[-1]:
         raise NotApplicable("this is no batch of matrices that fit in registers")
@@ -82,6 +83,7 @@ def add_tiny_batch(builder: PlanBuilder, product: Product, device: CudaDevice) -
     n, width = volume(p.n), vector_width(p.b, B, p.axes, p.k, 4)
     sweeping = depth / width * warp_cost(lanes, B, p.b) + warp_cost(lanes, OUT, p.out)
     accesses = volume(lanes) / 32 * (depth * warp_cost(lanes, A, p.a) + n * sweeping)
+    accesses *= 2 if p.work.kind == "c" else 1
     working = max(costs.TINY_BATCH_ISSUING * accesses / device.access_rate, n * costs.ROUND_SECONDS)
     seconds = costs.LAUNCH_SECONDS + overlapped(working, p.nbytes / device.bandwidth)
     builder.steps.append(TinyBatch(p, lanes, depth, engine=TRITON, seconds=seconds))

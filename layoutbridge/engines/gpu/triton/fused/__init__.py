@@ -1,0 +1,1 @@
+"""A tiled product together with the elementwise products before it and the sum after it."""

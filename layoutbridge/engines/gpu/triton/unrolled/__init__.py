@@ -1,0 +1,1 @@
+"""A chain of small contractions along a long batch, with each thread doing one whole chain."""
