@@ -44,7 +44,7 @@ CROWDING_MICROSECONDS = 100
 CROWDING_PERCENT = 50
 BLAS_SPIN_MILLISECONDS = 25
 # How much faster than float32 each kind of unit multiplies bfloat16.
-BFLOAT16_SPEEDUP = {"tiles": 6, "dots": 2}
+BFLOAT16_SPEEDUP = {"tiles": 6, "dots": 1.8}
 BFLOAT16_CALL_SECONDS = 5e-5
 # One term of a sum in NumPy's own loops, for the types that BLAS lacks.
 LOOP_TERM_SECONDS = 5e-10

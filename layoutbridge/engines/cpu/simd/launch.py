@@ -60,6 +60,10 @@ def ready(step: Step) -> Ready:
     return Ready(job.grid.work, job.arguments, [job.grid.tables])
 
 
+# Packing a block takes as long as reading it so many times.
+_PACKING_PASSES = 3
+
+
 def prepare(step: Step, index: None) -> Launch:
     made = ready(step)
     return Launch(made.run, nbytes=made.nbytes)
@@ -216,10 +220,23 @@ def _product(step: TiledProduct) -> _Job:
             words += [packers[position] or 0, header]
         return [*words, multiplier, tables.tile(step, extents, walks, strides)]
 
-    rooms, leader = (a_bytes, b_bytes, _partial_bytes(step, walks)), max(A, B, OUT, key=p.elements)
-    grid = _grid(step, program, leader, rooms, step.shares, step.share_bytes, odd)
+    rooms = a_bytes, b_bytes, _partial_bytes(step, walks)
+    grid = _grid(step, program, _leader(step), rooms, step.shares, step.share_bytes, odd)
     scales = (p.alpha, p.beta) if tile.adds else (p.alpha,) * tile.scaled
     return _Job(grid, p.strided, p.c, scales, tile.work)
+
+
+def _leader(step: TiledProduct) -> int:
+    """The tensor whose block stays while the others' change: the one that is dearest to replace."""
+    p, cuts = step.product, step.cuts
+    if not any(step.packs) or block_count(cuts, "k") > 1:
+        return max(A, B, OUT, key=p.elements)
+
+    def cost(i: int) -> int:
+        size = prod([cut.block for cut in cuts if cut.strides[i]]) * p.matrices[i].dtype.itemsize
+        return size * (_PACKING_PASSES if i != OUT and step.packs[i] else 1)
+
+    return max(A, B, OUT, key=cost)
 
 
 def _partial_bytes(step: TiledProduct, walks: Walks) -> int:
