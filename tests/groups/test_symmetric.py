@@ -30,7 +30,7 @@ def test_large_results_without_a_compiler():
     [
         ((2, 211, 130), "float32"),
         ((140, 4200), "float32"),
-        ((300, 100), "bfloat16"),
+        ((300, 201), "bfloat16"),
         ((200, 250), "complex64"),
     ],
 )
@@ -40,6 +40,13 @@ def test_one_triangle_is_computed(shape, dtype):
     result = lb.matmul(x, x.mH)
     assert torch.equal(result, result.mH)
     assert_product_close(result, x, x.mH)
+
+
+def test_under_autograd():
+    x = torch.randn(21, 19, dtype=torch.float64, requires_grad=True)
+    result = lb.matmul(x, x.T)
+    assert torch.equal(result, result.T)
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], 2 * x.sum(0).expand_as(x))
 
 
 def test_what_only_looks_symmetric():

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from math import isqrt, prod
+from typing import TypeGuard
 
+from layoutbridge.core.dtypes import DType
 from layoutbridge.core.integers import ceil_div, round_up
 from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blas import NUMPY
@@ -32,8 +34,11 @@ from layoutbridge.problem.settings import Factor
 
 # The sides of the blocks on the diagonal, for the kernels and for a library.
 _KERNEL_SIDE, _LIBRARY_SIDE = 64, 256
-# With fewer terms, computing the second triangle is quicker than copying the first.
-_FEWEST_TERMS = 48
+# With shorter rows, the kernels compute the second triangle sooner than they copy the first.
+_FEWEST_BYTES = 384
+# With fewer terms, NumPy's mirroring takes a good part of the time.
+_SLOW_MIRROR_TERMS = 512
+# What one call of torch should give each of its threads on the matrix units.
 _UNIT_THREAD_PRODUCTS = 1 << 25
 
 
@@ -44,20 +49,26 @@ def plan_symmetric(
     if (symmetry := symmetry_of(problem)) is None or problem.work.is_exact:
         return usual(problem)
     m, k = (prod(problem.equation.extents[i] for i in modes) for modes in symmetry[1:4:2])
-    large = m >= 2 * _KERNEL_SIDE and prod(problem.equation.extents) >= TRIANGLE_PRODUCTS
-    halved = _triangle(problem, model, symmetry) if large and k >= _FEWEST_TERMS else None
-    if halved and halved.steps[-1].engine.compiles:
-        return halved
+    large = prod(problem.equation.extents) >= TRIANGLE_PRODUCTS
+    tall = large and m >= 2 * _KERNEL_SIDE
+    own = cache(partial(_triangle, problem, model, symmetry))
+    if tall and _repays_mirror(k, problem.work) and _compiles(steps := own()):
+        return steps
     if problem.settings.rules == "torch" and m * m * k <= SERIAL_GEMM:
         # So small a product wakes none of NumPy's threads, and its own mirroring is the cheapest.
         on_numpy = problem._replace(settings=problem.settings._replace(rules="numpy"))
         whole = usual(on_numpy)._replace(problem=problem, links=None)
     else:
         whole = usual(problem)
-    if _is_exact(whole, symmetry):
+    by_numpy = _numpy_mirrors(whole, symmetry)
+    if _sums_alike(whole, symmetry) or (by_numpy and not large):
         return whole
-    if large and (halved := halved or _triangle(problem, model, symmetry)):
-        return halved
+    if k < _SLOW_MIRROR_TERMS and _compiles(steps := own()):
+        return steps
+    if by_numpy:
+        return whole
+    if tall and (steps := own()):
+        return steps
     out = terms_of(problem)["out"]
     extents = problem.equation.extents
     batch, rows, columns = (
@@ -70,16 +81,25 @@ def plan_symmetric(
     return whole._replace(steps=(*whole.steps, mirror), links=None)
 
 
-def _is_exact(steps: Schedule, symmetry: Symmetry) -> bool:
-    """Whether these steps give both triangles the same bits."""
+def _repays_mirror(k: int, work: DType) -> bool:
+    return k * work.itemsize >= _FEWEST_BYTES
+
+
+def _compiles(steps: Schedule | None) -> TypeGuard[Schedule]:
+    return steps is not None and steps.steps[-1].engine.compiles
+
+
+def _sums_alike(steps: Schedule, symmetry: Symmetry) -> bool:
+    """Whether these steps add the terms of every element in one order, as the kernels do."""
+    products = [step for step in steps.launched if isinstance(step, ProductStep)]
+    if symmetry.k or products:
+        return bool(products) and all(isinstance(step, TiledProduct) for step in products)
+    return steps.problem.work.kind == "f" and steps.problem.settings.alpha == Factor.ONE
+
+
+def _numpy_mirrors(steps: Schedule, symmetry: Symmetry) -> bool:
+    """NumPy sees the symmetry of real matrices that it is given in place."""
     problem, launched = steps.problem, steps.launched
-    products = [step for step in launched if isinstance(step, ProductStep)]
-    if not symmetry.k and not products:
-        return problem.work.kind == "f" and problem.settings.alpha == Factor.ONE
-    # The kernels add the terms of every element in one order.
-    if products and all(isinstance(step, TiledProduct) for step in products):
-        return True
-    # NumPy sees the symmetry of real matrices that it is given in place, and mirrors by itself.
     gemm = launched[0]
     if len(launched) > 1 or not isinstance(gemm, Gemm) or gemm.engine != NUMPY:
         return False
@@ -119,10 +139,9 @@ def _add_triangle(builder: PlanBuilder, problem: Problem, symmetry: Symmetry) ->
     step = with_engine(builder, Triangle(p, builder.model, builder.settings, symmetry.hermitian, m))
     by_kernels, wide = step.engine.compiles, p.work.accumulator
     if by_kernels and suits_matrix_units(step, machine):
-        # Each block is one call of torch, which must keep all its threads busy.
         side = max(isqrt(_UNIT_THREAD_PRODUCTS * machine.cores // k), _LIBRARY_SIDE)
         step = replace(step, side=round_up(ceil_div(m, ceil_div(m, side)), _KERNEL_SIDE))
-    elif k >= _FEWEST_TERMS or not by_kernels:
+    elif _repays_mirror(k, p.work) or not by_kernels:
         step = replace(step, side=_KERNEL_SIDE if by_kernels else _LIBRARY_SIDE)
     seconds = Library(machine).seconds(p.sizes, wide) * (m + step.side) / (2 * m)
     engine = KERNELS if by_kernels else LIBRARY

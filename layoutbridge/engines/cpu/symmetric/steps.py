@@ -17,11 +17,11 @@ class Triangle(Pairs):
     side: int
 
     def __str__(self) -> str:
-        p = self.product
+        p, kind = self.product, "Hermitian" if self.hermitian else "symmetric"
+        halved = f"as one triangle and its {'conjugated ' * self.hermitian}mirror image"
         return (
             f"contract {p}: batch={spelled(p.batch)}, m=n={p.sizes.m}, k={p.sizes.k}, "
-            f"as one triangle and its {'conjugated ' * self.hermitian}mirror image"
-            f"{self.remarks()}"
+            f"{halved if self.side < p.sizes.m else f'exactly {kind}'}{self.remarks()}"
         )
 
 
