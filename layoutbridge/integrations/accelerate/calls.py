@@ -57,6 +57,10 @@ class Framework:
     def is_on_host(self, x: Any) -> bool:
         raise NotImplementedError
 
+    def same_memory(self, tensors: Tensors) -> bool:
+        """Whether there are two on the host that start at one address, as in ``x @ x.T``."""
+        return False
+
     def spec(self, x: Any) -> TensorSpec:
         return self.adapter.describe(self.adapter.probe(self.adapter.for_inspection(x))[0])
 
@@ -144,6 +148,7 @@ class Call(NamedTuple):
     specs: tuple[TensorSpec, ...]
     out: TensorSpec | None
     needs_gradients: tuple[bool, ...]
+    same_memory: bool
 
     @property
     def factors(self) -> tuple[TensorSpec, ...]:
@@ -168,4 +173,5 @@ def describe(function: Function, detail: Any, tensors: Tensors, out: Any) -> Cal
     shapes = [spec.shape for spec in specs[: len(specs) - len(function.keywords)]]
     form, needs = function.form(detail, shapes), framework.needs_gradients(tensors)
     written = None if out is None else framework.spec(out)
-    return Call(function, detail, form, equation_of(form, shapes), specs, written, needs)
+    equation, same = equation_of(form, shapes), framework.same_memory(tensors)
+    return Call(function, detail, form, equation, specs, written, needs, same)

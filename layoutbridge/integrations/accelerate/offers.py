@@ -36,9 +36,10 @@ def configure(mode: Mode, reports: Sequence[Any]) -> None:
 
 def offer(key: Key, tensors: Tensors, out: Any = None) -> Any:
     """A hook's answer to a call."""
+    function = key[0]
+    key += (function.framework.same_memory(tensors),)
     if reports := STATE.reports:
         return _reported(reports, key, tensors, out)
-    function = key[0]
     if _is_inner(sys._getframe(function.depth).f_back):
         return False
     choice = STATE.choices.get(key) or _new_choice(key)

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from layoutbridge.calls.options import DEFAULTS
 from layoutbridge.calls.runners import make_runner
+from layoutbridge.calls.running import Runner
 from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec
+from layoutbridge.core.memory import address_of
 from layoutbridge.engines import limits, models
+from layoutbridge.engines.cpu.symmetric.plan import plan_symmetric
+from layoutbridge.engines.cpu.symmetric.steps import Triangle
 from layoutbridge.errors import ExchangeError
 from layoutbridge.integrations.accelerate.calls import Call, Declined, Outline, Run, Tensors
 from layoutbridge.integrations.accelerate.prices import seconds_of
@@ -35,21 +42,32 @@ def plan(call: Call, result: TensorSpec | None, copied: int, kernels: bool = Tru
     keyed = dict(zip(function.keywords, specs[count:], strict=True))
     if call.out is not None:
         keyed["out"] = call.out._replace(alignment=_alignment(call, call.out))
-    problem = pose(
-        call.form, specs[:count], keyed, Settings(rules=function.framework.adapter.rules)
-    )
+        if call.same_memory:
+            raise Declined("it has out=, and its operands are one array")
+    settings = Settings(rules=function.framework.adapter.rules)
+    problem = pose(call.form, specs[:count], keyed, settings, call.same_memory)
     if result is not None and call.out is None:
         if result.dtype != problem.out.dtype:
             raise Declined(f"{function.framework.title} gives this result the type {result.dtype}")
         out = problem.operands[-1]._replace(spec=problem.out._replace(strides=result.strides))
         problem = problem._replace(operands=(*problem.operands[:-1], out))
     model = models.model_of(device)
-    steps = schedule(problem, model if kernels else model.without("kernel", "Not compiled yet."))
+    model = model if kernels else model.without("kernel", "Not compiled yet.")
+    usual = partial(schedule, model=model)
+    # NumPy's x @ x.T is exactly symmetric, and so must ours be.
+    steps = plan_symmetric(problem, model, usual) if call.same_memory else usual(problem)
     held = copied + sum(operand.spec.nbytes for operand in problem.operands)
     needed = steps.scratch_bytes
     if needed > max(_FREE_BYTES, 2 * held) or not limits.fits(needed, None, device):
         raise Declined(f"our plan would need {needed:,} more bytes of memory")
     return steps
+
+
+def _run_on_zeros(call: Call, launch: Runner) -> None:
+    """A triangle's kernels are compiled only when it first runs."""
+    first, end = (f(spec.span[i] for spec in call.specs) for i, f in enumerate((min, max)))
+    memory = np.zeros(end - first, np.uint8)
+    launch((), [address_of(memory) - first] * 2, (), _SCALARS, None)
 
 
 def prepare(call: Call, outline: Outline, steps: Schedule) -> Run:
@@ -59,6 +77,9 @@ def prepare(call: Call, outline: Outline, steps: Schedule) -> Run:
     adapter, masks = framework.adapter, [_alignment(call, spec) - 1 for spec in specs]
     result = framework.result_adapter(outline) if call.out is None else adapter
     launch, probe = make_runner(steps, [adapter] * len(specs), result)[0], adapter.probe
+
+    if any(isinstance(step, Triangle) and step.engine.compiles for step in steps.launched):
+        _run_on_zeros(call, launch)
 
     def run(tensors: Tensors, out: Any) -> Any:
         if out is not None:

@@ -54,6 +54,9 @@ def require_room(call: Call, work: Work) -> None:
         return
     framework = call.function.framework
     on_torch = call.on_host and framework.adapter.rules == "torch"
+    # Unlike NumPy, torch computes both halves of a symmetric result.
+    if on_torch and call.same_memory:
+        return
     if not (on_torch and models.model_of(CPU).machine.narrow_torch):  # type: ignore[attr-defined]
         raise Declined(f"{framework.title} already makes one dense BLAS call, with no copy")
 

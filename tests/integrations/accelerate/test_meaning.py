@@ -84,7 +84,7 @@ def in_place():
         lambda: A.astype("longdouble") @ B,
         lambda: A.astype("longlong") @ B.astype("longlong"),
         lambda: A[:0] @ B,
-        lambda: A @ A.T,
+        lambda: np.dot(A, A.T, np.empty((5, 5))),
         lambda: A @ A,
         lambda: np.matmul(A),
         lambda: np.dot(a=A, b=B),
@@ -137,6 +137,22 @@ def test_a_sum_is_not_factored_round_an_infinity():
     same(lambda: np.einsum("i,j->", np.array([2.0, -1.0]), np.array([np.inf, 1.0])))
     a, b = np.array([[2.0, -1.0]] * 2), np.array([[np.inf, 1.0], [1.0, 1.0]])
     same(lambda: np.einsum("ij,jk,kl->il", a, np.ones((2, 2)), b))
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("shape", [(900, 3, 3), (37, 501), (300, 200), (2, 260, 130)])
+def test_a_gram_matrix_is_exactly_symmetric(shape, dtype, wrap):
+    values = np.random.default_rng(0).normal(size=(2, *shape))
+    x = wrap((values[0] + 1j * values[1] if dtype == "complex128" else values[0]).astype(dtype))
+    other = x + 1
+    with accelerated() as report:
+        # The same layouts, first in one array and then in two.
+        gram, product = x @ x.mT, x @ other.mT
+    assert report.taken == 2
+    assert (gram == gram.mT).all()
+    np.testing.assert_allclose(gram, x @ x.mT, atol=1e-3)
+    np.testing.assert_allclose(product, x @ other.mT, atol=1e-3)
 
 
 def test_a_result_can_be_resized():

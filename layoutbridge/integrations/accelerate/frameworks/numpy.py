@@ -60,6 +60,9 @@ class NumPy(Framework):
     def is_on_host(self, x: Any) -> bool:
         return True
 
+    def same_memory(self, tensors: Tensors) -> bool:
+        return len(tensors) == 2 and address_of(tensors[0]) == address_of(tensors[1])
+
     def obstacle(self, tensors: Tensors, out: Any) -> str | None:
         for x in tensors:
             if x.dtype.metadata is not None:
@@ -96,12 +99,10 @@ class NumPy(Framework):
         """NumPy warns of overflow and invalid values, so it computes whatever has any."""
         if not self.checked_bytes(call, outline):
             return run
-        dtype = outline.spec.dtype
-        is_finite = _all_finite if dtype == FLOAT16 else _sum_is_finite
-        may_be_gram = not _is_loop(call) and len(call.specs) == 2 and dtype != FLOAT16
+        is_finite = _all_finite if outline.spec.dtype == FLOAT16 else _sum_is_finite
 
         def checked(tensors: Tensors, out: Any) -> Any:
-            if np.geterr()["under"] != "ignore" or (may_be_gram and _is_gram(*tensors)):
+            if np.geterr()["under"] != "ignore":
                 return None
             result = run(tensors, out)
             return result if result is None or is_finite(result) else None
@@ -111,12 +112,6 @@ class NumPy(Framework):
 
 def _is_loop(call: Call) -> bool:
     return isinstance(call.function, Einsum) and call.function.path(call) is None
-
-
-def _is_gram(a: Any, b: Any) -> bool:
-    """NumPy makes ``x @ x.T`` exactly symmetric, by computing half of it."""
-    same = a.size == b.size and address_of(a) == address_of(b)
-    return same and (a.ndim != b.ndim or a.ndim < 3 or a.strides[-2:] == b.strides[:-3:-1])
 
 
 def _sum_is_finite(x: Any) -> bool:

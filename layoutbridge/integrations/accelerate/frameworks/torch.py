@@ -50,6 +50,13 @@ class _Torch(Framework):
     def is_on_host(self, x: Any) -> bool:
         return bool(x.is_cpu)
 
+    def same_memory(self, tensors: Tensors) -> bool:
+        try:
+            a = tensors[0]
+            return len(tensors) == 2 and a.is_cpu and a.data_ptr() == tensors[1].data_ptr()
+        except RuntimeError:
+            return False
+
     def obstacle(self, tensors: Tensors, out: Any) -> str | None:
         # Checkpointing repeats a call, and fails unless that saves what the first did.
         if private.saved_tensor_hooks(False) is not None:
