@@ -86,8 +86,10 @@ def _matmul(a: Array, b: Array, out: Array, conjugated: tuple[bool, ...] = ()) -
     """With ``out=``, autocast does not apply."""
     if _would_round(a):
         return np.matmul(a, b, out)
-    if out.ndim > 2 and out.strides[-2] < out.strides[-1] and not any(conjugated):
-        # torch shares a batch among its threads only if the results are row-major.
+    *_, m, n = out.shape
+    by_columns = m > 1 and (n == 1 or out.strides[-2] < out.strides[-1])
+    if out.ndim > 2 and by_columns and not any(conjugated):
+        # torch is several times faster on a batch whose results are rows, or row-major.
         _matmul(b.mT, a.mT, out.mT)
         return out
     x, y, z = torch.from_numpy(a), torch.from_numpy(b), torch.from_numpy(out)
