@@ -86,6 +86,21 @@ class Bench:
             calls["numpy loop"] = partial(_sorted_loop, np, a.numpy(), b.numpy(), index.numpy())
         return dtype, calls
 
+    def gradient(self, dtype, *case):
+        """The product and the gradients of both operands."""
+        a, b, on_host = self.groups(dtype, *case)
+        sizes, listed = torch.tensor(on_host, device=self.device), on_host.tolist()
+        cotangent = random_tensor((len(a), b.shape[2]), dtype, self.device)
+        leaves = a.requires_grad_(), b.requires_grad_()
+        products = {
+            "ours": partial(lb.ragged_matmul, a, b, sizes),
+            "torch loop": lambda: torch.cat([*map(torch.mm, a.split(listed), b.unbind())]),
+        }
+        return dtype, {
+            who: lambda product=product: [*torch.autograd.grad(product(), leaves, cotangent)]
+            for who, product in products.items()
+        }
+
     def lists(self, count, largest):
         count, largest = self.varied(count, largest)
         shapes = self.rng.integers(2, largest + 1, (count, 3)).tolist()
@@ -172,6 +187,7 @@ def run(device, arguments):
         "ragged": (bench.ragged, RAGGED),
         "experts": (bench.ragged, EXPERTS),
         "gather": (bench.gather, RAGGED),
+        "gradient": (bench.gradient, RAGGED),
         "lists": (bench.lists, LISTS),
         "symmetric": (bench.symmetric, {" ".join(map(str, x)): x for x in SYMMETRIC}),
     }

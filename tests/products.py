@@ -69,8 +69,9 @@ def check_product(
     """
     draw = drawer(rng, places, type_names, fill)
     operands, dtype = draw_operands(rng, draw, type_names, shapes, options)
-    if subscripts is not None and any(type_of(x.values.dtype).is_exact for x in operands):
-        # The expected values follow NumPy, and torch promotes integers in its own way.
+    own_rules = subscripts is not None or any(place.framework == "jax" for place in places)
+    if own_rules and any(type_of(x.values.dtype).is_exact for x in operands):
+        # The expected values follow NumPy, and torch and JAX promote integers in their own ways.
         options["dtype"] = dtype
     compute = np.matmul if subscripts is None else partial(np.einsum, subscripts)
     shape = np.shape(compute(*(np.zeros(s, bool) for s in shapes)))

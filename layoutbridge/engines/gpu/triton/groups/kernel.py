@@ -3,7 +3,14 @@
 import triton
 import triton.language as tl
 
-from layoutbridge.engines.gpu.triton.elements import digits, divide, gather, offsets, program
+from layoutbridge.engines.gpu.triton.elements import (
+    digits,
+    divide,
+    gather,
+    offsets,
+    plus_product,
+    program,
+)
 from layoutbridge.engines.gpu.triton.groups.steps import FAN_OUT
 from layoutbridge.engines.gpu.triton.results import OUT, A, B, finish
 from layoutbridge.planning.groups import Pair
@@ -47,36 +54,24 @@ def _multiply(
     PRECISION: tl.constexpr = HOW[5]
     WAYS: tl.constexpr = HOW[6]
     DEPTH: tl.constexpr = HOW[7]
-    IS_COMPLEX: tl.constexpr = HOW[8]
+    PHASED: tl.constexpr = HOW[8]
     a, b = tensors[A] + starts[A], tensors[B] + starts[B]
     real = tl.zeros((rows[0].shape[0], columns[0].shape[0]), SUM)
     imaginary = real
     for first in range(0, terms[0], DEPTH):
         k = first + tl.arange(0, DEPTH)
         present = k < terms[0]
-        x, xi = gather(a, rows[0], rows[2], k * terms[1], present, KINDS[A], DTYPE, WAYS[A])
-        y, yi = gather(b, k * terms[2], present, columns[0], columns[2], KINDS[B], DTYPE, WAYS[B])
-        real = _added(x, y, real, PRECISION)
-        if IS_COMPLEX:
-            real = _added(-xi, yi, real, PRECISION)
-            imaginary = _added(xi, y, _added(x, yi, imaginary, PRECISION), PRECISION)
+        x = gather(a, rows[0], rows[2], k * terms[1], present, KINDS[A], DTYPE, WAYS[A])
+        y = gather(b, k * terms[2], present, columns[0], columns[2], KINDS[B], DTYPE, WAYS[B])
+        real, imaginary = plus_product(x, y, real, imaginary, PHASED, PRECISION)
     real, imaginary = real.to(HOW[4]), imaginary.to(HOW[4])
     if real.dtype.is_floating():
         real = tl.where(spoiled, float("nan"), real)
         imaginary = tl.where(spoiled, float("nan"), imaginary)
     finish(
         tensors, factors, KINDS, HOW[1], 0, (starts[OUT],), (rows[1][:, None],), rows[2][:, None],
-        (columns[1][None, :],), columns[2][None, :], real, imaginary, IS_COMPLEX, WAYS[OUT],
+        (columns[1][None, :],), columns[2][None, :], real, imaginary, PHASED[OUT], WAYS[OUT],
     )  # fmt: skip
-
-
-@triton.jit
-def _added(x: tl.tensor, y: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if x.shape[1] == 1:
-        total += x * y
-    else:
-        total = tl.dot(x, y, total, input_precision=PRECISION, out_dtype=total.dtype)
-    return total
 
 
 @triton.jit

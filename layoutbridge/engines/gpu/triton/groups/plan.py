@@ -42,18 +42,13 @@ class Traits(NamedTuple):
 
 
 def _tile(p: Product, sizes: tuple[int, ...], device: CudaDevice, in_vectors: bool) -> Tile:
-    """The tiled kernel's tile for a tall product of real parts, with fewer rows if groups are."""
+    """The tiled kernel's tile for a tall product, with fewer rows if the groups are short."""
     m, n, k = sizes
-    a, b = (x._replace(dtype=x.dtype.component) for x in p.factors)
     rows, columns, terms = (
         (axes[0]._replace(extent=x),) for axes, x in ((p.m, _TALL), (p.n, n), (p.k, k))
     )
-    real = p._replace(a=a, b=b, m=rows, n=columns, k=terms, work=p.work.component)
-    tile = choose_tile(real, device)
-    if p.work.kind == "c":
-        # Each result takes twice the registers.
-        tile = tile._replace(rows=min(tile.rows, 32), columns=min(tile.columns, 32), stages=2)
-    elif tile.dtype.itemsize <= 2 and tile.columns > 64 and not in_vectors:
+    tile = choose_tile(p._replace(m=rows, n=columns, k=terms), device)
+    if tile.dtype.itemsize <= 2 and tile.columns > 64 and not in_vectors:
         # Single elements pass through registers, and a large tile has none to spare.
         tile = tile._replace(columns=128, depth=32, warps=8)
     if (fitted := max(power_of_two(m), _FEWEST_ROWS)) >= tile.rows:

@@ -10,7 +10,7 @@ import numpy as np
 from layoutbridge.core.dtypes import INT64
 from layoutbridge.core.integers import ceil_div
 from layoutbridge.engines.gpu.triton.call import Indexing, Integer, KernelCall
-from layoutbridge.engines.gpu.triton.products import result_arguments, ways_of
+from layoutbridge.engines.gpu.triton.products import phased, result_arguments, ways_of
 from layoutbridge.engines.gpu.triton.tiled.plan import Tile
 from layoutbridge.planning.groups import Grouped, Grouping, Listed, Pair
 from layoutbridge.planning.loops import Buffer
@@ -50,10 +50,8 @@ def grouped_ways(p: Product, grouping: Grouping, tile: Tile) -> tuple[tuple[bool
 def _arguments(p: Product, tile: Tile, ways: Any) -> tuple[Any, Any]:
     """``result`` and ``HOW``."""
     tensors, factors, kinds, steps = result_arguments(p, p.m, p.n)
-    work = p.work.component
-    wide = max(tile.dtype, work, key=lambda dtype: dtype.itemsize)
-    precision = "tf32" if p.precision == "tf32" and tile.dtype == "float32" else "ieee"
-    how = kinds, steps, tile.dtype, wide, work, precision, ways, tile.depth, p.work.kind == "c"
+    types = tile.dtype, tile.sum_type(p), p.work.component
+    how = kinds, steps, *types, tile.precision(p), ways, tile.depth, phased(p)
     return (tensors, factors), how
 
 
