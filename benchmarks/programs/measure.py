@@ -13,7 +13,7 @@ from time import perf_counter
 
 import numpy as np
 
-WARMING_SECONDS, RACING_SECONDS, LEAST_ROUNDS = 2, 4, 3
+WARMING_SECONDS, RACING_SECONDS, LEAST_ROUNDS = 2, 4, 5
 
 
 def accelerated(**options):

@@ -11,7 +11,7 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from math import prod
+from math import inf, prod
 from time import perf_counter, thread_time
 from traceback import walk_tb
 from typing import Any
@@ -51,6 +51,9 @@ _GPU_CALLS = 8
 _SAMPLES = 3
 # A plan that seems far ahead serves so many calls before the framework is timed again.
 _FAR_CALLS = 100
+# A call that takes longer than so many times its estimate and these seconds was held up, by page
+# faults or by another library's threads. A plan would not save that time.
+_STALL_FACTOR, _STALL_SECONDS = 6, 2e-4
 # Our calls must stay below this share of the framework's time. Their lead is remembered up to so
 # many calls and seconds, and they may fall behind by a tenth of that.
 _MOST_SHARE, _LEAD_CALLS, _LEAD_SECONDS = 0.95, 20, 2e-2
@@ -73,7 +76,7 @@ class Choice:
     samples: tuple[float, ...] = ()
     theirs = ours = stake = last = lead = backward = 0.0
     seen = served = 0
-    next_check = 2
+    next_check, longest = 2, inf
 
     def __init__(self, function: Function, detail: Any, mode: Mode) -> None:
         self.function, self.detail, self.mode = function, detail, mode
@@ -137,7 +140,7 @@ class Choice:
         # The compiler's thread slows the framework down.
         if not (background.is_busy() and self.samples):
             samples = self.samples = (*self.samples[1 - _SAMPLES :], seconds)
-            self.theirs = sorted(samples)[(len(samples) - 1) // 2]
+            self.theirs = min(sorted(samples)[(len(samples) - 1) // 2], self.longest)
         if seconds < _LEAST_SECONDS:
             self._decline(TOO_SHORT)
         elif self.outline is None and self.stake >= _PLAN_SECONDS / 8:
@@ -190,8 +193,9 @@ class Choice:
                 verdict.require_room(call, work)
             if at_first_sight and not (work.may_be_long and miniature.is_cheap(call)):
                 return
-            if not self.samples:
-                self.theirs = _planner(call).seconds_of(call, work)
+            predicted = _planner(call).seconds_of(call, work)
+            self.longest = _STALL_FACTOR * predicted + _STALL_SECONDS
+            self.theirs = min(self.theirs, self.longest) if self.samples else predicted
             if at_first_sight and self.theirs < _LONG_SECONDS:
                 return
             # Only a rehearsal shows what autograd saves.
@@ -213,7 +217,7 @@ class Choice:
                 # A lone call of BLAS that seems slow has usually waited for another pool's threads.
                 verdict.require_gain(call, replacement.seconds_of(call, work), ours, True)
         self.ours = self.ours or ours
-        return partial(replacement.prepare, call, outline, steps)
+        return partial(replacement.prepare, call, outline, work, steps)
 
     def _adopt(self, call: Call, outline: Outline, work: Work) -> None:
         prepare = self._plan(call, outline, work, kernels=True)

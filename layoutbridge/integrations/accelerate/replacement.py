@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,17 @@ import numpy as np
 from layoutbridge.calls.options import DEFAULTS
 from layoutbridge.calls.runners import make_runner
 from layoutbridge.calls.running import Runner
+from layoutbridge.core.imports import load
 from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec
 from layoutbridge.core.memory import address_of
 from layoutbridge.engines import limits, models
+from layoutbridge.engines.cpu.blas.steps import SERIAL_GEMM
 from layoutbridge.engines.cpu.symmetric.plan import plan_symmetric
 from layoutbridge.engines.cpu.symmetric.steps import Triangle
 from layoutbridge.errors import ExchangeError
 from layoutbridge.integrations.accelerate.calls import Call, Declined, Outline, Run, Tensors
 from layoutbridge.integrations.accelerate.prices import seconds_of
+from layoutbridge.integrations.accelerate.work import Work
 from layoutbridge.planning.schedule import Schedule, schedule
 from layoutbridge.problem.problem import pose
 from layoutbridge.problem.settings import Settings
@@ -70,7 +74,7 @@ def _run_on_zeros(call: Call, launch: Runner) -> None:
     launch((), [address_of(memory) - first] * 2, (), _SCALARS, None)
 
 
-def prepare(call: Call, outline: Outline, steps: Schedule) -> Run:
+def prepare(call: Call, outline: Outline, work: Work, steps: Schedule) -> Run:
     """Load or compile what the steps need."""
     framework = call.function.framework
     specs = call.specs if call.out is None else (*call.specs, call.out)
@@ -78,6 +82,9 @@ def prepare(call: Call, outline: Outline, steps: Schedule) -> Run:
     result = framework.result_adapter(outline) if call.out is None else adapter
     launch, probe = make_runner(steps, [adapter] * len(specs), result)[0], adapter.probe
 
+    threaded = work.has_blas and any(prod(sizes[1:]) > SERIAL_GEMM for sizes in work.gemms)
+    if threaded and call.on_host and adapter.rules == "numpy" and framework.shares_blas:
+        launch = partial(load("layoutbridge.engines.cpu.simd.threads").on_blas_team, launch)
     if any(isinstance(step, Triangle) and step.engine.compiles for step in steps.launched):
         _run_on_zeros(call, launch)
 

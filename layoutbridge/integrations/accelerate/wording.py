@@ -22,6 +22,7 @@ from layoutbridge.problem.problem import operand_names
 _MOST_LINES, _LEAST_SHARE = 10, 0.01
 # A change is suggested only if it is predicted to make the call so many times faster.
 _WORTH_A_CHANGE = 1.1
+_FEWER_THREADS = "OMP_NUM_THREADS=1: these calls mostly wait, as when threads compete for cores"
 
 
 class Place(NamedTuple):
@@ -125,7 +126,16 @@ def _line(tallies: Sequence[Tally]) -> Iterator[str]:
     rows += [("declined", f"{_count(n, 'call')}: {why}") for why, n in reasons.most_common(3)]
     if call and main.work:
         rows += [("try", advice) for advice in dict.fromkeys(_advice(call, main.work))]
+        if _is_held_up(main, call, main.work):
+            rows.append(("try", _FEWER_THREADS))
     yield from (f"    {label:<11}{value}" for label, value in rows)
+
+
+def _is_held_up(tally: Tally, call: Call, work: Work) -> bool:
+    count = tally.reasons.total()
+    if count < 3 or work.loops or not (call.on_host and work.has_blas):
+        return False
+    return tally.their_seconds / count > 10 * prices.seconds_of(call, work) + 1e-3
 
 
 def _located(site: Site) -> str:

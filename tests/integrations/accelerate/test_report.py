@@ -53,6 +53,16 @@ def test_a_librarys_call_is_listed_under_the_line_that_led_to_it():
     assert re.search(r"test_report.py:\d+ text = .*\n through scipy/linalg/_basic.py:\d+", text)
 
 
+def test_calls_that_take_far_longer_than_their_arithmetic_are_pointed_out():
+    x = integers(20, 20)
+    with accelerated(everything=False) as report:
+        for _ in range(3):
+            x @ (x + 1)
+    (tally,) = report._tallies.values()
+    for tally.their_seconds, is_named in ((1e-5, False), (1.0, True)):
+        assert ("OMP_NUM_THREADS" in str(report)) == is_named
+
+
 def test_it_says_why_a_call_was_declined():
     x = integers(100, 100)
     assert "already makes one dense BLAS call" in reported(lambda: x @ (x + 1), wait=True)

@@ -240,6 +240,29 @@ def test_a_session_may_end_while_another_thread_imports_a_framework(run):
     assert "It computed 1 of them" in run(source, "program.py", accelerate=False).stderr
 
 
+def test_numpys_own_threads_run_the_kernels_that_replace_its_blas(run):
+    source = """
+        import os, threading, warnings
+        from concurrent.futures import ThreadPoolExecutor
+        import numpy as np, layoutbridge as lb
+        from layoutbridge.engines.cpu.simd import threads
+
+        x, y = np.arange(300 * 40 * 90.0).reshape(300, 40, 90) % 7, np.arange(160.0).reshape(40, 4)
+        expected = np.tensordot(x, y, (1, 0))
+        right = lambda _: np.array_equal(np.tensordot(x, y, (1, 0)), expected)
+        with lb.accelerate(everything=True):
+            with ThreadPoolExecutor(3) as pool:
+                assert all(pool.map(right, range(60)))
+            warnings.simplefilter("ignore", DeprecationWarning)
+            if not (child := os.fork()):
+                os._exit(not right(0))
+            assert right(0)
+        print(os.waitpid(child, 0)[1], threading.active_count() == 1 or not threads._blas_team())
+    """
+    done = run(source, "program.py", accelerate=False)
+    assert done.stdout == "0 True\n", done.stderr
+
+
 def test_the_command_says_what_it_lacks(run):
     assert "name a script" in run("", "--report").stderr
     assert "unrecognized arguments: --fast" in run("", "--fast", "program.py").stderr

@@ -148,6 +148,8 @@ class Pool(IntEnum):
     # OpenMP's, for a team in place of helpers: run a function on it, and tell a member its number.
     PARALLEL = 3
     NUMBER = 4
+    # OpenBLAS's, to run a function on its threads.
+    SPREAD = 5
     TAKEN = 16
     JOB = 32
     SERIAL = 33
@@ -164,4 +166,5 @@ class Pool(IntEnum):
 
 MOST_SEATS = Pool.LOCKS - Pool.ASLEEP
 RANGE_WORDS = 16
+POOL_ALIGNMENT = 128
 POOL_WORDS = Pool.RANGES + MOST_SEATS * RANGE_WORDS

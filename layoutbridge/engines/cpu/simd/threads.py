@@ -10,7 +10,7 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import count
 from struct import Struct
@@ -21,9 +21,9 @@ import numpy as np
 
 from layoutbridge.core.integers import power_of_two, round_up
 from layoutbridge.core.memory import FIRST_PROCESS, WORDS, address_of
-from layoutbridge.engines.cpu.limits import thread_limit
+from layoutbridge.engines.cpu.limits import libraries, thread_limit
 from layoutbridge.engines.cpu.simd import native
-from layoutbridge.engines.cpu.simd.records import MOST_SEATS, POOL_WORDS, Job, Pool
+from layoutbridge.engines.cpu.simd.records import MOST_SEATS, POOL_ALIGNMENT, POOL_WORDS, Job, Pool
 
 _PAGE_BYTES = 4096
 # A job has stalled if it took this long beyond so many times its estimate.
@@ -71,6 +71,7 @@ class _Spaces(NamedTuple):
 
 class _Local(threading.local):
     own = _Spaces()
+    joins_blas = False
 
 
 def _address(function: Any) -> int:
@@ -89,7 +90,8 @@ class _Pool:
         self.start_afresh()
 
     def start_afresh(self) -> None:
-        self.address = round_up(_python("PyMem_RawCalloc", POOL_WORDS + 16, 8), 128)
+        memory = _python("PyMem_RawCalloc", 8 * POOL_WORDS + POOL_ALIGNMENT, 1)
+        self.address = round_up(memory, POOL_ALIGNMENT)
         self.spaces, self._seats = _Spaces(), count(1)
         self._last_seat = 0
         if sys.platform == "win32":
@@ -151,6 +153,35 @@ def _team() -> _Team | None:
     return _Team(library) if hasattr(library, "GOMP_parallel") else None
 
 
+class _BlasTeam(_Pool):
+    """The threads of NumPy's OpenBLAS, which spin for milliseconds after each of its products."""
+
+    def __init__(self, spread: int) -> None:
+        super().__init__()
+        self[Pool.SPREAD] = spread
+
+    def _start(self, seat: int) -> None:
+        return
+
+
+@cache
+def _blas_team() -> _BlasTeam | None:
+    numpy = ctypes.CDLL(sys.modules["numpy._core._multiarray_umath"].__file__)
+    # Only a library that ``thread_limit`` asks is sure to have a thread for each seat.
+    spreads = [getattr(x, "gotoblas_pthread", 0) for x in (numpy, *[x.dynlib for x in libraries()])]
+    own, *known = map(_address, spreads)
+    return _BlasTeam(own) if own and own in known else None
+
+
+def on_blas_team(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function whose kernels stand in for a product that NumPy's threads would have run."""
+    try:
+        _local.joins_blas = True
+        return function(*arguments)
+    finally:
+        _local.joins_blas = False
+
+
 _local, _pool = _Local(), _Pool()
 if hasattr(os, "register_at_fork"):
     # A child has none of its parent's threads.
@@ -181,6 +212,8 @@ def run(work: Work, words: Sequence[int], scalars: bytes) -> None:
     joins = on_torch and seats > 1 and "torch" in sys.modules and os.getpid() == FIRST_PROCESS
     team, start = _team() if joins else None, perf_counter()
     pool = team if team and start >= team.rests_until else _pool
+    if 1 < seats <= POOL_ALIGNMENT and _local.joins_blas:
+        pool = _blas_team() or pool
     own, spaces = _local.own, pool.room_for(size, seats - 1)
     if own.size < size:
         own = _local.own = own.grown(size, 1)

@@ -14,7 +14,7 @@ from typing import Any
 from llvmlite import ir
 
 from layoutbridge.engines.cpu.simd.kernels.words import WORD, Function, Variable, Word
-from layoutbridge.engines.cpu.simd.records import RANGE_WORDS, Job, Pool, Tasks
+from layoutbridge.engines.cpu.simd.records import POOL_ALIGNMENT, RANGE_WORDS, Job, Pool, Tasks
 
 # A range is one word: its first unit, its end, and how many seats its job has.
 _FIELD_BITS = 20
@@ -29,7 +29,7 @@ _WAKES = 4
 
 
 def emit(module: Any) -> None:
-    for function in (_wake, _work, _member, _share, _serve):
+    for function in (_wake, _work, _member, _guest, _share, _serve):
         function(module)
 
 
@@ -141,6 +141,14 @@ def _member(module: Any) -> None:
     f.give()
 
 
+def _guest(module: Any) -> None:
+    """What each of OpenBLAS's threads runs. It is given the pool's address plus its seat."""
+    f = Function(module, "guest", 1)
+    seat = f.arguments[0] & POOL_ALIGNMENT - 1
+    f.address_of("work")(f.arguments[0] - seat, seat)
+    f.give()
+
+
 def _share(module: Any) -> None:
     """``share(pool, job)`` returns when the job is done. A busy pool leaves it to the caller."""
     f = Function(module, "share", 2)
@@ -159,8 +167,11 @@ def _share(module: Any) -> None:
                 # A team of any other size than the usual would make OpenMP end or start threads.
                 pool[Pool.PARALLEL](f.address_of("member"), pool, 0, 0)
             with on_helpers:
-                f.address_of("wake")(pool, seats)
-                f.address_of("work")(pool, 0)
+                with f.when(pool[Pool.SPREAD].differs(0)):
+                    pool[Pool.SPREAD](seats, f.address_of("guest"), pool, 1)
+                with f.when(pool[Pool.SPREAD].equals(0)):
+                    f.address_of("wake")(pool, seats)
+                    f.address_of("work")(pool, 0)
         restart, is_spent = _timer(f)
         with f.forever() as leave:
             leave(pool.watch(Pool.DONE).equals(units))
