@@ -28,7 +28,7 @@ from layoutbridge.problem.settings import Factor, Path, Settings
 
 Layouts = tuple[Shape, Shape]
 
-# Bytes of a whole product whose matrices lie in place, and of one that needs copies.
+# Bytes of a whole product, and of its copies. A product in a chain counts as copied whole.
 _HOST_BYTES, _HOST_COPYING_BYTES = 4 << 20, 512 << 10
 _CUDA_BYTES, _CUDA_MATRICES = 8 << 20, 2048
 # Matrices that fill cuBLAS's tiles leave a kernel little to gain.
@@ -106,7 +106,9 @@ class HostRule:
                 return looped
             # Where only the result's batch lies amiss, a search can meet it with no copy.
             only_turns = lone and number > 1 and not (left or right)
-            return whole if nbytes < _HOST_COPYING_BYTES and not only_turns else None
+            copied = left * m * k + right * k * n + bool(whole.pair.turn) * m * n
+            few_bytes = (number * copied * size if lone else nbytes) < _HOST_COPYING_BYTES
+            return whole if few_bytes and nbytes < _HOST_BYTES and not only_turns else None
         if nbytes < _HOST_BYTES:
             return whole
         if number > 1 or k < _LAYER_WIDTH or n < _LAYER_WIDTH:

@@ -8,6 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 from layoutbridge.core.integers import ceil_div, round_up
+from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blocks import (
     GROUPS,
     GROUPS_OF,
@@ -72,6 +73,8 @@ SHARES_PER_THREAD = 2
 _SUM_ROWS = 64
 # Similar work keeps its family's tile, and so its kernel, unless that pads it by more than this.
 _MOST_PADDING = 1.15
+# Steps of a sum for each cycle that a mask costs.
+_MASKED_DEPTH, _UNMASKED = 200, (Access.PADDED, Access.BROADCAST)
 
 
 class Task(NamedTuple):
@@ -174,8 +177,12 @@ def _fitted(
         if cut.group == "k"
     )
     long = not work.is_exact and counts["k"] > shares * (_SUM_ROWS if task.sums else K_ROWS)
+    # Where masks would touch only the stores after a long sum, one kernel serves every extent.
+    masks_freely = depth >= _MASKED_DEPTH * costs.MASKED_CYCLES[task.machine.instructions] and all(
+        x.access in _UNMASKED for x in tile.operands
+    )
     tile = tile._replace(
-        ragged=cuts[step.lane].extent % tile.lanes != 0,
+        ragged=cuts[step.lane].extent % tile.lanes != 0 or (masks_freely and tile.along != "k"),
         depth=depth if counts["k"] == 1 and depth <= _UNROLLED else 0,
         carry=Carry.COMPENSATED if long else Carry.PLAIN if counts["k"] > shares else Carry.NONE,
     )

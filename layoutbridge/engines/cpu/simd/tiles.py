@@ -41,6 +41,8 @@ _TILES = {
     16: [(6, 2), (4, 3), (2, 4)],
     8: [(3, 2), (2, 3)],
 }
+# Each tile is a kernel to compile, so any but the first two must save this share or so many cycles.
+_RARE_SHARE, _RARE_CYCLES = 0.08, 3e5
 
 
 def operand_bytes(machine: Machine) -> int:
@@ -216,6 +218,7 @@ def shape_of(
     registers = machine.registers // (2 if work.kind == "c" and not real else 1)
     x, y, options = reading(A), reading(B), []
     tiles = _tiles(steps["m"], steps["n"], registers)
+    tiles.update(usual := _TILES[registers][:2])
     if target.step:
         tiles = {(target.step, min(steps["n"], registers // 2 // target.step))}
     for rows, columns in tiles:
@@ -224,8 +227,10 @@ def shape_of(
         step = max(multiply * rows * columns + 0.04 * loads, loads, min(4, steps["k"] / 8))
         tile = steps["k"] * step + rows * columns * store + rows + columns + costs.TILE_CYCLES
         count = ceil_div(steps["m"], rows) * ceil_div(steps["n"], columns)
-        options.append((tile * count, rows, columns))
-    cycles, rows, columns = min(options)
+        cycles = tile * count
+        handicap = min(_RARE_SHARE * cycles, _RARE_CYCLES / steps["batch"])
+        options.append((cycles + handicap * ((rows, columns) not in usual), cycles, rows, columns))
+    _, cycles, rows, columns = min(options)
     cycles *= prod(_in_place_slowdown(p, cuts, i, lane, machine) for i in (A, B) if not packs[i])
     packing = tuple(
         pack_cycles(cuts, i, pack) * (costs.FAR_PACK_SLOWDOWN if _is_far(cuts, i) else 1)
