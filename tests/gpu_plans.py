@@ -18,6 +18,7 @@ from layoutbridge.problem.problem import pose
 from layoutbridge.problem.settings import Settings
 from tests.cases import pick
 from tests.described import forget_plans
+from tests.groups.cases import check_symmetric
 from tests.products import check_product
 
 KERNEL_NAMES = [*(kernel.name for kernel in routes.KERNELS), "packed"]
@@ -144,3 +145,9 @@ def check_chains(name, count, places):
             check_product(rng, places, types, subscripts, shapes, **options)
         reached += bool(taken)
     assert 2 * reached > count
+
+
+def check_triangles(count, places, types):
+    for case in range(count):
+        rng, dtype = np.random.default_rng(case), types[case % len(types)]
+        check_symmetric(rng, places, [dtype], pick(rng, [20, 150, 300]), backend="kernel")

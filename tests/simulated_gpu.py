@@ -124,7 +124,7 @@ def allow_runtime_loop_bounds():
 def main(name, count):
     os.environ["TRITON_INTERPRET"] = "1"
     allow_runtime_loop_bounds()
-    from tests.gpu_plans import CHAINS, KERNEL_NAMES, check_chains, check_kernel
+    from tests.gpu_plans import CHAINS, KERNEL_NAMES, check_chains, check_kernel, check_triangles
     from tests.places import EXACT, NUMPY, TORCH
     from tests.products import check_einsums, check_matmuls
 
@@ -133,11 +133,15 @@ def main(name, count):
         simulate(CudaDevice())
         check_kernel(name, count, [NUMPY, TORCH])
         return
+    single, double = ["float16", "float32", "complex64"], ["float64", "complex128"]
+    if name == "triangle":
+        simulate(CudaDevice(multiprocessors=4))
+        check_triangles(count, [NUMPY, TORCH], single + double)
+        return
     if name in CHAINS:
         simulate(CudaDevice(multiprocessors=4))
         check_chains(name, count, [NUMPY, TORCH])
         return
-    single, double = ["float16", "float32", "complex64"], ["float64", "complex128"]
     device, type_sets, options = {
         "cublas alone": (CudaDevice(has_cutensor=False, has_triton=False), [single, double], {}),
         "old cublas": (CudaDevice((12, 0), cublas_version=120800), [single + double], {}),

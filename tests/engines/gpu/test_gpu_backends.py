@@ -10,7 +10,7 @@ import layoutbridge as lb
 from benchmarks.cases import tccg_cases
 from layoutbridge.core import dtypes
 from tests.cases import assert_right, random_values
-from tests.gpu_plans import CHAINS, KERNEL_NAMES, check_chains, check_kernel
+from tests.gpu_plans import CHAINS, KERNEL_NAMES, check_chains, check_kernel, check_triangles
 from tests.places import EXACT, FLOATS, FOREIGN_GPU, TORCH_GPU
 from tests.products import check_einsums, check_matmuls
 
@@ -41,6 +41,10 @@ def test_each_kernel_of_the_registry(route):
 @pytest.mark.parametrize("kernel", CHAINS)
 def test_each_kernel_of_several_pairs(kernel):
     check_chains(kernel, 28, PLACES)
+
+
+def test_symmetric_results():
+    check_triangles(30, [TORCH_GPU], FLOATS)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

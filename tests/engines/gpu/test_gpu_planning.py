@@ -30,6 +30,7 @@ from tests.test_package import python
         ("kernel", 30),
         *((name, 8) for name in KERNEL_NAMES),
         *((name, 8) for name in CHAINS),
+        ("triangle", 8),
     ],
 )
 def test_gpu_plans_compute_the_right_values(machine, count):

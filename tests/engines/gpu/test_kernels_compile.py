@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from layoutbridge.core.dtypes import named
+from layoutbridge.engines import rule_steps
 from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.model import CudaModel
 from layoutbridge.engines.gpu.triton.call import variant_of
@@ -137,3 +138,13 @@ def test_one_kernel_does_the_work_with_no_copy(kernel, subscripts, types, capabi
     assert plan.copied_bytes == 0
     assert plan.scratch_bytes <= 17 << 20
     assert compiled_steps(plan, capability)[0].metadata.shared <= shared
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex128"])
+def test_a_symmetric_result_takes_half_the_tiles(dtype):
+    x, turned = (spec((4096, 4096), dtype, strides) for strides in (None, (1, 4096)))
+    problem = pose(None, [x, turned], {}, Settings(backend="kernel"), same_memory=True)
+    (step,) = (plan := rule_steps.plan(problem, CudaModel(CudaDevice()))).steps
+    tiles = 4096 // step.tile.rows
+    assert (kernel_named(step), step.call().programs) == ("triangle", tiles * (tiles + 1) // 2)
+    assert compiled_steps(plan, (9, 0))[0].metadata.shared <= 227 << 10

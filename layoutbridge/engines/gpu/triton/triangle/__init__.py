@@ -1,0 +1,1 @@
+"""Symmetric and Hermitian results, as one triangle and its mirror image."""
