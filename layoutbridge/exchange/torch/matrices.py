@@ -1,19 +1,14 @@
-"""The layouts of many tensors at once, with no Python code run for any one of them."""
+"""The layouts of many tensors at once."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import chain
-from operator import attrgetter
+from struct import pack
 from typing import Any
 
 import numpy as np
-import torch
 
 from layoutbridge.exchange.torch.state import PLAIN_TYPES
-
-_Tensor = torch.Tensor
-_on_host, _dtype, _device, _shape = map(attrgetter, ("is_cpu", "dtype", "device", "shape"))
 
 
 def table_of(tensors: Sequence[Any], types: set[type]) -> Any:
@@ -21,31 +16,25 @@ def table_of(tensors: Sequence[Any], types: set[type]) -> Any:
 
     The caller has probed the first tensor, and knows that torch follows none of them.
     """
-    first, count = tensors[0], len(tensors)
-    if not types <= PLAIN_TYPES or len({*map(_dtype, tensors)}) > 1:
+    if not types <= PLAIN_TYPES:
         return None
-    if not (all(map(_on_host, tensors)) if first.is_cpu else len({*map(_device, tensors)}) == 1):
-        return None
-    if any(map(_Tensor.is_neg, tensors)) or (
-        first.is_complex() and any(map(_Tensor.is_conj, tensors))
-    ):
-        return None
+    first, words = tensors[0], list[int]()
+    dtype, is_complex, on_host = first.dtype, first.is_complex(), first.is_cpu
+    device = first.device
     try:
-        strides = [*map(_Tensor.stride, tensors)]
-        if {*map(len, strides)} != {2}:
-            return None
-        words = chain(
-            map(_Tensor.data_ptr, tensors),
-            map(_Tensor.storage_offset, tensors),
-            chain.from_iterable(map(_shape, tensors)),
-            chain.from_iterable(strides),
-        )
-        flat = np.fromiter(words, np.int64, 6 * count)
-    except RuntimeError:
+        # One pass, as many tensors do not fit the cache.
+        for x in tensors:
+            if x.dtype is not dtype or not (x.is_cpu if on_host else x.device == device):
+                return None
+            if x.is_neg() or (is_complex and x.is_conj()):
+                return None
+            (rows, columns), (down, across) = x.shape, x.stride()
+            words += x.data_ptr(), rows, columns, down, across, x.storage_offset()
+    except (RuntimeError, ValueError):
+        # It has no strided memory, or is no matrix.
         return None
-    addresses, offsets = flat[: 2 * count].reshape(2, count)
-    shapes, steps = flat[2 * count :].reshape(2, count, 2).mT
+    table = np.frombuffer(pack(f"{len(words)}q", *words), np.int64).reshape(-1, 6).T.copy()
+    table[3:] *= first.itemsize
+    addresses, rows, columns, _, _, offsets = table
     # A zero tensor, and one whose storage was freed, start at the null address.
-    if ((addresses <= offsets * first.itemsize) & shapes.all(0)).any():
-        return None
-    return np.array([addresses, *shapes, *steps * first.itemsize])
+    return None if ((addresses <= offsets) & (rows > 0) & (columns > 0)).any() else table[:-1]
