@@ -209,3 +209,13 @@ def test_a_few_rows_are_interleaved_in_registers(plan_for, rows):
         result = run("ik,kj->ji", a, b, c=c, beta=2, backend="kernel")
         assert_right(result, partial(np.einsum, "ik,kj->ji"), [a, b], dtype, 1, 2, c)
     assert rows in {step.tile.out.step for step in steps}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
+@pytest.mark.parametrize("reversed_out", [False, True])
+def test_a_reversed_stack_beside_a_torch_tensor(plan_for, dtype, reversed_out):
+    plan_for(has_compiler=False, bfloat16_units="tiles")
+    a, b, out = random_values(np.random.default_rng(0), (3, 2, 200, 200), dtype)
+    options = {"out": out[::-1]} if reversed_out else {"like": "torch"}
+    result = lb.matmul(TORCH.put(a).conj(), b[::-1], **options)
+    assert_right(result, np.matmul, [a.conj(), b[::-1]], dtype)

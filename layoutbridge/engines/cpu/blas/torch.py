@@ -84,7 +84,7 @@ def tensor_of(array: Array) -> Any:
 
 def _matmul(a: Array, b: Array, out: Array, conjugated: tuple[bool, ...] = ()) -> Array:
     """With ``out=``, autocast does not apply."""
-    if _would_round(a):
+    if _would_round(a) or (out.ndim > 2 and not any(conjugated) and _is_reversed(a, b, out)):
         return np.matmul(a, b, out)
     *_, m, n = out.shape
     by_columns = m > 1 and (n == 1 or out.strides[-2] < out.strides[-1])
@@ -92,18 +92,24 @@ def _matmul(a: Array, b: Array, out: Array, conjugated: tuple[bool, ...] = ()) -
         # torch is several times faster on a batch whose results are rows, or row-major.
         _matmul(b.mT, a.mT, out.mT)
         return out
-    x, y, z = torch.from_numpy(a), torch.from_numpy(b), torch.from_numpy(out)
-    if any(conjugated):
-        x, y = (v.conj() if flag else v for v, flag in zip((x, y), conjugated, strict=True))
     # ``bmm`` would copy a conjugated stack.
     rank = 2 if any(conjugated) else min(out.ndim, 3)
     multiply = torch.mm if rank == 2 else torch.bmm
-    if out.ndim == rank:
+    for index in np.ndindex(out.shape[:-rank]) if out.ndim > rank else [...]:
+        x, y, z = (
+            torch.from_numpy(a[index]),
+            torch.from_numpy(b[index]),
+            torch.from_numpy(out[index]),
+        )
+        if any(conjugated):
+            x, y = (v.conj() if flag else v for v, flag in zip((x, y), conjugated, strict=True))
         multiply(x, y, out=z)
-        return out
-    for index in np.ndindex(out.shape[:-rank]):
-        multiply(x[index], y[index], out=z[index])
     return out
+
+
+def _is_reversed(*arrays: Array) -> bool:
+    """torch takes no negative stride, which another framework's stack may have."""
+    return min([min(x.strides) for x in arrays]) < 0
 
 
 def _gemm(step: Gemm) -> Run:
@@ -115,7 +121,7 @@ def _gemm(step: Gemm) -> Run:
 
 def has_tiny(values: Array) -> bool:
     bits = values.view(np.int16)
-    bits = bits[tuple(slice(None if stride else 1) for stride in bits.strides)]
+    bits = bits[tuple(slice(None, None, np.sign(x)) if x else slice(1) for x in bits.strides)]
     parts = [bits] if bits.size <= _SEARCHED else [bits[x] for x in blocks(bits.shape, _SEARCHED)]
     shifted = (torch.add(_SHIFT, torch.from_numpy(part), alpha=2) for part in parts)
     return any(x.amin().item() < _LEAST_SHIFTED for x in shifted)
@@ -133,8 +139,9 @@ def _on_matrix_units(step: Gemm) -> Run:
             a, b, out, c = b.mT, a.mT, out.mT, c.mT
         exactly = has_tiny(a) or has_tiny(b)
         beta = 0 if p.c is None else p.beta.value(scalars).real
-        multiply = torch.addmm if out.ndim == 2 else torch.baddbmm
-        for index in np.ndindex(out.shape[:-3]):
+        rank = 2 if out.ndim == 2 or _is_reversed(a, b, out) else 3
+        multiply = torch.addmm if rank == 2 else torch.baddbmm
+        for index in np.ndindex(out.shape[:-rank]):
             x, y, z = tensor_of(a[index]), tensor_of(b[index]), tensor_of(out[index])
             addend = z if address_of(c) == address_of(out) else tensor_of(c[index])
             if exactly:
