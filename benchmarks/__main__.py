@@ -36,6 +36,7 @@ def main():
     add("--random", type=int, metavar="SEED", help="draw fresh shapes of the same kinds")
     add("--compiled", action="store_true", help="also race jax.jit and torch.compile")
     add("--precision", default="full", help="layoutbridge's precision= option")
+    add("--backend", help="layoutbridge's backend= option, for large and symmetric products")
     add("--torch", action="store_true", help="on a CPU, give layoutbridge torch operands")
     add("--only", action="append", metavar="CASE", help="run this case alone; may be repeated")
     add("--seconds", type=float, default=0.1, help="time to spend on each contestant")
@@ -43,6 +44,8 @@ def main():
     add("--refit", action="store_true", help="let regret refit the device's cost constants")
     add("--json", type=Path, metavar="FILE", help="also write every time to this file")
     arguments = parser.parse_args()
+    arguments.options = {"backend": arguments.backend} if arguments.backend else {}
+    arguments.options |= {} if arguments.precision == "full" else {"precision": arguments.precision}
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite is named {', '.join(unknown)}; choose from {', '.join(SUITES)}")
 

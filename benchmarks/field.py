@@ -74,7 +74,7 @@ def race(case, device, arguments):
     reference = opt_einsum.contract(case.subscripts, *(x.to(wide) for x in tensors))
     on_numpy = device == "cpu" and not arguments.torch
     operands = [lb.convert(x, "numpy") for x in tensors] if on_numpy else tensors
-    calls, out = {"ours": partial(lb.einsum, case.subscripts, *operands)}, []
+    calls, out = {"ours": partial(lb.einsum, case.subscripts, *operands, **arguments.options)}, []
     start = time.perf_counter()
     finish(result := calls["ours"]())
     first = time.perf_counter() - start

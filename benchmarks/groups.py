@@ -118,7 +118,10 @@ class Bench:
         shrink = 4 if self.device == "cpu" else 1
         x = random_tensor(self.varied(m // shrink, k // shrink), dtype, self.device)
         (given,) = self.operands(dtype, x)
-        calls = {"ours": partial(lb.matmul, given, given.T), "torch": lambda: x @ x.T}
+        calls = {
+            "ours": partial(lb.matmul, given, given.T, **self.arguments.options),
+            "torch": lambda: x @ x.T,
+        }
         if self.has_numpy(dtype):
             calls["numpy"] = partial(np.matmul, x.numpy(), x.numpy().T)
         return dtype, calls

@@ -72,14 +72,13 @@ def race(case, device, arguments):
 
     operands = (a.numpy(), b.numpy()) if device == "cpu" and not arguments.torch else (a, b)
     operands = (case.subscripts, *operands) if case.subscripts else operands
-    options = {} if arguments.precision == "full" else {"precision": arguments.precision}
-    ours = partial(lb.einsum if case.subscripts else lb.matmul, *operands, **options)
+    ours = partial(lb.einsum if case.subscripts else lb.matmul, *operands, **arguments.options)
     start = time.perf_counter()
     finish(result := ours())
     first = time.perf_counter() - start
     if not is_right(result, reference, case.dtype):
         raise SystemExit(f"layoutbridge is wrong on {case}")
-    plan = lb.plan(*operands, **options)
+    plan = lb.plan(*operands, **arguments.options)
     row = {"name": case.name, "dtype": case.dtype, "first ms": 1e3 * first}
     row |= {"backend": plan.backend, "copied": plan.copied_bytes}
     if device == "cuda":
