@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from importlib.util import find_spec
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 # For each: the library that it needs, a function that sets it up, and whether it runs on a GPU.
 PROGRAMS = {
@@ -16,6 +16,9 @@ PROGRAMS = {
     "quimb DMRG": ("quimb", "quantum:dmrg", False),
     "quimb circuit": ("quimb", "quantum:circuit", False),
     "Cirq circuit": ("cirq", "quantum:cirq_circuit", False),
+    "Qiskit unitary": ("qiskit", "quantum:qiskit_unitary", False),
+    "PennyLane noise": ("pennylane", "quantum:noisy_circuit", False),
+    "scikit-learn NMF": ("sklearn", "engineering:nonnegative_factors", False),
     "TensorLy CP": ("tensorly", "engineering:cp_decomposition", True),
     "TensorLy Tucker": ("tensorly", "engineering:tucker_decomposition", True),
     "scikit-fem elasticity": ("skfem", "engineering:elasticity", False),
@@ -29,6 +32,8 @@ PROGRAMS = {
 }
 # The largest difference between the two results, as a share of the largest value.
 TOLERANCE = 1e-4
+# A first run is the best of so many processes, each with an empty cache of kernels.
+FIRST_RUNS, _FIRST = 2, ("plain", "accelerated")
 
 
 def _measure(*arguments):
@@ -51,10 +56,12 @@ def run(device, arguments):
         if (arguments.only and name not in arguments.only) or not (on_gpu or device == "cpu"):
             continue
         if find_spec(library) is None:
-            print(f"| {name} | {library} is missing: pip install '.[programs]' |")
+            print(f"| {name} | {library} is missing: install it |")
             continue
         row = {"name": name} | _measure(setup, device, "race")
-        row["extra"] = row["first"] - _measure(setup, device, "first")["first"]
+        firsts = [[_measure(setup, device, job) for job in _FIRST] for _ in range(FIRST_RUNS)]
+        plain, ours = map(min, zip(*firsts, strict=True))
+        row["extra"] = ours - plain
         rows.append(row)
         wrong = " WRONG" * (not row["difference"] <= TOLERANCE)
         print(
@@ -63,5 +70,6 @@ def run(device, arguments):
             flush=True,
         )
     if ratios := [row["ratio"] for row in rows]:
-        print(f"\ngeometric mean {geometric_mean(ratios):.2f}, worst {min(ratios):.2f}")
+        mean, middle = geometric_mean(ratios), median(ratios)
+        print(f"\ngeometric mean {mean:.2f}, median {middle:.2f}, worst {min(ratios):.2f}")
     return rows

@@ -1,4 +1,4 @@
-"""Decompositions with TensorLy, finite elements with scikit-fem, and SciPy's and NumPy's own."""
+"""Decompositions with TensorLy and scikit-learn, finite elements, and a graph."""
 
 import numpy as np
 
@@ -30,6 +30,15 @@ def tucker_decomposition(device):
             return tl.norm(tucker(x, [10] * 3, n_iter_max=2, init="random", random_state=0).core)
 
     return decompose
+
+
+def nonnegative_factors(device):
+    """Rank 8 of a matrix of 3,000×500, by 300 multiplicative updates."""
+    from sklearn.decomposition import NMF
+
+    x = np.random.default_rng(0).random((3000, 500))
+    model = NMF(8, solver="mu", init="random", max_iter=300, tol=0, random_state=0)
+    return lambda: model.fit(x).components_
 
 
 def elasticity(device):

@@ -1,7 +1,7 @@
 """Time one program in this process, and print the times as JSON.
 
-``first`` times one plain run. ``race`` times a first accelerated run, from the import of
-layoutbridge on, and then warm runs of both kinds in turn. ``report`` prints a warm run's report.
+``plain`` and ``accelerated`` time a first run, the latter from the import of layoutbridge on.
+``race`` times warm runs of both kinds in turn. ``report`` prints a warm run's report.
 """
 
 import json
@@ -27,15 +27,15 @@ def timed(program, session):
     with session():
         result = program()
         # Fetching the result also waits for a GPU.
-        result = np.array(result.detach().cpu() if hasattr(result, "detach") else result)
+        result = np.array(result.detach().cpu().numpy() if hasattr(result, "detach") else result)
     return perf_counter() - start, result
 
 
 def main(setup, device, job):
     program = resolve_name(f"{__package__}.{setup}")(device)
-    first, _ = timed(program, nullcontext if job == "first" else accelerated)
-    if job == "first":
-        return {"first": first}
+    first, _ = timed(program, nullcontext if job == "plain" else accelerated)
+    if job in ("plain", "accelerated"):
+        return first
     warming = 0
     while warming < WARMING_SECONDS:
         warming += timed(program, accelerated)[0]
@@ -49,8 +49,7 @@ def main(setup, device, job):
     plain, ours = map(median, times.values())
     theirs = results[nullcontext]
     difference = float(np.abs(results[accelerated] - theirs).max() / np.abs(theirs).max())
-    row = {"first": first, "plain": plain, "accelerated": ours, "ratio": plain / ours}
-    return row | {"difference": difference}
+    return {"plain": plain, "accelerated": ours, "ratio": plain / ours, "difference": difference}
 
 
 if __name__ == "__main__":

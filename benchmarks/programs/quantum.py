@@ -1,4 +1,4 @@
-"""Tensor networks with quimb, and state vectors with Cirq."""
+"""Tensor networks with quimb, and circuits with Cirq, Qiskit and PennyLane."""
 
 
 def dmrg(device):
@@ -35,3 +35,27 @@ def cirq_circuit(device):
         qubits, depth=8, seed=0
     )
     return lambda: cirq.Simulator().simulate(gates).final_state_vector[::997]
+
+
+def qiskit_unitary(device):
+    """The matrix of a quantum-volume circuit on ten qubits."""
+    from qiskit.circuit.library import quantum_volume
+    from qiskit.quantum_info import Operator
+
+    gates = quantum_volume(10, seed=1)
+    return lambda: Operator(gates).data[0]
+
+
+def noisy_circuit(device):
+    """The density matrix of eight qubits, after two entangling layers and noise."""
+    import numpy as np
+    import pennylane as qml
+
+    @qml.qnode(qml.device("default.mixed", wires=8))
+    def expectation(weights):
+        qml.StronglyEntanglingLayers(weights, range(8))
+        for wire in range(8):
+            qml.DepolarizingChannel(0.1, wire)
+        return qml.expval(qml.PauliZ(0))
+
+    return lambda: expectation(np.random.default_rng(0).random((2, 8, 3)))

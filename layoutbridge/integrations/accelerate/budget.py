@@ -7,14 +7,20 @@ from time import perf_counter
 _FIRST_PLANNING_SECONDS, _FIRST_COMPILING_SECONDS = 0.03, 0.03
 # Each of the two may take these shares of the program's time, and of what our plans have saved.
 _SHARE_OF_RUN, _SHARE_OF_SAVING = 0.01, 0.4
+# About what the first kernel costs. A program that has less to gain never starts the compiler.
+_COMPILER_SECONDS = 0.15
 
 
 class Budget:
-    """``watched`` is the time of the framework's calls that might have been ours."""
+    """``watched`` is the time of the framework's calls that might have been ours.
+
+    ``missed`` is what the plans that await their kernels would have saved so far.
+    """
 
     def __init__(self) -> None:
         self.started = perf_counter()
-        self.planning = self.compiling = self.loading = self.saved = self.watched = 0.0
+        self.planning = self.compiling = self.loading = 0.0
+        self.saved = self.watched = self.missed = 0.0
 
     @property
     def spent(self) -> float:
@@ -25,7 +31,9 @@ class Budget:
         return self.planning < _FIRST_PLANNING_SECONDS + self._earned(stake / 2)
 
     def may_compile(self, missed: float) -> bool:
-        """``missed`` is what the plan would have saved so far, had it been ready."""
+        """``missed`` is that of one plan."""
+        if self.missed + self.saved < _COMPILER_SECONDS:
+            return False
         return self.compiling < _FIRST_COMPILING_SECONDS + self._earned(2 * missed)
 
     def _earned(self, hoped: float) -> float:

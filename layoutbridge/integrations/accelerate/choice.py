@@ -95,10 +95,8 @@ class Choice:
         self.seen += 1
         if self.run is None and self.pending is None and self._is_due(tensors):
             self._attempt(self.decide, tensors, out)
-        if self.pending and not background.is_busy():
-            missed = self.seen * (self.theirs - self.ours)
-            if missed >= _COMPILE_SECONDS and BUDGET.may_compile(missed):
-                background.attempt(self._compile)
+        if self.pending:
+            self._ask_for_kernels()
         if self.reason:
             return False
         run, is_timed = self.run, self.is_timed and self.mode is Mode.MEASURING
@@ -115,6 +113,13 @@ class Choice:
         if is_timed:
             self._account(perf_counter() - start + self.theirs * (result is None))
         return result
+
+    def _ask_for_kernels(self) -> None:
+        gain = self.theirs - self.ours
+        BUDGET.missed += gain
+        missed = self.seen * gain
+        if missed >= _COMPILE_SECONDS and not background.is_busy() and BUDGET.may_compile(missed):
+            background.attempt(self._compile)
 
     def _is_due(self, tensors: Tensors) -> bool:
         if self.mode is not Mode.MEASURING:

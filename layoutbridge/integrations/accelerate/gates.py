@@ -13,6 +13,7 @@ leave it and then be given the framework's result.
 from __future__ import annotations
 
 import ctypes
+import gc
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable
@@ -43,10 +44,17 @@ def _native() -> tuple[Any, int, int]:
         raise BackendError("accelerate needs CPython with its GIL. Call lb.matmul or lb.einsum.")
     if find_spec("llvmlite") is None:
         raise BackendError("accelerate needs llvmlite: pip install '.[fast]'.")
-    from layoutbridge.integrations.accelerate import gate_code
+    # A full collection would take longer than all the rest, once torch is loaded.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        from layoutbridge.integrations.accelerate import gate_code
 
-    records = _lasting(_MOST_GATES * len(Record))
-    return gate_code, records, gate_code.build(8 * records, 8 * _lasting(MEMO_WORDS))
+        records = _lasting(_MOST_GATES * len(Record))
+        return gate_code, records, gate_code.build(8 * records, 8 * _lasting(MEMO_WORDS))
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _lasting(words: int) -> int:
