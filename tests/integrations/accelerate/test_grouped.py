@@ -39,6 +39,15 @@ def test_gradients(turned, needs):
     assert same(gradients) == 1 + sum(needs)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_gradients_can_be_batched():
+    def gradients():
+        y = grouped_mm(a := A.clone().requires_grad_(), B, offs=OFFS)
+        return torch.autograd.grad(y, a, torch.stack([y, y + 1]).detach(), is_grads_batched=True)
+
+    assert same(gradients)
+
+
 @pytest.mark.parametrize(
     "call",
     [

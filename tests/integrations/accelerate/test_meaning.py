@@ -158,7 +158,7 @@ def test_a_gram_matrix_is_exactly_symmetric(shape, dtype, wrap):
 def test_a_result_can_be_resized():
     with accelerated() as report:
         product = integers(40, 50) @ integers(50, 60)
-    product.resize((3, 2))
+    product.resize((3, 2), refcheck=False)
     assert report.taken == 1
 
 
@@ -234,6 +234,41 @@ def test_autograd_minds_a_changed_operand_exactly_when_torch_would(permuted):
 
     assert (not permuted) == isinstance(gradient(), str)
     assert same(gradient)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, w: functional.linear(x, w, w[0]),
+        lambda x, w: torch.einsum("bij,jk,kl->lb", x, w, w),
+        lambda x, w: x @ w.detach(),
+    ],
+)
+def test_gradients_can_be_batched(call):
+    pair = tensor(2, 1, 3, grad=True), tensor(3, 3, grad=True)
+    function = lambda x: call(x, pair[1] * x.sum()).sin()  # noqa: E731
+    with accelerated() as report:
+        ours = torch.autograd.functional.hessian(
+            lambda x: function(x).sum(), pair[0], vectorize=True
+        )
+        assert torch.autograd.gradcheck(call, (pair[0], pair[1].detach()), check_batched_grad=True)
+    theirs = torch.autograd.functional.hessian(lambda x: function(x).sum(), pair[0])
+    torch.testing.assert_close(ours, theirs)
+    assert report.taken
+
+
+@pytest.mark.parametrize(
+    "shapes", [((5, 7), (7, 3)), ((2, 5, 7), (7, 3)), ((4, 2, 5, 7), (2, 7, 3))]
+)
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_gradient_of_matmul_lies_as_torchs_does(shapes, turned):
+    def gradients():
+        pair = [tensor(*shape, grad=True) for shape in shapes]
+        pair = [x.transpose(0, -1).contiguous().transpose(0, -1) if turned else x for x in pair]
+        y = torch.matmul(*pair)
+        return torch.autograd.grad(y, pair, y.detach())
+
+    assert same(gradients)
 
 
 def layer(x, y):

@@ -103,7 +103,7 @@ def test_numpy(name):
         operands = [view(random, x, random.choice(types) if mixed else dtype) for x in shapes]
         print(seed, function, [(x.shape, x.strides, x.dtype) for x in operands])
         taken += same(partial(function, *operands))
-    assert taken > 0.7 * CASES
+    assert taken > 0.5 * CASES
 
 
 @pytest.mark.gpu

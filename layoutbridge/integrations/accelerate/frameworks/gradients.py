@@ -62,20 +62,34 @@ class AcceleratedProduct(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
         call: Call = ctx.call
         inputs, output, _ = call.equation
-        factors = {
-            i: _stepped(x.conj(), inputs[i])
-            for i, x in zip(ctx.read, ctx.saved_tensors, strict=True)
-        }
+        saved = dict(zip(ctx.read, ctx.saved_tensors, strict=True))
+        factors = {i: _stepped(x.conj(), inputs[i]) for i, x in saved.items()}
         gradients: list[Any] = [None] * (len(call.specs) + ctx.copies)
         for i, spec in enumerate(call.specs):
             if not ctx.needs_input_grad[i + 1]:
                 continue
-            if i < len(inputs):
-                others = [_stepped(grad, output), *(factors[j] for j in factors if j != i)]
-                gradients[i] = _gradient(others, inputs[i], spec.shape, spec.strides)
-            else:
+            if i >= len(inputs):
                 gradients[i] = grad.sum_to_size(spec.shape)
+                continue
+            others = [_stepped(grad, output), *(factors[j] for j in factors if j != i)]
+            try:
+                gradients[i] = _gradient(others, inputs[i], spec.shape, spec.strides)
+            except RuntimeError:
+                # The batches of ``is_grads_batched`` and ``vectorize`` have no einsum.
+                gradients[i] = _torchs_gradient(call, saved, i, grad)
         return None, *gradients
+
+
+def _torchs_gradient(call: Call, saved: dict[int, Any], i: int, grad: Any) -> Any:
+    """A product is linear in each operand, so zeros can stand for that one and for a bias."""
+    options, keeps = {"dtype": grad.dtype, "device": grad.device}, torch.is_grad_enabled()
+    tensors = [
+        saved[j] if j != i and j in saved else torch.zeros(x.shape, requires_grad=j == i, **options)
+        for j, x in enumerate(call.specs)
+    ]
+    with torch.enable_grad():
+        result = call.function.repeat(call, tensors, None)
+    return torch.autograd.grad(result, tensors[i], grad, create_graph=keeps)[0]
 
 
 def _stepped(x: Any, modes: tuple[int, ...]) -> tuple[Any, list[int]]:
@@ -85,15 +99,16 @@ def _stepped(x: Any, modes: tuple[int, ...]) -> tuple[Any, list[int]]:
 
 
 def _gradient(others: list[tuple[Any, list[int]]], modes: Any, shape: Any, strides: Any) -> Any:
+    """It is contiguous, or like torch's, column-major for such a matrix. Programs rely on that."""
+    if len(shape) == 2 and min(shape) > 1 and strides == (1, shape[0]):
+        return _gradient(others, modes[::-1], shape[::-1], strides[::-1]).T
     known = {mode for _, labels in others for mode in labels}
-    axes = [i for i, mode in enumerate(modes) if shape[i] > 1 and mode in known]
-    slowest_first = [modes[i] for i in sorted(axes, key=lambda i: -strides[i])]
-    # torch puts the first factor's own axes first. A gradient that lies as its operand does needs
-    # no copy later.
-    own = [mode for mode in slowest_first if not all(mode in labels for _, labels in others)]
+    kept = [mode for mode, n in zip(modes, shape, strict=True) if n > 1 and mode in known]
+    # torch puts the first factor's own axes first, and the right order spares a copy.
+    own = [mode for mode in kept if not all(mode in labels for _, labels in others)]
     others.sort(key=lambda other: bool(own) and own[0] not in other[1])
-    total = torch.einsum(*[x for other in others for x in other], slowest_first)
-    total = total.permute([slowest_first.index(modes[i]) for i in axes])
-    if len(axes) == len(shape):
+    total = torch.einsum(*[x for other in others for x in other], kept).contiguous()
+    if len(kept) == len(shape):
         return total
-    return total.reshape([n if i in axes else 1 for i, n in enumerate(shape)]).expand(shape)
+    lengths = [n if mode in kept else 1 for mode, n in zip(modes, shape, strict=True)]
+    return total.view(lengths).expand(shape).contiguous()

@@ -30,6 +30,8 @@ from layoutbridge.problem.settings import Path
 ARRAY, TRAITS = np.ndarray, attrgetter("shape", "strides", "dtype", "dtype.num")
 # Before this release, matmul used a loop of its own on matrices that BLAS cannot read.
 _COPIES_FOR_BLAS = np.lib.NumpyVersion(np.__version__) >= "2.3.0"
+# From this one on, dot warns if its second operand is a stack and its first is no vector.
+_DEPRECATES_STACKS = np.lib.NumpyVersion(np.__version__) >= "2.6.0.dev0"
 
 
 class _Results(NumPyAdapter):
@@ -155,7 +157,10 @@ class _Matmul(Function):
 class _Dot(arrays.Dot):
     def trace(self, call: Call, work: Work) -> None:
         require_own_types(call)
-        if max(len(spec.shape) for spec in call.specs) <= 2:
+        a, b = (len(spec.shape) for spec in call.specs)
+        if _DEPRECATES_STACKS and a > 1 and b > 2:
+            raise Declined("NumPy warns that this use of dot is deprecated")
+        if max(a, b) <= 2:
             super().trace(call, work)
         else:
             # Each element of the result is a call of its own.
