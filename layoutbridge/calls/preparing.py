@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from layoutbridge.calls import fast
 from layoutbridge.calls.by_rule.prepare import maker_for
+from layoutbridge.calls.by_rule.staged import StagedCall
 from layoutbridge.calls.guards import OutputGuard
 from layoutbridge.calls.integration import require_memory
 from layoutbridge.calls.log import debugging
@@ -18,6 +19,7 @@ from layoutbridge.core.layout import cuda_index
 from layoutbridge.engines import models
 from layoutbridge.engines.limits import plan_within
 from layoutbridge.engines.registry import Launch, Unavailable
+from layoutbridge.engines.rule_staging import Staging
 from layoutbridge.errors import BackendError, CopyRequiredError
 from layoutbridge.planning.schedule import Schedule
 from layoutbridge.problem.settings import Factor
@@ -74,10 +76,16 @@ def prepare(reading: Reading) -> Prepared:
 def _shortened(run: Runner, reading: Reading, steps: Schedule, launches: list[Launch]) -> Runner:
     problem = steps.problem
     index, scaled = cuda_index(problem.out.device), problem.settings.alpha != Factor.ONE
-    into_out = index is None and not (problem.out_is_new or problem.settings.reused)
+    into_out, specs = (
+        index is None and not problem.out_is_new,
+        [x.spec for x in problem.operands[:-1]],
+    )
+    if isinstance(steps.links, Staging):
+        staged = StagedCall(steps.links, specs, reading.result)
+        staged.general = run
+        return staged.run
     if steps.links and (problem.out_is_new or into_out):
         maker = maker_for(tuple(reading.adapters), reading.result, problem.work, index, scaled)
-        specs = [operand.spec for operand in problem.operands[:-1]]
         prepared = partial(maker.prepared, into_out=True) if into_out else maker and maker.prepared
         if prepared and (quick := prepared(steps.links, specs)):
             quick.general = run

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from layoutbridge.core.gemm_args import GemmArgs
 from layoutbridge.core.imports import load
-from layoutbridge.core.layout import CPU, PLAN_ALIGNMENT
+from layoutbridge.core.layout import CPU, PLAN_ALIGNMENT, compact_strides
 from layoutbridge.engines.cpu.blas import NUMPY, TORCH
 from layoutbridge.engines.cpu.blas.steps import HostGemm
 from layoutbridge.engines.gpu.cublas import CUBLAS
 from layoutbridge.engines.gpu.triton.matvec.plan import add_matvec
+from layoutbridge.engines.rule_staging import Staging, staging_of
 from layoutbridge.engines.rules import (
+    interleaves,
     is_bare,
     is_matvec,
     is_plain,
@@ -21,13 +24,14 @@ from layoutbridge.engines.rules import (
     runs_on_torch,
 )
 from layoutbridge.planning.builder import PlanBuilder
+from layoutbridge.planning.contraction import reduction
 from layoutbridge.planning.loops import ONE, Axis
-from layoutbridge.planning.modes import Contraction, terms_of
+from layoutbridge.planning.modes import Contraction, Term, terms_of
 from layoutbridge.planning.product import Product
-from layoutbridge.planning.recipes import Link, Recipe
+from layoutbridge.planning.recipes import Link, Modes, Recipe, result_steps
 from layoutbridge.planning.routes import Model
 from layoutbridge.planning.schedule import Schedule, scale_of, schedule
-from layoutbridge.planning.staging import finish, staged_out
+from layoutbridge.planning.staging import finish, input_obstacle, output_obstacle, staged_out
 from layoutbridge.planning.step import Gemm
 from layoutbridge.problem.epilogue import NO_EPILOGUE
 from layoutbridge.problem.problem import Problem
@@ -57,18 +61,62 @@ def plan(problem: Problem, model: Model, rank: int = 0) -> Schedule:
 
 
 def _plan(problem: Problem, model: Model, rank: int) -> Schedule:
-    if (links := links_for(problem, model)) is None:
-        return schedule(problem, model, rank)
-    return schedule(problem, model, add=partial(add_links, links=links))._replace(links=links)
+    if (links := links_for(problem, model)) is not None:
+        return schedule(problem, model, add=partial(_add_plain, links=links))._replace(links=links)
+    if (staging := staging_for(problem)) is not None:
+        return schedule(problem, model, add=partial(_add_staged, staging=staging))._replace(
+            links=staging
+        )
+    return schedule(problem, model, rank)
 
 
-def add_links(builder: PlanBuilder, problem: Problem, links: list[Link]) -> None:
-    named, dtype, alpha = terms_of(problem), problem.work, scale_of(problem, 0)
+def staging_for(problem: Problem) -> Staging | None:
+    if problem.keywords or not problem.out_is_new or problem.factors[-1].same_as:
+        return None
+    inputs, output, _ = problem.equation
+    return staging_of(inputs, output, [x.spec for x in problem.factors], problem.settings)
+
+
+def _add_plain(builder: PlanBuilder, problem: Problem, links: list[Link]) -> None:
+    named = terms_of(problem)
     terms = [(named[x.name], x.modes) for x in problem.factors]
+    bare = len(links) == 1 and scale_of(problem, 0) == ONE and is_bare(links[0][2])
+    _add_links(builder, problem, links, terms, named["out"], bare)
+
+
+def _add_staged(builder: PlanBuilder, problem: Problem, staging: Staging) -> None:
+    *factors, out = terms_of(problem).values()
+    wide, terms = staging.wide, []
     builder.may_compile = False
-    # A bound plan makes its views once.
-    is_fixed = problem.settings.reused and not problem.out_is_new
-    bare = len(links) == 1 and alpha == ONE and not is_fixed and is_bare(links[0][2])
+    for term, view in zip(factors, staging.views, strict=True):
+        kept = [mode for mode in view.modes if mode in term.strides]
+        if view.summed:
+            name = f"sum of {term.buffer.name}"
+            total = builder.temporary(name, wide, kept) if staging.links else out
+            step = reduction(builder, Contraction(term, term, total, wide))
+            builder.steps.append(replace(step, engine=NUMPY))
+            term = total
+        elif not staging.links:
+            builder.combine([(term, ONE)], out, wide)
+        elif reason := input_obstacle(term, wide):
+            term = builder.pack(term, wide, reason, kept)
+        terms.append((term, view.modes))
+    reason = output_obstacle(work := Contraction(out, out, out, wide), [wide])
+    with staged_out(builder, work, reason if staging.links else None, wide) as staged:
+        _add_links(builder, problem, staging.links, terms, staged.out, False)
+
+
+def _add_links(
+    builder: PlanBuilder,
+    problem: Problem,
+    links: list[Link],
+    terms: list[tuple[Term, Modes]],
+    result: Term,
+    bare: bool,
+) -> None:
+    named, dtype, alpha = terms_of(problem), result.buffer.dtype, scale_of(problem, 0)
+    on_host, of_torch = problem.out.device == CPU, problem.settings.rules == "torch"
+    builder.may_compile = False
     for number, (i, j, recipe) in enumerate(links, 1):
         pair, is_last = recipe.pair, number == len(links)
         factors = []
@@ -81,32 +129,40 @@ def add_links(builder: PlanBuilder, problem: Problem, links: list[Link]) -> None
             order = [mode for mode in side.pick(modes) if mode in term.strides] if copied else []
             factors.append(builder.pack(term, dtype, _NO_MATRIX, order) if copied else term)
         kept = [mode for mode in pair.modes if builder.extents[mode] > 1]
-        out = named["out"] if is_last else builder.temporary(f"intermediate {number}", dtype, kept)
+        out = result if is_last else builder.temporary(f"intermediate {number}", dtype, kept)
         epilogue = problem.epilogue.map(named.__getitem__) if is_last else NO_EPILOGUE
         work = Contraction(
             factors[0], factors[1], out, dtype, alpha if is_last else ONE, epilogue=epilogue
         )
-        reason = "BLAS writes its axes in another order" if pair.turn else None
+        in_place = on_host and interleaves(recipe, recipe.m * recipe.n * recipe.k, of_torch)
+        reason = "BLAS writes its axes in another order" if pair.turn and not in_place else None
         with staged_out(builder, work, reason, dtype, kept) as staged:
-            _add_product(builder, staged, recipe, problem.out.device == CPU, bare)
+            _add_product(builder, staged, recipe, on_host, bare, in_place)
         terms.append((out, pair.modes))
     builder.notes.append("went to the library by rule, with no search")
-    if problem.out.device != CPU and builder.scratch:
+    if not on_host and builder.scratch:
         builder.notes.append("on their own current stream, torch and CuPy make such copies")
 
 
 def _add_product(
-    builder: PlanBuilder, work: Contraction, recipe: Recipe, on_host: bool, bare: bool
+    builder: PlanBuilder,
+    work: Contraction,
+    recipe: Recipe,
+    on_host: bool,
+    bare: bool,
+    interleaved: bool,
 ) -> None:
     _, batch, _, m, n, k, (a_turned, lda), (b_turned, ldb), *_ = recipe
     biased = (0,) * len(work.epilogue.tensors) if not on_host else ()
-    stacked, stride = list[Axis](), m * n
-    for extent, *strides in reversed(batch):
-        stacked.insert(0, Axis(extent, (*strides, stride, *biased)))
-        stride *= extent
+    compact = compact_strides([*[extent for extent, _, _ in batch], m, n])[:-1]
+    *steps, ldc = result_steps(recipe) if interleaved else compact
+    stacked = [
+        Axis(extent, (*strides, step, *biased))
+        for (extent, *strides), step in zip(batch, steps, strict=True)
+    ]
     (a_m, a_k), (b_k, b_n) = ((1, ld) if t else (ld, 1) for t, ld in (recipe.left, recipe.right))
     lines = (
-        Axis(m, (a_m, 0, n, *biased)),
+        Axis(m, (a_m, 0, ldc, *biased)),
         Axis(n, (0, b_n, 1, *(1 for _ in biased))),
         Axis(k, (a_k, b_k, 0, *biased)),
     )
@@ -130,8 +186,8 @@ def _add_product(
         return
     number, a_step, b_step = batch[-1] if batch else (1, 0, 0)
     arguments = GemmArgs(
-        *("NT"[b_turned], "NT"[a_turned], n, m, k, ldb, lda, n),
-        *(number, b_step, a_step, m * n if batch else 0, True),
+        *("NT"[b_turned], "NT"[a_turned], n, m, k, ldb, lda, ldc),
+        *(number, b_step, a_step, steps[-1] if batch else 0, True),
     )
     engine = NUMPY if on_host else CUBLAS
     if on_host and runs_on_torch(m * n * k, builder.settings.rules, bare):

@@ -22,7 +22,7 @@ from layoutbridge.planning.recipes import (
     pair_of,
     recipe_of,
 )
-from layoutbridge.planning.sizes import SMALL_BYTES, TRIANGLE_PRODUCTS
+from layoutbridge.planning.sizes import SMALL_BYTES, TINY_BYTES, TRIANGLE_PRODUCTS
 from layoutbridge.problem.equation import Shape
 from layoutbridge.problem.settings import Factor, Path, Settings
 
@@ -82,7 +82,8 @@ class HostRule:
         """Either recipe or neither. It reads sizes from the numbers, and not from the recipes."""
         size, room, lone, torchs_model = self._traits
         products = number * m * n * k
-        if number > _HOST_MATRICES or k > _HOST_TERMS:
+        nbytes = number * (m * k + k * n + m * n) * size // room
+        if (number > _HOST_MATRICES and nbytes >= TINY_BYTES) or k > _HOST_TERMS:
             return None
         if (
             products >= _NARROW_PRODUCTS
@@ -91,7 +92,6 @@ class HostRule:
             and torchs_model().machine.narrow_torch
         ):
             return None
-        nbytes = number * (m * k + k * n + m * n) * size // room
         few = lone and 1 < min(m, n) <= _FEW_ROWS
         if few and nbytes >= _REPACKED_BYTES and m * n * k >= _REPACKED_PRODUCTS:
             return None
@@ -106,6 +106,8 @@ class HostRule:
                 return looped
             # Where only the result's batch lies amiss, a search can meet it with no copy.
             only_turns = lone and number > 1 and not (left or right)
+            if only_turns and interleaves(whole, m * n * k, torchs_model is not None):
+                return whole if nbytes < _HOST_COPYING_BYTES else None
             copied = left * m * k + right * k * n + bool(whole.pair.turn) * m * n
             few_bytes = (number * copied * size if lone else nbytes) < _HOST_COPYING_BYTES
             return whole if few_bytes and nbytes < _HOST_BYTES and not only_turns else None
@@ -291,6 +293,11 @@ def keeps_symmetry(m: int, n: int, k: int, as_they_lie: bool, rules: str) -> boo
     """
     by_numpy = m == n and as_they_lie and not runs_on_torch(m * n * k, rules, False)
     return m * n == 1 or (by_numpy and m * n * k < TRIANGLE_PRODUCTS)
+
+
+def interleaves(recipe: Recipe, products: int, of_torch: bool) -> bool:
+    """Whether the host writes a turned result in place. torch would copy it behind our back."""
+    return recipe.pair.interleaves and not (of_torch and products > _SERIAL_GEMM)
 
 
 def runs_on_torch(products: int, rules: str, bare: bool) -> bool:

@@ -52,6 +52,8 @@ class Pair(NamedTuple):
     turn: Modes | None
     # Whether this is ``a @ b`` as the operands stand, with ``b`` a matrix and ``a`` no vector.
     is_matmul: bool
+    # Whether the turn only moves batch axes among the rows, so that strides can stand for it.
+    interleaves: bool
     # The same product with more axes in its batch, which may need no copy where this one does.
     looped: Pair | None = None
 
@@ -73,6 +75,11 @@ class Recipe(NamedTuple):
     copies_left: bool
     copies_right: bool
     shape: Shape
+
+    @property
+    def result_shape(self) -> Shape:
+        turn, shape = self.pair.turn, self.shape
+        return shape if turn is None else tuple([shape[axis] for axis in turn])
 
 
 def picker(axes: Modes) -> Picker:
@@ -103,6 +110,7 @@ def _pair(a: Modes, b: Modes, batch: Modes, m: Modes, n: Modes, result: Modes) -
         None if modes == result else tuple(map(modes.index, result)),
         not (swapped or batch) and len(k) == len(n) == 1 and len(a) > 1
         and (a, b, result) == (m + k, k + n, modes),
+        modes != result and len(m) < 2 and len(n) < 2 and result[-1:] == (m + n)[-1:],
     )  # fmt: skip
 
 
@@ -163,7 +171,7 @@ def recipe_of(
 
     With ``one_stride``, a factor whose batch axes do not fold into one is copied too.
     """
-    left, right, swapped, _, result, _, _, _ = pair
+    left, right, swapped, _, result, _, _, interleaves, _ = pair
     (x_shape, x_strides), (y_shape, y_strides) = (b, a) if swapped else (a, b)
     if left.shared(x_shape) != right.shared(y_shape):
         return None
@@ -172,6 +180,8 @@ def recipe_of(
     batch: list[tuple[int, int, int]] = []
     number = 1
     if left.batch:
+        # The batch axes of an interleaved result stay apart.
+        folds = one_stride or not interleaves
         if one_stride:
             x = x if _has_one_stride(x_shape, x_strides, left.batch) else None
             y = y if _has_one_stride(y_shape, y_strides, right.batch) else None
@@ -179,7 +189,11 @@ def recipe_of(
             if (extent := y_shape[j] if i is None else x_shape[i]) != 1:  # type: ignore[index]
                 s = 0 if i is None else x_strides[i] if x else number * m * k
                 t = 0 if j is None else y_strides[j] if y else number * k * n
-                if batch and (inner := batch[0])[0] * inner[1] == s and inner[0] * inner[2] == t:
+                if (
+                    folds
+                    and batch
+                    and ((inner := batch[0])[0] * inner[1], inner[0] * inner[2]) == (s, t)
+                ):
                     batch[0] = inner[0] * extent, inner[1], inner[2]
                 else:
                     batch.insert(0, (extent, s, t))
@@ -198,6 +212,15 @@ _new = tuple.__new__
 def _has_one_stride(shape: Shape, strides: Shape, axes: Any) -> bool:
     extent, stride = _merged(shape, strides, axes)
     return extent == 1 or (stride is not None and stride >= 0)
+
+
+def result_steps(recipe: Recipe) -> list[int]:
+    """The strides of an interleaved result along the recipe's batch axes, and along its rows."""
+    pair, shape = recipe.pair, recipe.shape
+    turn, count = pair.turn or (), len(pair.left.batch)
+    steps = dict(zip(turn, compact_strides(recipe.result_shape), strict=True))
+    rows = steps[count] if pair.left.rows else recipe.n
+    return [*[steps[axis] for axis in range(count) if shape[axis] != 1], rows]
 
 
 def copy_free(pair: Pair | None, a: tuple[Shape, Shape], b: tuple[Shape, Shape]) -> Recipe | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from layoutbridge.core import dtypes
 from layoutbridge.errors import BackendError
@@ -14,7 +14,6 @@ from layoutbridge.planning.family import add_by_family
 from layoutbridge.planning.loops import ONE, Scale
 from layoutbridge.planning.modes import Contraction, Term, group, terms_of
 from layoutbridge.planning.order import Order, bits_of, contraction_order
-from layoutbridge.planning.recipes import Link
 from layoutbridge.planning.routes import Model, NotApplicable
 from layoutbridge.planning.scratch import place
 from layoutbridge.planning.staging import staged_out
@@ -33,8 +32,8 @@ class Schedule(NamedTuple):
     scratch_offsets: tuple[int, ...]
     scratch_bytes: int
     notes: tuple[str, ...]
-    # The matrix products that do all the work, if a rule chose them.
-    links: list[Link] | None = None
+    # The matrix products that do all the work, or their staging, if a rule chose them.
+    links: Any = None
 
     @property
     def launched(self) -> tuple[Step, ...]:

@@ -5,3 +5,6 @@ SMALL_BYTES = 4 << 20
 SMALL_FLOPS = 1 << 28
 # From so many multiplications on, CPU kernels compute only one triangle of a symmetric result.
 TRIANGLE_PRODUCTS = 1 << 23
+# Below both of these, a CPU never weighs a kernel.
+TINY_BYTES = 128 << 10
+TINY_FLOPS = 1 << 22

@@ -7,13 +7,14 @@ import torch
 import layoutbridge as lb
 from layoutbridge.calls import cache
 from layoutbridge.calls.by_rule.prepared import ByRule
+from layoutbridge.calls.by_rule.staged import StagedCall
 from layoutbridge.calls.options import read_options
 from layoutbridge.calls.preparing import schedule_for
 from layoutbridge.calls.reading import read
 from layoutbridge.calls.runners import make_runner
 from layoutbridge.testing import assert_product_close
-from tests.cases import pick, sample
-from tests.places import CUPY, NUMPY, TORCH, TORCH_GPU, each, fetch
+from tests.cases import einsum_case, pick, sample
+from tests.places import CUPY, JAX, NUMPY, TORCH, TORCH_GPU, each, fetch
 
 
 def network(rng):
@@ -69,7 +70,55 @@ def test_random_networks(place, dtype):
             assert_product_close(
                 fetch(by_its_steps(form, operands, options)), form, *values, **expected
             )
-    assert served > 20 or (dtype == "float16" and place.device == "cpu")
+    assert served > 20
+
+
+@each([NUMPY, TORCH, JAX])
+def test_small_work_with_casts_diagonals_and_lone_sums(place):
+    served = 0
+    for case in range(250):
+        rng = np.random.default_rng(case)
+        form, shapes = einsum_case(rng)
+        types = [
+            pick(rng, ["float16", "bfloat16", "float32", "float64", "complex64"]) for _ in "ab"
+        ]
+        drawn = [sample(rng, place, shape, pick(rng, types)) for shape in shapes]
+        operands, values = [x.tensor for x in drawn], [x.values for x in drawn]
+        options = {"dtype": "complex64"} if case % 5 == 0 else {}
+        cache.clear()
+        with lb.trace(quiet=True) as calls:
+            result = fetch(lb.einsum(form, *operands, **options))
+        if any(isinstance(x, StagedCall) for x in cache.PREPARED.values()):
+            served += 1
+            plan = lb.plan(form, *operands, **options)
+            assert "by rule" in str(calls[0].plan)
+            for each_way in (result, fetch(by_its_steps(form, operands, options))):
+                assert_product_close(each_way, form, *values, dtype=result.dtype)
+            if place is not JAX:
+                assert str(calls[0].plan) == str(plan)
+                assert fetch(plan(*operands)).tobytes() == result.tobytes()
+    assert served > 30
+
+
+@each([NUMPY, TORCH])
+def test_small_new_shapes_need_no_search(place):
+    rng = np.random.default_rng(0)
+    x, p, v, points = (
+        place.put(rng.standard_normal(shape))
+        for shape in ((9, 20), (2, 3, 5, 7), (2, 7, 3, 4), (900, 3))
+    )
+    for form, operands in [
+        ("bhqk,bkhd->bqhd", (p, v)),
+        ("ij,ij->i", (points, points + 1)),
+        (None, (x.T, x)),
+    ]:
+        arguments = (form, *operands) if form else operands
+        cache.clear()
+        result = (lb.einsum if form else lb.matmul)(*arguments)
+        assert all(isinstance(x, ByRule) for x in cache.PREPARED.values())
+        assert lb.plan(*arguments).copied_bytes == 0
+        assert_product_close(result, *arguments)
+        assert fetch(by_its_steps(form, operands, {})).tobytes() == fetch(result).tobytes()
 
 
 @each([NUMPY, TORCH, TORCH_GPU, CUPY])

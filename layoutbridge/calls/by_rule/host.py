@@ -14,10 +14,10 @@ from layoutbridge.core.dtypes import DType, to_numpy
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import CPU, TensorSpec
 from layoutbridge.core.memory import FROM_ONE, OCTETS, address_of
-from layoutbridge.engines.rules import is_bare, runs_on_torch
+from layoutbridge.engines.rules import interleaves, is_bare, runs_on_torch
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.numpy.adapter import ADAPTER, NumPyAdapter, aligned_empty
-from layoutbridge.planning.recipes import Link, Recipe
+from layoutbridge.planning.recipes import Link, Recipe, result_steps
 from layoutbridge.problem.equation import Shape
 
 # ``dot`` starts in half the time of ``matmul``, but clears its result first.
@@ -71,7 +71,9 @@ class HostProduct(ByRule):
         for extent, x_step, y_step in batch[::-1]:
             x_shape, y_shape, z_shape = (extent, *x_shape), (extent, *y_shape), (extent, *z_shape)
             x_steps, y_steps = (x_step * size, *x_steps), (y_step * size, *y_steps)
-        x_stack = y_stack = None
+        x_stack = y_stack = z_steps = None
+        if turn and interleaves(recipe, m * n * k, maker.result.rules == "torch"):
+            z_steps = (*[step * size for step in result_steps(recipe)], size)
         if x_copied:
             x_stack, x_shape = x_shape, pair.left.pick(a[0])
             x_steps = tuple([step * size for step in pair.left.pick(a[1])])
@@ -90,13 +92,14 @@ class HostProduct(ByRule):
         self._finishing: Any = None
         # Otherwise NumPy's own array will do as the result.
         if not small or (is_last and not (maker.gives_numpy and shape == z_shape)):
-            final = shape if turn is None else tuple([shape[axis] for axis in turn])
+            final = shape if turn is None else recipe.result_shape
             allocate, arguments = (
                 (None, ()) if into_out else (maker if is_last else maker.inner).allocator(final)
             )
             finish = (scaled or bias) and (_by_torch if on_torch and bare else _with_epilogue)
             self._finishing = (
-                allocate, arguments, small and nbytes, z_shape, finish, bias, turn, shape, is_last,
+                allocate, arguments, small and nbytes, z_shape, z_steps, finish, bias,
+                None if z_steps else turn, shape, is_last,
             )  # fmt: skip
 
     def run(
@@ -121,7 +124,7 @@ class HostProduct(ByRule):
                 y = y.copy().reshape(y_stack)
             if self._finishing is None:
                 return quiet().run(multiply, x, y)
-            allocate, arguments, moved, z_shape, finish, bias, turn, shape, is_last = (
+            allocate, arguments, moved, z_shape, z_steps, finish, bias, turn, shape, is_last = (
                 self._finishing
             )
             out, address = allocate(*arguments, 0) if allocate else (tensors[-1], addresses[-1])
@@ -131,7 +134,7 @@ class HostProduct(ByRule):
                 z = (
                     _ndarray(z_shape, dtype)
                     if turn
-                    else _ndarray(z_shape, dtype, FROM_ONE, address - 1)
+                    else _ndarray(z_shape, dtype, FROM_ONE, address - 1, z_steps)
                 )
                 if finish:
                     added = bias and _ndarray(z_shape[-1], dtype, FROM_ONE, addresses[bias] - 1)
@@ -178,12 +181,16 @@ class HostMaker(Maker):
         return super().allocator(shape)
 
     def prepared(
-        self, links: list[Link], specs: Sequence[TensorSpec], into_out: bool = False
+        self,
+        links: list[Link],
+        specs: Sequence[TensorSpec],
+        into_out: bool = False,
+        on_numpy: bool = False,
     ) -> ByRule | None:
         if len(links) > 1:
             return None if into_out else super().prepared(links, specs)
         i, j, recipe = links[0]
-        bare = self.result.rules == "torch" and not self.scaled and is_bare(recipe)
+        bare = self.result.rules == "torch" and not (self.scaled or on_numpy) and is_bare(recipe)
         bias = 2 if specs[2:] else None
         return HostProduct(self, recipe, i, j, specs[i], specs[j], bias, True, bare, into_out)
 

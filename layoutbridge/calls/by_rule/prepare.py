@@ -14,11 +14,12 @@ from layoutbridge.core.dtypes import DType
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import CPU, TensorSpec, cuda_index
 from layoutbridge.engines import models, rules
+from layoutbridge.engines.rule_staging import staging_of
 from layoutbridge.errors import ShapeError
 from layoutbridge.exchange.adapter import Adapter
-from layoutbridge.planning.recipes import Link, Recipe, pair_of
+from layoutbridge.planning.recipes import Link, Modes, Recipe, pair_of
 from layoutbridge.problem.problem import Form, equation_of
-from layoutbridge.problem.settings import ALWAYS_ALLOWED, Factor
+from layoutbridge.problem.settings import ALWAYS_ALLOWED, Factor, Settings
 
 
 @lru_cache(maxsize=1024)
@@ -42,10 +43,9 @@ def call_of(
     index = cuda_index(device)
     if not all(x.is_framework for x in adapters) or (index is None and device != CPU):
         return None
-    try:
-        inputs, output, _ = equation_of(form, [(2,) * rank for rank in ranks[:count]])
-    except ShapeError:
+    if (labels := _labels(form, ranks[:count])) is None:
         return None
+    inputs, output = labels
     model = partial(models.hopeful_model, device)
     if (rule := rules.rule_for(dtype, device, count, result.rules, model)) is None:
         return None
@@ -56,6 +56,14 @@ def call_of(
         else None
     )
     return maker and Call(inputs, output, pair, settings._replace(rules=result.rules), rule, maker)
+
+
+@lru_cache(maxsize=1024)
+def _labels(form: Form, ranks: tuple[int, ...]) -> tuple[tuple[Modes, ...], Modes] | None:
+    try:
+        return equation_of(form, [(2,) * rank for rank in ranks])[:2]
+    except ShapeError:
+        return None
 
 
 @lru_cache(maxsize=256)
@@ -72,6 +80,23 @@ def maker_for(
 
 def by_rule(key: tuple[Any, ...]) -> ByRule | None:
     """For the key of a call without ``out``, as ``dispatch.call`` makes it."""
+    return _plain(key) or _staged(key)
+
+
+def _staged(key: tuple[Any, ...]) -> ByRule | None:
+    specs, choices, adapters = specs_of(key), key[1] or DEFAULTS.choices, key[3:-1:3]
+    if key[-1] or choices.plan or choices.extras or not all(x.is_framework for x in adapters):
+        return None
+    result = choices.like or adapters[0]
+    settings = choices.settings._replace(rules=result.rules)
+    labels = _labels(key[0], tuple([len(spec.shape) for spec in specs]))
+    if not labels or (staging := staging_of(*labels, specs, settings)) is None:
+        return None
+    make = load(f"{__package__}.staged").StagedCall
+    return _made(key, settings, result, make, staging, specs, result)
+
+
+def _plain(key: tuple[Any, ...]) -> ByRule | None:
     if len(key) == 10 and not key[5] | key[8]:
         # Two aligned tensors are the common case, which spares the loops below.
         first, second = specs = key[3].describe(key[4]), key[6].describe(key[7])
@@ -100,28 +125,39 @@ def by_rule(key: tuple[Any, ...]) -> ByRule | None:
 def _prepared(
     key: tuple[Any, ...], call: Call, links: list[Link], specs: Sequence[TensorSpec]
 ) -> ByRule | None:
-    if key[-1] and specs[0].device == CPU and not _keeps_symmetry(links[0][2], specs[0], call):
-        return None
+    make, recipe = call.maker.prepared, links[0][2]
+    if key[-1] and specs[0].device == CPU:
+        # As in its plan, x @ x.T goes to NumPy even where torch would take any other pair.
+        mirrored = len(specs) == 2 and specs[0].layout == specs[1].layout.T
+        if not _keeps_symmetry(recipe, specs[0], call, rules.is_bare(recipe) and not mirrored):
+            return None
+        make = partial(make, on_numpy=mirrored)
+    return _made(key, call.settings, call.maker.result, make, links, specs)
+
+
+def _made(
+    key: tuple[Any, ...], settings: Settings, result: Adapter, make: Any, *arguments: Any
+) -> ByRule | None:
     try:
-        prepared: ByRule | None = call.maker.prepared(links, specs)
+        prepared: ByRule | None = make(*arguments)
     except Exception:
         # The general path meets the same failure, and either avoids it or words it.
         return None
     if prepared is not None:
-        prepared.key, prepared.call = key, call
+        prepared.key, prepared.settings, prepared.result = key, settings, result
         if logger := debugging():
             logger.debug("new plan\n%s", prepared.schedule)
     return prepared
 
 
-def _keeps_symmetry(recipe: Recipe, spec: TensorSpec, call: Call) -> bool:
+def _keeps_symmetry(recipe: Recipe, spec: TensorSpec, call: Call, bare: bool) -> bool:
     """For operands at one address. If not, the planner sees whether the result is symmetric."""
     named = call.settings.rules
     as_they_lie = (
         spec.dtype.kind == "f"
         and not (recipe.copies_left or recipe.copies_right)
         and all(left == right for _, left, right in recipe.batch)
-        and not rules.runs_on_torch(0, named, rules.is_bare(recipe))
+        and not rules.runs_on_torch(0, named, bare)
     )
     return rules.keeps_symmetry(recipe.m, recipe.n, recipe.k, as_they_lie, named)
 

@@ -45,12 +45,13 @@ def specs_of(key: tuple[Any, ...]) -> list[TensorSpec]:
 class ByRule:
     """``general`` runs the same steps, minding other streams, contexts and captures."""
 
-    __slots__ = ("_general", "_schedule", "call", "key")
+    __slots__ = ("_general", "_schedule", "key", "result", "settings")
     guard = None
     # About what one takes, with its key.
     nbytes = 2 << 10
     key: tuple[Any, ...]
-    call: Call
+    settings: Settings
+    result: Adapter
     _schedule: Schedule
     _general: Runner
 
@@ -69,7 +70,7 @@ class ByRule:
         if not hasattr(self, "_schedule"):
             key, specs, count = self.key, specs_of(self.key), self.key[2]
             keyed = dict(zip(("bias",), specs[count:], strict=False))
-            problem = pose(key[0], specs[:count], keyed, self.call.settings, key[-1])
+            problem = pose(key[0], specs[:count], keyed, self.settings, key[-1])
             self._schedule = load("layoutbridge.engines.rule_steps").plan(
                 problem, models.model_of(problem.out.device)
             )
@@ -79,7 +80,7 @@ class ByRule:
     def general(self) -> Runner:
         if not hasattr(self, "_general"):
             make_runner = load("layoutbridge.calls.runners").make_runner
-            self._general, _ = make_runner(self.schedule, self.key[3:-1:3], self.call.maker.result)
+            self._general, _ = make_runner(self.schedule, self.key[3:-1:3], self.result)
         return self._general
 
     @general.setter

@@ -107,7 +107,7 @@ class Pattern(dict[Shape, Sized | None]):
             number, m, n = loops, prod(rows(numbers)), prod(columns(numbers))
         bare = moves[-1]
         multiply, on_torch = multiplier(number, m, n, k, self._rules, bare, False)
-        if on_torch and number > 1:
+        if on_torch and (number > 1 or sample.pair.interleaves):
             # torch needs the batch folded, and each stack broadcast to it.
             return None
         numbers += (m, n, k)
@@ -121,7 +121,7 @@ class Pattern(dict[Shape, Sized | None]):
 
     def keeps_symmetry(self, sized: Sized) -> bool:
         """Whether ``multiply_into`` may take operands that start at one address."""
-        (_, _, x_copied, _, y_copied, _, _), (*x_batch, m, k), (*y_batch, _, n) = sized[:3]
+        (_, _, x_copied, _, y_copied, *_), (*x_batch, m, k), (*y_batch, _, n) = sized[:3]
         in_place = self.native.kind == "f" and not (x_copied or y_copied) and x_batch == y_batch
         return keeps_symmetry(m, n, k, in_place, self._rules)
 
@@ -176,7 +176,7 @@ def _way(recipe: Recipe, least: Shape, rank: int) -> _Way:
     back = pair.turn and tuple(map(pair.turn.index, range(len(pair.turn))))
     moves = (
         pair.swapped, x_order, recipe.copies_left, y_order, recipe.copies_right, back,
-        is_bare(recipe),
+        pair.interleaves, is_bare(recipe),
     )  # fmt: skip
     of_batch, rows, columns, terms = (itemgetter(one, one, *group) for group in groups)
     return _Way(recipe, of_batch, rows, columns, terms, stacks, picker(result), moves)
@@ -206,7 +206,8 @@ class Patterns(dict[_Key, Pattern | None]):
 
 def multiply_into(sized: Sized, a: Any, b: Any, out: Any) -> None:
     """All three are NumPy's arrays, and ``out`` is compact."""
-    (swapped, x_order, x_copied, y_order, y_copied, back, _), x_stack, y_stack, z_stack = sized[:4]
+    moves, x_stack, y_stack, z_stack = sized[:4]
+    swapped, x_order, x_copied, y_order, y_copied, back, interleaves, _ = moves
     if swapped:
         a, b = b, a
     if x_order:
@@ -215,7 +216,9 @@ def multiply_into(sized: Sized, a: Any, b: Any, out: Any) -> None:
         b = b.transpose(y_order)
     x = (a.copy() if x_copied else a).reshape(x_stack)
     y = (b.copy() if y_copied else b).reshape(y_stack)
-    if back:
+    if interleaves:
+        quiet().run(sized[4], x, y, out.transpose(back).reshape(z_stack))
+    elif back:
         z, target = np.empty(z_stack, x.dtype), out.transpose(back)
         quiet().run(sized[4], x, y, z)
         target[...] = z.reshape(target.shape)

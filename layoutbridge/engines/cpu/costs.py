@@ -4,6 +4,8 @@ They are fitted on a 16-core Xeon and on two Zen 5 cores together. ``python -m b
 shows how well they choose, and refits those that are floats.
 """
 
+from layoutbridge.planning.sizes import TINY_BYTES, TINY_FLOPS
+
 CYCLE_SECONDS = 2.6e-10
 BYTES_PER_SECOND = 4e10
 # The same for work that fits the second-level caches.
@@ -102,8 +104,7 @@ PACKING_PERCENT = 2
 
 # Work below both of these never weighs a kernel. Above them, a kernel must save this much time,
 # because it may have to be compiled and takes longer to prepare.
-KERNEL_LEAST_BYTES = 128 << 10
-KERNEL_LEAST_FLOPS = 1 << 22
+KERNEL_LEAST_BYTES, KERNEL_LEAST_FLOPS = TINY_BYTES, TINY_FLOPS
 KERNEL_LEAST_GAIN_MICROSECONDS = 25
 KERNEL_LEAST_GAIN_PERCENT = 8
 # Copying this much for BLAS always takes longer than that.
