@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from layoutbridge.calls import cache, scopes
-from layoutbridge.calls.by_rule.prepare import by_rule
+from layoutbridge.calls.by_rule.prepare import by_rule, into_out
 from layoutbridge.calls.fast import MISALIGNMENT
 from layoutbridge.calls.integration import require_memory
 from layoutbridge.calls.options import DEFAULTS, Request
@@ -41,9 +41,9 @@ def call(
         raise
     key += (len(operands) == 2 and addresses[0] == addresses[1],)
     prepared: Any = cache.PREPARED.get(key)
-    if prepared is None and out is None and operands and (prepared := by_rule(key)) is not None:
+    if prepared is None and operands and (prepared := (by_rule if out is None else into_out)(key)):
         cache.remember(key, prepared, prepared.nbytes)
-    elif prepared is None:
+    if prepared is None:
         reading = _read(form, operands, out, request)
         # An operand that is copied when it is read has a new address each time.
         addresses, keepalive = reading.addresses, reading.keepalive

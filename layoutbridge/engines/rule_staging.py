@@ -101,7 +101,9 @@ def staging_of(
             return None
         rule = rule_for(wide, CPU, len(specs), settings.rules, partial(hopeful_model, CPU))
         kept = tuple([view.modes for view in views])
-        if not (rule and (found := links_of(kept, output, staged, settings.path, rule))):
+        found = rule and links_of(kept, output, staged, settings.path, rule)
+        # A product with no sum is one pass, which needs no cast copy.
+        if not found or any(recipe.k == 1 for _, _, recipe in found):
             return None
         links, shape = found, found[-1][2].result_shape
     flops = sum([2 * x.number * x.m * x.n * x.k for _, _, x in links])

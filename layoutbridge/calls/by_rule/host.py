@@ -152,6 +152,28 @@ class HostProduct(ByRule):
             reraise(error)
 
 
+class _IntoOut(HostProduct):
+    """It is its own guard. Only an ``out`` that is in doubt needs the guard of its problem."""
+
+    __slots__ = ("_guard", "bounds")
+    # For each input, the distances from ``out`` between which their spans meet.
+    bounds: list[tuple[int, int]]
+
+    @property
+    def guard(self) -> Any:
+        return self
+
+    def check(self, out: Any, held: Any, addresses: Sequence[int]) -> None:
+        start, doubtful = addresses[-1], self.result.why_unwritable(out, held) is not None
+        for address, (nearest, furthest) in zip(addresses, self.bounds, strict=False):
+            doubtful = doubtful or nearest < address - start < furthest
+        if doubtful:
+            if not hasattr(self, "_guard"):
+                guards = load("layoutbridge.calls.guards")
+                self._guard = guards.OutputGuard(self.schedule.problem, self.result)
+            self._guard.check(out, held, addresses)
+
+
 def _by_torch(multiply: Any, x: Any, y: Any, z: Any, alpha: complex, bias: Any) -> None:
     load(_TORCH).layer(x, y, z, bias)
 
@@ -192,7 +214,12 @@ class HostMaker(Maker):
         i, j, recipe = links[0]
         bare = self.result.rules == "torch" and not (self.scaled or on_numpy) and is_bare(recipe)
         bias = 2 if specs[2:] else None
-        return HostProduct(self, recipe, i, j, specs[i], specs[j], bias, True, bare, into_out)
+        arguments = self, recipe, i, j, specs[i], specs[j], bias, True, bare, into_out
+        if not into_out:
+            return HostProduct(*arguments)
+        product, nbytes = _IntoOut(*arguments), prod(recipe.shape) * self.itemsize
+        product.bounds = [(-high, nbytes - low) for low, high in (spec.span for spec in specs)]
+        return product
 
 
 def _empty(shape: Shape, dtype: Any, nbytes: int, stream: int) -> tuple[Any, int]:

@@ -80,7 +80,23 @@ def maker_for(
 
 def by_rule(key: tuple[Any, ...]) -> ByRule | None:
     """For the key of a call without ``out``, as ``dispatch.call`` makes it."""
-    return _plain(key) or _staged(key)
+    return _prepared(key, *found) if (found := _links(key)) else _staged(key)
+
+
+def into_out(key: tuple[Any, ...]) -> ByRule | None:
+    """For the key of a call with ``out``. The caller must still ask the result's guard."""
+    (adapter, layout, misaligned, shared), choices = key[-4:], key[1] or DEFAULTS.choices
+    out = adapter.describe(layout)
+    if key[2] != 2 or out.device != CPU or misaligned or shared or choices.like:
+        return None
+    if not (adapter.is_framework and out.layout.is_compact) or out.layout.runs_down_columns:
+        return None
+    if not (found := _links((key[0], choices._replace(like=adapter), *key[2:-4], False))):
+        return None
+    call, links, specs = found
+    if not rules.is_regular(out, specs[0]) or out.shape != links[0][2].result_shape:
+        return None
+    return _made(key, call.settings, adapter, call.maker.prepared, links, specs, True)
 
 
 def _staged(key: tuple[Any, ...]) -> ByRule | None:
@@ -96,7 +112,7 @@ def _staged(key: tuple[Any, ...]) -> ByRule | None:
     return _made(key, settings, result, make, staging, specs, result)
 
 
-def _plain(key: tuple[Any, ...]) -> ByRule | None:
+def _links(key: tuple[Any, ...]) -> tuple[Call, list[Link], Sequence[TensorSpec]] | None:
     if len(key) == 10 and not key[5] | key[8]:
         # Two aligned tensors are the common case, which spares the loops below.
         first, second = specs = key[3].describe(key[4]), key[6].describe(key[7])
@@ -106,7 +122,7 @@ def _plain(key: tuple[Any, ...]) -> ByRule | None:
             return None
         if call.pair is not None:
             if (recipe := call.rule(call.pair, first[:2], second[:2])) is not None:
-                return _prepared(key, call, [(0, 1, recipe)], specs)
+                return call, [(0, 1, recipe)], specs
             # Only an operand that broadcasts could still have a recipe.
             if 1 not in first[0] + second[0]:
                 return None
@@ -119,7 +135,7 @@ def _plain(key: tuple[Any, ...]) -> ByRule | None:
     # Only the general path can slice large intermediates.
     held = sum([prod(recipe.shape) for *_, recipe in links[:-1]]) if links else 0
     fits = held * listed[0].dtype.itemsize <= ALWAYS_ALLOWED
-    return _prepared(key, call, links, listed) if links and fits else None
+    return (call, links, listed) if links and fits else None
 
 
 def _prepared(

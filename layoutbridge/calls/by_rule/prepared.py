@@ -46,7 +46,7 @@ class ByRule:
     """``general`` runs the same steps, minding other streams, contexts and captures."""
 
     __slots__ = ("_general", "_schedule", "key", "result", "settings")
-    guard = None
+    guard: Any = None
     # About what one takes, with its key.
     nbytes = 2 << 10
     key: tuple[Any, ...]
@@ -69,7 +69,8 @@ class ByRule:
     def schedule(self) -> Schedule:
         if not hasattr(self, "_schedule"):
             key, specs, count = self.key, specs_of(self.key), self.key[2]
-            keyed = dict(zip(("bias",), specs[count:], strict=False))
+            names = *(key[1].extras if key[1] else ()), "out"
+            keyed = dict(zip(names, specs[count:], strict=False))
             problem = pose(key[0], specs[:count], keyed, self.settings, key[-1])
             self._schedule = load("layoutbridge.engines.rule_steps").plan(
                 problem, models.model_of(problem.out.device)
