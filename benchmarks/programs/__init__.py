@@ -66,7 +66,7 @@ def run(device, arguments):
         wrong = " WRONG" * (not row["difference"] <= TOLERANCE)
         print(
             f"| {name} | {row['plain']:.3f} | {row['accelerated']:.3f} | {row['ratio']:.2f} "
-            f"| {row['extra']:.2f} | {row['difference']:.0e}{wrong} |",
+            f"± {row['error']:.0%} | {row['extra']:.2f} | {row['difference']:.0e}{wrong} |",
             flush=True,
         )
     if ratios := [row["ratio"] for row in rows]:

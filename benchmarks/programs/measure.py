@@ -7,13 +7,16 @@
 import json
 import sys
 from contextlib import nullcontext
+from math import hypot
 from pkgutil import resolve_name
-from statistics import median
+from statistics import mean, median, stdev
 from time import perf_counter
 
 import numpy as np
 
-WARMING_SECONDS, RACING_SECONDS, LEAST_ROUNDS = 2, 4, 5
+WARMING_SECONDS, RACING_SECONDS, LEAST_ROUNDS = 2, 3, 4
+# A race goes on until its ratio is known this well, or for so long.
+ERROR, MOST_SECONDS = 0.03, 15
 
 
 def accelerated(**options):
@@ -31,25 +34,39 @@ def timed(program, session):
     return perf_counter() - start, result
 
 
+def error_of(*series):
+    """The standard error of the ratio of two series' times, as a share of it."""
+    return hypot(*(stdev(times) / mean(times) / len(times) ** 0.5 for times in series))
+
+
+def is_settled(plain, ours):
+    spent = sum(plain) + sum(ours)
+    if len(ours) < LEAST_ROUNDS or spent < RACING_SECONDS:
+        return False
+    return error_of(plain, ours) < ERROR or spent > MOST_SECONDS
+
+
 def main(setup, device, job):
     program = resolve_name(f"{__package__}.{setup}")(device)
-    first, _ = timed(program, nullcontext if job == "plain" else accelerated)
     if job in ("plain", "accelerated"):
-        return first
+        return timed(program, nullcontext if job == "plain" else accelerated)[0]
+    # This fills the cache of kernels, as earlier runs would have. No choice carries over from it.
+    timed(program, lambda: accelerated(everything=True))
     warming = 0
     while warming < WARMING_SECONDS:
         warming += timed(program, accelerated)[0]
     if job == "report":
         return timed(program, lambda: accelerated(report=True))[0]
     times, results = {nullcontext: [], accelerated: []}, {}
-    while len(times[accelerated]) < LEAST_ROUNDS or sum(map(sum, times.values())) < RACING_SECONDS:
+    while not is_settled(*times.values()):
         for session in [*times][:: (-1) ** len(times[accelerated])]:
             seconds, results[session] = timed(program, session)
             times[session].append(seconds)
     plain, ours = map(median, times.values())
     theirs = results[nullcontext]
     difference = float(np.abs(results[accelerated] - theirs).max() / np.abs(theirs).max())
-    return {"plain": plain, "accelerated": ours, "ratio": plain / ours, "difference": difference}
+    row = {"plain": plain, "accelerated": ours, "ratio": plain / ours}
+    return row | {"error": error_of(*times.values()), "difference": difference}
 
 
 if __name__ == "__main__":

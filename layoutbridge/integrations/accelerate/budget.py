@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from time import perf_counter
 
-_FIRST_PLANNING_SECONDS, _FIRST_COMPILING_SECONDS = 0.03, 0.03
-# Each of the two may take these shares of the program's time, and of what our plans have saved.
-_SHARE_OF_RUN, _SHARE_OF_SAVING = 0.01, 0.4
+# Each of the two may take these seconds, and these shares of the program's time and of what our
+# plans have saved or are hoped to.
+_FIRST_SECONDS, _SHARE_OF_RUN, _SHARE_OF_SAVING = 0.03, 0.01, 0.5
 # About what the first kernel costs. A program that has less to gain never starts the compiler.
 _COMPILER_SECONDS = 0.15
 
@@ -28,17 +28,16 @@ class Budget:
 
     def may_plan(self, stake: float = 0.0) -> bool:
         """``stake`` is the time that the framework has taken, or will take, over this call."""
-        return self.planning < _FIRST_PLANNING_SECONDS + self._earned(stake / 2)
+        return self.planning < self._earned(stake / 2)
 
-    def may_compile(self, missed: float) -> bool:
-        """``missed`` is that of one plan."""
-        if self.missed + self.saved < _COMPILER_SECONDS:
-            return False
-        return self.compiling < _FIRST_COMPILING_SECONDS + self._earned(2 * missed)
+    def may_compile(self) -> bool:
+        """After the first kernel, the rest must be paid for by what has been saved."""
+        is_worth_starting = self.missed + self.saved >= _COMPILER_SECONDS
+        return is_worth_starting and self.compiling < _COMPILER_SECONDS + self._earned(0.0)
 
     def _earned(self, hoped: float) -> float:
-        running = perf_counter() - self.started
-        return _SHARE_OF_RUN * running + _SHARE_OF_SAVING * (max(self.saved, 0) + hoped)
+        share = _SHARE_OF_RUN * (perf_counter() - self.started)
+        return _FIRST_SECONDS + share + _SHARE_OF_SAVING * (max(self.saved, 0) + hoped)
 
 
 BUDGET = Budget()

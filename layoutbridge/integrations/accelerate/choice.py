@@ -76,6 +76,8 @@ class Choice:
     samples: tuple[float, ...] = ()
     theirs = ours = stake = last = lead = backward = 0.0
     seen = served = 0
+    # How much compiling there had been when ``pending`` last found a kernel missing.
+    _tried_after = -1.0
     next_check, longest = 2, inf
 
     def __init__(self, function: Function, detail: Any, mode: Mode) -> None:
@@ -117,8 +119,12 @@ class Choice:
     def _ask_for_kernels(self) -> None:
         gain = self.theirs - self.ours
         BUDGET.missed += gain
-        missed = self.seen * gain
-        if missed >= _COMPILE_SECONDS and not background.is_busy() and BUDGET.may_compile(missed):
+        if background.is_busy():
+            return
+        if self._tried_after != BUDGET.compiling:
+            # Another plan may have had the same kernels compiled.
+            self._attempt(self._load)
+        if self.pending and self.seen * gain >= _COMPILE_SECONDS and BUDGET.may_compile():
             background.attempt(self._compile)
 
     def _is_due(self, tensors: Tensors) -> bool:
@@ -198,9 +204,7 @@ class Choice:
                 verdict.require_room(call, work)
             if at_first_sight and not (work.may_be_long and miniature.is_cheap(call)):
                 return
-            predicted = _planner(call).seconds_of(call, work)
-            self.longest = _STALL_FACTOR * predicted + _STALL_SECONDS
-            self.theirs = min(self.theirs, self.longest) if self.samples else predicted
+            self.price(call, work)
             if at_first_sight and self.theirs < _LONG_SECONDS:
                 return
             # Only a rehearsal shows what autograd saves.
@@ -210,6 +214,11 @@ class Choice:
             self._adopt(call, self.outline, work)
         finally:
             BUDGET.planning += perf_counter() - start - (BUDGET.loading - loading)
+
+    def price(self, call: Call, work: Work) -> None:
+        predicted = _planner(call).seconds_of(call, work)
+        self.longest = _STALL_FACTOR * predicted + _STALL_SECONDS
+        self.theirs = min(self.theirs, self.longest) if self.samples else predicted
 
     def _plan(self, call: Call, outline: Outline, work: Work, kernels: bool) -> Callable[[], Run]:
         replacement = _planner(call)
@@ -232,8 +241,7 @@ class Choice:
         self.pending = prepare
         # Loading a kernel would have to wait for one that is being compiled.
         if not background.is_busy():
-            with _without_compiling():
-                self._prepare()
+            self._load()
         if self.run is None and self.theirs >= _LONG_SECONDS:
             with suppress(Declined, LayoutBridgeError), _without_compiling():
                 self.run = self._plan(call, outline, work, kernels=False)()
@@ -241,6 +249,11 @@ class Choice:
     def _prepare(self) -> None:
         if (prepare := self.pending) is not None:
             self.run, self.pending, self.lead, self.served = prepare(), None, 0.0, 0
+
+    def _load(self) -> None:
+        self._tried_after = BUDGET.compiling
+        with _without_compiling():
+            self._prepare()
 
     def _compile(self) -> None:
         start = thread_time()

@@ -54,6 +54,7 @@ class _GroupedChoice(Choice):
         outline = self.outline or self.function.framework.rehearse(call, tensors, None)
         if not outline.spec.layout.is_compact:
             raise Declined("torch pads the rows of its result")
+        self.price(call, Work(call))
         self.ours, self.run = self.theirs / 2, profiled(self._multiply, self.function)
 
     def _multiply(self, tensors: Tensors, out: Any) -> Any:
