@@ -1,4 +1,4 @@
-"""Small host work that a rule can take once its factors are cast, or summed within themselves.
+"""Small host work that a rule can take with passes: casts and lone sums before, an epilogue after.
 
 No kernel would be weighed for work of this size, so a search would only arrive at the same passes.
 """
@@ -17,7 +17,7 @@ from layoutbridge.engines.rules import is_plain, is_regular, links_of, rule_for
 from layoutbridge.errors import DTypeError
 from layoutbridge.planning.recipes import Link, Modes
 from layoutbridge.planning.sizes import TINY_BYTES, TINY_FLOPS
-from layoutbridge.problem.equation import Shape
+from layoutbridge.problem.equation import Shape, broadcast
 from layoutbridge.problem.settings import Factor, Settings
 from layoutbridge.problem.types import require_supported, result_and_work
 
@@ -32,7 +32,10 @@ class View(NamedTuple):
 
 
 class Staging(NamedTuple):
-    """The ``links`` read ``specs``, and work in ``wide``. A lone factor has none."""
+    """The ``links`` read ``specs``, and work in ``wide``. A lone factor has none.
+
+    ``addends`` names the tensors that follow the factors, and ``finishes`` says if the sum changes.
+    """
 
     views: list[View]
     specs: list[TensorSpec]
@@ -40,21 +43,30 @@ class Staging(NamedTuple):
     wide: DType
     result: DType
     shape: Shape
+    addends: tuple[str, ...]
+    finishes: bool
+    activation: str | None
 
 
 @lru_cache(maxsize=256)
-def _types(factors: tuple[DType, ...], settings: Settings) -> tuple[DType, DType] | None:
-    """The accumulator's type and the result's, if the options ask for nothing but those."""
-    untyped = settings._replace(dtype=None, promoted=None)
-    if settings.alpha != Factor.ONE or not is_plain(untyped, factors[0]):
+def _types(
+    types: tuple[DType, ...], addends: tuple[str, ...], settings: Settings
+) -> tuple[DType, DType] | None:
+    """The accumulator's type and the result's, if the options ask for nothing more than passes."""
+    bare = settings._replace(factors=Settings().factors, activation=None, dtype=None, promoted=None)
+    if not is_plain(bare, types[0]) or {*addends} - {"c", "bias"}:
         return None
-    named = {str(slot): dtype for slot, dtype in enumerate(factors)}
+    if settings.alpha == Factor.ZERO or ("c" in addends) == (settings.beta == Factor.ZERO):
+        return None
+    count = len(types) - len(addends)
+    factors = {str(slot): dtype for slot, dtype in enumerate(types[:count])}
+    keyed = dict(zip(addends, types[count:], strict=True))
     try:
-        require_supported(named, {})
-        result, work = result_and_work(named, {}, settings)
+        require_supported(factors, keyed)
+        result, work = result_and_work(factors, keyed, settings)
     except DTypeError:
         return None
-    floating = all(x.kind in "fc" and not x.is_float8 for x in (*factors, result))
+    floating = all(x.kind in "fc" and not x.is_float8 for x in (*types, result))
     return (work.accumulator, result) if floating else None
 
 
@@ -74,19 +86,25 @@ def _view(modes: Modes, spec: TensorSpec, needed: Modes, reorders: bool) -> View
 
 
 def staging_of(
-    inputs: tuple[Modes, ...], output: Modes, specs: Sequence[TensorSpec], settings: Settings
+    inputs: tuple[Modes, ...],
+    output: Modes,
+    given: Sequence[TensorSpec],
+    addends: tuple[str, ...],
+    settings: Settings,
 ) -> Staging | None:
-    nbytes = sum([spec.nbytes for spec in specs])
-    if specs[0].device != CPU or nbytes >= TINY_BYTES:
+    nbytes, specs = 0, given[: len(inputs)]
+    for spec in given:
+        if spec.device != CPU or not is_regular(spec, spec) or spec.alignment < spec.dtype.itemsize:
+            return None
+        nbytes += spec.nbytes
+    types = nbytes < TINY_BYTES and _types(tuple([x.dtype for x in given]), addends, settings)
+    if not types:
         return None
-    if (types := _types(tuple([spec.dtype for spec in specs]), settings)) is None:
-        return None
+    finishes = bool(addends or settings.activation or settings.alpha != Factor.ONE)
     (wide, result), views, staged = types, list[View](), list[TensorSpec]()
     for slot, spec in enumerate(specs):
         needed = sum(inputs[:slot] + inputs[slot + 1 :], output)
-        regular = is_regular(spec, spec) and spec.device == CPU
-        view = regular and _view(inputs[slot], spec, needed, len(specs) == 1)
-        if not view or spec.alignment < spec.dtype.itemsize:
+        if (view := _view(inputs[slot], spec, needed, len(specs) == 1)) is None:
             return None
         shape, in_place = view.shape[: len(view.modes)], spec.dtype == wide and not view.summed
         views.append(view)
@@ -97,7 +115,7 @@ def staging_of(
     if len(specs) > 1:
         # With nothing to stage, the rule has refused this work already.
         alike = [(x.dtype, len(x.shape)) for x in specs] == [(wide, len(x.shape)) for x in staged]
-        if alike and result == wide:
+        if alike and result == wide and not finishes:
             return None
         rule = rule_for(wide, CPU, len(specs), settings.rules, partial(hopeful_model, CPU))
         kept = tuple([view.modes for view in views])
@@ -106,7 +124,13 @@ def staging_of(
         if not found or any(recipe.k == 1 for _, _, recipe in found):
             return None
         links, shape = found, found[-1][2].result_shape
+    elif finishes:
+        return None
+    if any(broadcast([spec.shape, shape]) != shape for spec in given[len(inputs) :]):
+        return None
     flops = sum([2 * x.number * x.m * x.n * x.k for _, _, x in links])
     if nbytes + prod(shape) * result.itemsize >= TINY_BYTES or flops >= TINY_FLOPS:
         return None
-    return Staging(views, staged, links, wide, result, shape)
+    return Staging(
+        views, staged, links, wide, result, shape, addends, finishes, settings.activation
+    )

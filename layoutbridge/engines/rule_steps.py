@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+from layoutbridge.core.dtypes import DType
 from layoutbridge.core.gemm_args import GemmArgs
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import CPU, PLAN_ALIGNMENT, compact_strides
@@ -71,24 +72,33 @@ def _plan(problem: Problem, model: Model, rank: int) -> Schedule:
 
 
 def staging_for(problem: Problem) -> Staging | None:
-    if problem.keywords or not problem.out_is_new or problem.factors[-1].same_as:
+    if not problem.out_is_new or problem.factors[-1].same_as:
         return None
     inputs, output, _ = problem.equation
-    return staging_of(inputs, output, [x.spec for x in problem.factors], problem.settings)
+    given = [operand.spec for operand in problem.operands[:-1]]
+    return staging_of(inputs, output, given, problem.keywords, problem.settings)
 
 
 def _add_plain(builder: PlanBuilder, problem: Problem, links: list[Link]) -> None:
     named = terms_of(problem)
     terms = [(named[x.name], x.modes) for x in problem.factors]
-    bare = len(links) == 1 and scale_of(problem, 0) == ONE and is_bare(links[0][2])
-    _add_links(builder, problem, links, terms, named["out"], bare)
+    work = _whole(problem, named, problem.work)
+    bare = len(links) == 1 and work.alpha == ONE and is_bare(links[0][2])
+    _add_links(builder, problem, links, terms, work, bare)
+
+
+def _whole(problem: Problem, named: dict[str, Term], dtype: DType) -> Contraction:
+    """All of a problem but its factors."""
+    out, alpha, beta = named["out"], scale_of(problem, 0), scale_of(problem, 1)
+    epilogue = problem.epilogue.map(named.__getitem__)
+    return Contraction(out, out, out, dtype, alpha, named.get("c"), beta, epilogue)
 
 
 def _add_staged(builder: PlanBuilder, problem: Problem, staging: Staging) -> None:
-    *factors, out = terms_of(problem).values()
-    wide, terms = staging.wide, []
+    named, wide, terms = terms_of(problem), staging.wide, []
+    work, out = _whole(problem, named, wide), named["out"]
     builder.may_compile = False
-    for term, view in zip(factors, staging.views, strict=True):
+    for term, view in zip(named.values(), staging.views, strict=False):
         kept = [mode for mode in view.modes if mode in term.strides]
         if view.summed:
             name = f"sum of {term.buffer.name}"
@@ -101,9 +111,11 @@ def _add_staged(builder: PlanBuilder, problem: Problem, staging: Staging) -> Non
         elif reason := input_obstacle(term, wide):
             term = builder.pack(term, wide, reason, kept)
         terms.append((term, view.modes))
-    reason = output_obstacle(work := Contraction(out, out, out, wide), [wide])
-    with staged_out(builder, work, reason if staging.links else None, wide) as staged:
-        _add_links(builder, problem, staging.links, terms, staged.out, False)
+    reason = output_obstacle(work._replace(c=None), [wide]) if staging.links else None
+    if staging.finishes:
+        reason = reason or ""
+    with staged_out(builder, work, reason, wide, unfinished=True) as bare:
+        _add_links(builder, problem, staging.links, terms, bare, False)
 
 
 def _add_links(
@@ -111,10 +123,10 @@ def _add_links(
     problem: Problem,
     links: list[Link],
     terms: list[tuple[Term, Modes]],
-    result: Term,
+    whole: Contraction,
     bare: bool,
 ) -> None:
-    named, dtype, alpha = terms_of(problem), result.buffer.dtype, scale_of(problem, 0)
+    dtype, alpha = whole.work, whole.alpha
     on_host, of_torch = problem.out.device == CPU, problem.settings.rules == "torch"
     builder.may_compile = False
     for number, (i, j, recipe) in enumerate(links, 1):
@@ -129,8 +141,8 @@ def _add_links(
             order = [mode for mode in side.pick(modes) if mode in term.strides] if copied else []
             factors.append(builder.pack(term, dtype, _NO_MATRIX, order) if copied else term)
         kept = [mode for mode in pair.modes if builder.extents[mode] > 1]
-        out = result if is_last else builder.temporary(f"intermediate {number}", dtype, kept)
-        epilogue = problem.epilogue.map(named.__getitem__) if is_last else NO_EPILOGUE
+        out = whole.out if is_last else builder.temporary(f"intermediate {number}", dtype, kept)
+        epilogue = whole.epilogue if is_last else NO_EPILOGUE
         work = Contraction(
             factors[0], factors[1], out, dtype, alpha if is_last else ONE, epilogue=epilogue
         )

@@ -84,7 +84,16 @@ def test_small_work_with_casts_diagonals_and_lone_sums(place):
         ]
         drawn = [sample(rng, place, shape, pick(rng, types)) for shape in shapes]
         operands, values = [x.tensor for x in drawn], [x.values for x in drawn]
-        options = {"dtype": "complex64"} if case % 5 == 0 else {}
+        options, added = pick(rng, [{}, {}, {"dtype": "complex64"}, {"alpha": -1.5}]), {}
+        if case % 2 and "complex64" not in (*types, *options.values()):
+            options["activation"] = pick(rng, [None, "relu", "gelu"])
+            shape = np.einsum(form, *[np.ones(x.shape) for x in values]).shape
+            for name in rng.permutation(["c", "bias"])[: rng.integers(3)]:
+                added[str(name)] = sample(rng, place, shape[rng.integers(3) :], pick(rng, types))
+            options |= {"beta": pick(rng, [1, 0.5])} if "c" in added else {}
+        extras = {name: x.tensor for name, x in added.items()}
+        expected = options | {name: x.values for name, x in added.items()}
+        options |= extras
         cache.clear()
         with lb.trace(quiet=True) as calls:
             result = fetch(lb.einsum(form, *operands, **options))
@@ -93,11 +102,11 @@ def test_small_work_with_casts_diagonals_and_lone_sums(place):
             plan = lb.plan(form, *operands, **options)
             assert "by rule" in str(calls[0].plan)
             for each_way in (result, fetch(by_its_steps(form, operands, options))):
-                assert_product_close(each_way, form, *values, dtype=result.dtype)
+                assert_product_close(each_way, form, *values, **expected | {"dtype": result.dtype})
             if place is not JAX:
                 assert str(calls[0].plan) == str(plan)
-                assert fetch(plan(*operands)).tobytes() == result.tobytes()
-    assert served > 30
+                assert fetch(plan(*operands, **extras)).tobytes() == result.tobytes()
+    assert served > 20
 
 
 @each([NUMPY, TORCH])

@@ -101,12 +101,12 @@ def into_out(key: tuple[Any, ...]) -> ByRule | None:
 
 def _staged(key: tuple[Any, ...]) -> ByRule | None:
     specs, choices, adapters = specs_of(key), key[1] or DEFAULTS.choices, key[3:-1:3]
-    if key[-1] or choices.plan or choices.extras or not all(x.is_framework for x in adapters):
+    if key[-1] or choices.plan or not all(x.is_framework for x in adapters):
         return None
     result = choices.like or adapters[0]
     settings = choices.settings._replace(rules=result.rules)
-    labels = _labels(key[0], tuple([len(spec.shape) for spec in specs]))
-    if not labels or (staging := staging_of(*labels, specs, settings)) is None:
+    labels = _labels(key[0], tuple([len(spec.shape) for spec in specs[: key[2]]]))
+    if not labels or (staging := staging_of(*labels, specs, choices.extras, settings)) is None:
         return None
     make = load(f"{__package__}.staged").StagedCall
     return _made(key, settings, result, make, staging, specs, result)

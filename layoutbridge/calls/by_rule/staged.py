@@ -1,8 +1,8 @@
-"""Run small host work whose factors are first cast, or summed within themselves."""
+"""Run small host work with passes: casts and lone sums before its products, an epilogue after."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,31 +11,37 @@ from layoutbridge.calls.by_rule.host import HostMaker
 from layoutbridge.calls.by_rule.prepare import maker_for
 from layoutbridge.calls.by_rule.prepared import ByRule
 from layoutbridge.calls.running import quiet, reraise
-from layoutbridge.core.dtypes import to_numpy
+from layoutbridge.core.dtypes import DType, to_numpy
 from layoutbridge.core.layout import TensorSpec
 from layoutbridge.core.memory import FROM_ONE, address_of
+from layoutbridge.engines.cpu.blas.epilogue import activate
 from layoutbridge.engines.cpu.blas.sums import total
 from layoutbridge.engines.rule_staging import Staging
 from layoutbridge.exchange.adapter import Adapter
+from layoutbridge.problem.equation import Shape
 
 
 class StagedCall(ByRule):
-    __slots__ = ("_finishing", "_passes", "_product", "_wide")
+    __slots__ = ("_count", "_epilogue", "_finishing", "_passes", "_product", "_wide")
     nbytes = 3 * ByRule.nbytes
 
     def __init__(self, staging: Staging, specs: Sequence[TensorSpec], result: Adapter) -> None:
-        views, staged, links, wide, dtype, shape = staging
-        self._wide, self._passes = to_numpy(wide), []
+        views, staged, links, wide, dtype, shape, addends, finishes, activation = staging
+        self._wide, self._passes, self._count = to_numpy(wide), [], len(views)
         for slot, ((_, summed, extents, strides), spec) in enumerate(
-            zip(views, specs, strict=True)
+            zip(views, specs, strict=False)
         ):
             if summed or spec.dtype != wide or not links:
-                steps = tuple([stride * spec.dtype.itemsize for stride in strides])
-                self._passes.append((slot, summed, extents, to_numpy(spec.dtype), steps))
+                self._passes.append((slot, summed, _reader(spec.dtype, extents, strides)))
+        added = {
+            name: (slot, _reader(spec.dtype, spec.shape, spec.strides))
+            for name, (slot, spec) in zip(addends, [*enumerate(specs)][len(views) :], strict=True)
+        }
+        self._epilogue = finishes and (added.get("c"), added.get("bias"), activation)
         maker: HostMaker = maker_for((), result, dtype, None, False)
         self._product: Any = None
         self._finishing: Any = None
-        if not links or dtype != wide:
+        if not links or dtype != wide or finishes:
             self._finishing = *maker.allocator(shape), shape, maker.native, result.publish
             maker = maker_for((), result, wide, None, False).inner
         if links:
@@ -57,18 +63,37 @@ class StagedCall(ByRule):
             reraise(error)
 
     def _run(self, alive: list[Any], addresses: list[int], scalars: tuple[complex, ...]) -> Any:
-        for slot, summed, shape, dtype, steps in self._passes:
-            values = np.ndarray(shape, dtype, FROM_ONE, addresses[slot] - 1, steps)
+        count = self._count
+        for slot, summed, read in self._passes:
+            values = read(addresses[slot])
             if summed:
-                values = total(values, summed, self._wide).reshape(shape[: summed[0]])
+                values = total(values, summed, self._wide).reshape(values.shape[: summed[0]])
             if self._product is not None:
                 alive[slot] = np.asarray(values, self._wide, "C")
                 addresses[slot] = address_of(alive[slot])
         if self._product is not None:
-            values = self._product.run(alive, addresses, None, scalars, None)
+            values = self._product.run(alive[:count], addresses[:count], None, scalars, None)
         if self._finishing is None:
             return values
+        values = self._finished(np.asarray(values), addresses, scalars)
         allocate, arguments, shape, dtype, publish = self._finishing
         out, address = allocate(*arguments, 0)
         np.copyto(np.ndarray(shape, dtype, FROM_ONE, address - 1), np.asarray(values), "unsafe")
         return publish(out, None)
+
+    def _finished(self, values: Any, addresses: list[int], scalars: tuple[complex, ...]) -> Any:
+        if not self._epilogue:
+            return values
+        (c, bias, activation), (_, alpha, beta), wide = self._epilogue, scalars, self._wide
+        if alpha != 1:
+            values *= np.array(alpha, wide)
+        for addend, factor in ((c, beta), (bias, 1)):
+            if addend is not None:
+                term = addend[1](addresses[addend[0]]).astype(wide, copy=False)
+                values += term if factor == 1 else term * np.array(factor, wide)
+        return values if activation is None else activate(values, activation)
+
+
+def _reader(dtype: DType, shape: Shape, strides: Shape) -> Callable[[int], Any]:
+    native, steps = to_numpy(dtype), tuple([stride * dtype.itemsize for stride in strides])
+    return lambda address: np.ndarray(shape, native, FROM_ONE, address - 1, steps)
