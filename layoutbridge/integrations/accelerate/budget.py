@@ -14,17 +14,18 @@ _COMPILER_SECONDS = 0.15
 class Budget:
     """``watched`` is the time of the framework's calls that might have been ours.
 
-    ``missed`` is what the plans that await their kernels would have saved so far.
+    ``missed`` is what the plans that await their kernels would have saved so far. No limit applies
+    to ``loading`` the planner, or to ``waiting`` that was asked for.
     """
 
     def __init__(self) -> None:
         self.started = perf_counter()
-        self.planning = self.compiling = self.loading = 0.0
+        self.planning = self.compiling = self.loading = self.waiting = 0.0
         self.saved = self.watched = self.missed = 0.0
 
     @property
     def spent(self) -> float:
-        return self.loading + self.planning + self.compiling
+        return self.loading + self.waiting + self.planning + self.compiling
 
     def may_plan(self, stake: float = 0.0) -> bool:
         """``stake`` is the time that the framework has taken, or will take, over this call."""

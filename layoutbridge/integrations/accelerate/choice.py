@@ -36,8 +36,8 @@ from layoutbridge.integrations.accelerate.work import Work
 TOO_SHORT = "too short to gain"
 NOT_YET = "timed first, to see whether a plan is worth making"
 
-# No call of ours is quicker than this.
-_LEAST_SECONDS = 2e-5
+# No call of ours is quicker than the first. Timing a call shorter than the second slows it down.
+_LEAST_SECONDS, _BRIEF_SECONDS = 2e-5, 5e-4
 # The framework's time on one kind of call that is worth a plan, and on all that is worth loading
 # the planner.
 _PLAN_SECONDS, _PLANNER_SECONDS = 2e-3, 3e-2
@@ -99,7 +99,7 @@ class Choice:
             self._attempt(self.decide, tensors, out)
         if self.pending:
             self._ask_for_kernels()
-        if self.reason:
+        if self.reason or (self.run is None and self._must_wait()):
             return False
         run, is_timed = self.run, self.is_timed and self.mode is Mode.MEASURING
         if run is None or self._needs_check():
@@ -114,6 +114,8 @@ class Choice:
             return None
         if is_timed:
             self._account(perf_counter() - start + self.theirs * (result is None))
+        elif self.mode is Mode.MEASURING:
+            BUDGET.saved += self.theirs - self.ours
         return result
 
     def _ask_for_kernels(self) -> None:
@@ -127,6 +129,14 @@ class Choice:
         if self.pending and self.seen * gain >= _COMPILE_SECONDS and BUDGET.may_compile():
             background.attempt(self._compile)
 
+    def _must_wait(self) -> bool:
+        """While the budget is spent, brief calls are not worth the time that it takes to watch."""
+        if not 0 < self.theirs < _BRIEF_SECONDS:
+            return False
+        if self.pending:
+            return BUDGET.compiling > 0 and not BUDGET.may_compile()
+        return not BUDGET.may_plan(self.stake)
+
     def _is_due(self, tensors: Tensors) -> bool:
         if self.mode is not Mode.MEASURING:
             return True
@@ -136,9 +146,8 @@ class Choice:
             return self.seen >= _GPU_CALLS and BUDGET.may_plan()
         if not self.samples:
             sizes = [*map(self.function.framework.size, tensors)]
-            return (sum(sizes) >= self.function.large or len(sizes) > 2) and BUDGET.may_plan(
-                _LONG_SECONDS
-            )
+            is_large = sum(sizes) >= self.function.large or len(sizes) > 2
+            return is_large and BUDGET.may_plan(_LONG_SECONDS)
         enough = len(self.samples) > 1 or self.stake >= _LONG_SECONDS
         worth = self.stake >= _PLAN_SECONDS and BUDGET.watched >= _PLANNER_SECONDS
         return enough and worth and BUDGET.may_plan(self.stake)
@@ -213,7 +222,11 @@ class Choice:
             self.backward = verdict.BACKWARD_SECONDS * any(call.needs_gradients)
             self._adopt(call, self.outline, work)
         finally:
-            BUDGET.planning += perf_counter() - start - (BUDGET.loading - loading)
+            seconds = perf_counter() - start - (BUDGET.loading - loading)
+            if self.mode is Mode.MEASURING:
+                BUDGET.planning += seconds
+            else:
+                BUDGET.waiting += seconds
 
     def price(self, call: Call, work: Work) -> None:
         predicted = _planner(call).seconds_of(call, work)

@@ -16,7 +16,8 @@ def pair(dtype="float32"):
     return [tensor(*shape, dtype=dtype, device="cuda") for shape in shapes]
 
 
-def test_by_default_a_plan_takes_over_once_it_is_compiled():
+def test_by_default_a_plan_takes_over_once_it_is_compiled(monkeypatch):
+    monkeypatch.setattr("layoutbridge.integrations.accelerate.budget.BUDGET.saved", 1e9)
     (x, y), end = pair(), time.monotonic() + 120
     expected = x @ y
     with accelerated(everything=False) as report:

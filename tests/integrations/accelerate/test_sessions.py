@@ -13,7 +13,7 @@ import torch
 
 import layoutbridge as lb
 from layoutbridge.core.memory import WORDS
-from layoutbridge.integrations.accelerate import choice, gates, offers, session
+from layoutbridge.integrations.accelerate import budget, choice, gates, offers, session
 from layoutbridge.integrations.accelerate.calls import Mode
 from tests.integrations.accelerate.comparing import accelerated, integers, same, tensor
 
@@ -168,6 +168,23 @@ def test_a_plan_that_loses_to_the_clock_is_dropped():
             each._account(seconds)
     assert "not faster" in losing.reason
     assert winning.reason is None
+
+
+def test_later_kernels_are_paid_for_by_what_the_first_have_saved():
+    spent = budget.Budget()
+    assert not spent.may_compile()
+    spent.missed = 5
+    assert spent.may_compile()
+    spent.compiling = 1
+    assert not spent.may_compile()
+    spent.saved = 5
+    assert spent.may_compile()
+
+
+def test_waiting_leaves_the_budget_of_other_sessions_alone():
+    before = budget.BUDGET.planning
+    assert same(lambda: integers(2, 19) @ integers(19, 13))
+    assert budget.BUDGET.planning == before
 
 
 def test_memory_does_not_grow_with_the_number_of_shapes(monkeypatch):
