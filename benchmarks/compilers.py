@@ -69,7 +69,14 @@ def _compiled_pairs(x, w):
     ours, own = (torch.compile(chain(f), fullgraph=True) for f in (lb.matmul, torch.matmul))
     in_full = chain(lambda a, b: jnp.matmul(a, b, precision="highest"))
     jitted, own_jitted = jax.jit(chain(lb.matmul)), jax.jit(in_full)
+    # Stacks of small matrices are work on which our kernels gain.
+    stack = jnp.tile(jnp.eye(8)[::-1], (2000, 1, 1)).astype(p.dtype)
+    r, s = (jax.device_put(stack * scale, p.device) for scale in (2, 1))
     return {
+        f"{LINKS} chained stacks of 8x8 in jax.jit": (
+            lambda: jitted(r, s),
+            lambda: own_jitted(r, s),
+        ),
         f"{LINKS} chained in torch.compile": (lambda: ours(x, w), lambda: own(x, w)),
         f"{LINKS} chained in jax.jit": (lambda: jitted(p, q), lambda: own_jitted(p, q)),
         "JAX outside jit": (lambda: lb.matmul(p, q), lambda: jnp.matmul(p, q, precision="highest")),
