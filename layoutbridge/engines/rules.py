@@ -41,6 +41,8 @@ _HOST_MATRICES, _STACKED_PRODUCTS = 512, 1 << 23
 _NARROW_PRODUCTS = 1 << 26
 # BLAS repacks a large matrix even for a few rows, which takes several times as long as reading it.
 _FEW_ROWS, _REPACKED_BYTES, _REPACKED_PRODUCTS = 32, 2 << 20, 1 << 20
+# Beside NumPy's spinning threads a kernel may get one core, and wins only on columns this short.
+_FEW_ROWS_BYTES = 48
 # A copy is quicker than many calls of BLAS on tiny matrices.
 _FEW_MATRICES, _TINY_PRODUCT = 8, 1 << 12
 # The least work for the matrix-vector kernel, and the longest sum for few results.
@@ -92,7 +94,7 @@ class HostRule:
             and torchs_model().machine.narrow_torch
         ):
             return None
-        few = lone and 1 < min(m, n) <= _FEW_ROWS
+        few = lone and 1 < min(m, n) <= (_FEW_ROWS if torchs_model else _FEW_ROWS_BYTES // size)
         if few and nbytes >= _REPACKED_BYTES and m * n * k >= _REPACKED_PRODUCTS:
             return None
         # A stack of GEMMs would run on one thread.
