@@ -43,7 +43,7 @@ def multiplier(
 class HostProduct(ByRule):
     """One product of the tensors in slots ``i`` and ``j``: the last, or else an intermediate."""
 
-    __slots__ = ("_finishing", "_maker", "_multiplying", "_reading")
+    __slots__ = ("_finishing", "_maker", "_multiplying", "_on_tensors", "_reading")
 
     def __init__(
         self,
@@ -86,6 +86,9 @@ class HostProduct(ByRule):
         small = (
             multiply is _dot and nbytes <= _FEW_BYTES and not (turn or scaled or bias or into_out)
         )
+        # torch goes by the strides even of axes that have one element.
+        are_matrices = bare and len(a[0]) == 2 and m > 1
+        self._on_tensors: Any = are_matrices and load(_TORCH).multiplied
         self._maker = maker
         self._reading = x_shape, x_steps, y_shape, y_steps
         self._multiplying = i, j, x_stack, y_stack, multiply
@@ -112,6 +115,8 @@ class HostProduct(ByRule):
     ) -> Any:
         if stream is not None:
             return self.general(tensors, addresses, held, scalars, stream)
+        if self._on_tensors and (out := self._without_views(tensors)) is not None:
+            return out
         i, j, x_stack, y_stack, multiply = self._multiplying
         (x_shape, x_steps, y_shape, y_steps), maker = self._reading, self._maker
         dtype = maker.native
@@ -150,6 +155,15 @@ class HostProduct(ByRule):
             return maker.result.publish(out, None) if is_last else out
         except Exception as error:
             reraise(error)
+
+    def _without_views(self, tensors: Sequence[Any]) -> Any:
+        allocate, arguments = self._finishing[:2]
+        try:
+            out = allocate(*arguments, 0)[0] if allocate else tensors[-1]
+            return out if self._on_tensors(out, *(tensors if allocate else tensors[:-1])) else None
+        except RuntimeError:
+            # The views take what torch refuses, such as an inference tensor for ``out``.
+            return None
 
 
 class _IntoOut(HostProduct):

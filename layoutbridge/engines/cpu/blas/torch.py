@@ -21,7 +21,7 @@ from layoutbridge.engines.cpu.machine import LEAST_EXPONENT
 from layoutbridge.engines.registry import Launch, Run
 from layoutbridge.planning.step import Combine, Gemm, Reduce, Step
 
-_FLAGS = torch.backends.mkldnn.matmul
+_FLAGS, _IN_FULL = torch.backends.mkldnn.matmul, ("none", "ieee")
 _OPERATIONS = {
     "add": torch.add,
     "multiply": torch.mul,
@@ -71,9 +71,20 @@ def layer(a: Array, b: Array, out: Array, bias: Array) -> None:
         even_after_fork(partial(torch.addmm, *tensors, out=z))
 
 
+def multiplied(out: Any, a: Any, b: Any, *bias: Any) -> bool:
+    """``matmul`` or ``layer`` on torch's own matrices, which need no views, if that can be done."""
+    plain = type(a) is type(b) is type(out) is torch.Tensor and all(
+        type(x) is type(a) for x in bias
+    )
+    if not plain or _FLAGS.fp32_precision not in _IN_FULL or os.getpid() != FIRST_PROCESS:
+        return False
+    (torch.addmm if bias else torch.mm)(*bias, a, b, out=out)
+    return True
+
+
 def _would_round(a: Array) -> bool:
     """Whether torch is set to multiply this type in a narrower one."""
-    return a.dtype.char == "f" and _FLAGS.fp32_precision not in ("none", "ieee")
+    return a.dtype.char == "f" and _FLAGS.fp32_precision not in _IN_FULL
 
 
 def tensor_of(array: Array) -> Any:
