@@ -56,7 +56,7 @@ def run(device, arguments):
         if (arguments.only and name not in arguments.only) or not (on_gpu or device == "cpu"):
             continue
         if find_spec(library) is None:
-            print(f"| {name} | {library} is missing: install it |")
+            print(f"| {name} | {library} is not installed |")
             continue
         row = {"name": name} | _measure(setup, device, "race")
         firsts = [[_measure(setup, device, job) for job in _FIRST] for _ in range(FIRST_RUNS)]
