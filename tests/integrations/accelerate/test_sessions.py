@@ -259,7 +259,7 @@ def test_a_session_may_end_while_another_thread_imports_a_framework(run):
 
 def test_numpys_own_threads_run_the_kernels_that_replace_its_blas(run):
     source = """
-        import os, threading, warnings
+        import os, warnings
         from concurrent.futures import ThreadPoolExecutor
         import numpy as np, layoutbridge as lb
         from layoutbridge.engines.cpu.simd import threads
@@ -274,7 +274,7 @@ def test_numpys_own_threads_run_the_kernels_that_replace_its_blas(run):
             if not (child := os.fork()):
                 os._exit(not right(0))
             assert right(0)
-        print(os.waitpid(child, 0)[1], threading.active_count() == 1 or not threads._blas_team())
+        print(os.waitpid(child, 0)[1], not (threads._pool._last_seat and threads._blas_team()))
     """
     done = run(source, "program.py", accelerate=False)
     assert done.stdout == "0 True\n", done.stderr
