@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import layoutbridge as lb
+import layoutbridge.integrations.torch
 from layoutbridge.testing.products import ProductOptions
 from tests.format1_cases import Layer, calls, layer_inputs, values
 from tests.places import NUMPY, TORCH_GPU, fetch
@@ -151,6 +152,21 @@ def test_an_exported_torch_program_runs():
     expected = Layer()(*layer_inputs())
     program = torch.export.load(DATA / "format1" / "layer.pt2")
     torch.testing.assert_close(program.module()(*layer_inputs()), expected)
+
+
+def test_the_documented_import_lets_a_new_process_load_every_operator(tmp_path):
+    class Experts(torch.nn.Module):
+        def forward(self, a, b, sizes):
+            return lb.ragged_matmul(a, b, sizes)
+
+    inputs = torch.ones(4, 3), torch.ones(2, 3, 5), torch.tensor([1, 3])
+    torch.export.save(torch.export.export(Experts(), inputs), path := tmp_path / "experts.pt2")
+    code = (
+        "import sys, torch, layoutbridge.integrations.torch\n"
+        "programs = [torch.export.load(path) for path in sys.argv[1:]]\n"
+        "print(programs[0].module()(*programs[0].example_inputs[0]).sum().item())"
+    )
+    assert python("-c", code, str(path), str(DATA / "format1" / "layer.pt2")) == "60.0\n"
 
 
 @pytest.mark.skipif(

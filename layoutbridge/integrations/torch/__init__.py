@@ -1,3 +1,3 @@
 """Products under torch's autograd and compilers. Importing this registers our operators."""
 
-from layoutbridge.integrations.torch import derivatives  # noqa: F401
+from layoutbridge.integrations.torch import derivatives, groups  # noqa: F401
