@@ -219,3 +219,13 @@ def test_a_reversed_stack_beside_a_torch_tensor(plan_for, dtype, reversed_out):
     options = {"out": out[::-1]} if reversed_out else {"like": "torch"}
     result = lb.matmul(TORCH.put(a).conj(), b[::-1], **options)
     assert_right(result, np.matmul, [a.conj(), b[::-1]], dtype)
+
+
+@pytest.mark.parametrize("other", ["bool", "int32", "int64", "float32"])
+@pytest.mark.parametrize("terms", [2, 4])
+def test_a_short_sum_with_truth_values(other, terms):
+    truths = np.array([0, 255, 2, 1], "uint8")[:terms].view(bool)
+    numbers = np.arange(1, terms + 1).astype(other)
+    expected = (truths.view("uint8") != 0) @ numbers
+    assert lb.matmul(truths, numbers, backend="kernel") == expected
+    assert lb.matmul(numbers, truths, backend="kernel") == expected

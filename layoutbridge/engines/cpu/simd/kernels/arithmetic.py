@@ -111,6 +111,11 @@ class Arithmetic:
     def totals(self, values: Sequence[Value]) -> Value:
         """A vector whose lane ``i`` is the sum of all the lanes of ``values[i]``."""
         lanes, level = self.lanes, list(values)
+        if len(level) == 1 and self.work.is_exact and not self.logical:
+            # LLVM would find this sum among the shuffles below, and aborts on some with bools.
+            name = f"llvm.vector.reduce.add.{vector_name(self.type)}"
+            total = self._call(name, self.type.element, *level)
+            return self.builder.insert_element(self.zero, total, INDEX(0))
         # Each round adds neighbouring lanes and packs two vectors into one.
         for _ in range(lanes.bit_length() - 1):
             pairs = zip(level[::2], [*level[1::2], self.zero], strict=False)
