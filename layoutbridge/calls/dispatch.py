@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from layoutbridge.calls import cache, scopes
@@ -27,14 +28,8 @@ def call(
     key: tuple[Any, ...] = (form, None if request is DEFAULTS else request.choices, len(operands))
     if request is not DEFAULTS and (request.choices.plan or request.choices.settings.op):
         require_memory(tensors)
-    addresses, keepalive = [], []
     try:
-        for tensor in tensors:
-            adapter, probe = READERS[type(tensor)]
-            layout, address, held = probe(tensor)
-            key += (adapter, layout, address & MISALIGNMENT)
-            addresses.append(address)
-            keepalive.append(held)
+        key, addresses, keepalive = probed(tensors, key)
     except ExchangeError:
         # Reading them again, by name, raises an error that says which tensor it was.
         _read(form, operands, out, request)
@@ -51,12 +46,26 @@ def call(
         if key[5:-1:3] == tuple([address & MISALIGNMENT for address in addresses]):
             cache.remember(key, prepared, prepared.nbytes)
     elif prepared.guard is not None:
-        prepared.guard.check(out, held, addresses)
+        prepared.guard.check(out, keepalive[-1], addresses)
     scalars = request.scalars if request.progress is None else request.reporting()
     result = prepared.run(tensors, addresses, keepalive, scalars, request.stream)
     if observe is not None:
         observe(form, request, prepared)
     return result
+
+
+def probed(
+    tensors: Sequence[Any], key: tuple[Any, ...]
+) -> tuple[tuple[Any, ...], list[int], list[Any]]:
+    """``key`` with each tensor's layout added, their addresses, and what keeps those valid."""
+    addresses, keepalive = [], []
+    for tensor in tensors:
+        adapter, probe = READERS[type(tensor)]
+        layout, address, held = probe(tensor)
+        key += (adapter, layout, address & MISALIGNMENT)
+        addresses.append(address)
+        keepalive.append(held)
+    return key, addresses, keepalive
 
 
 def _read(form: Form, operands: tuple[Any, ...], out: Any, request: Request) -> Any:
