@@ -14,7 +14,8 @@ PROGRAMS = {
     "PySCF GCCSD": ("pyscf", "chemistry:spin_orbital_ccsd", False),
     "PySCF triples": ("pyscf", "chemistry:ccsd_triples", False),
     "quimb DMRG": ("quimb", "quantum:dmrg", False),
-    "quimb circuit": ("quimb", "quantum:circuit", False),
+    "quimb circuit": ("quimb", "quantum:circuit", True),
+    "quimb PEPS": ("quimb", "quantum:peps_norm", True),
     "Cirq circuit": ("cirq", "quantum:cirq_circuit", False),
     "Qiskit unitary": ("qiskit", "quantum:qiskit_unitary", False),
     "PennyLane noise": ("pennylane", "quantum:noisy_circuit", False),
@@ -29,9 +30,11 @@ PROGRAMS = {
     "Qwen3 experts training": ("transformers", "learning:experts_training", True),
     "Llama training": ("transformers", "learning:llama_training", True),
     "XLNet training": ("transformers", "learning:xlnet_training", True),
+    "Longformer inference": ("transformers", "learning:longformer_inference", True),
+    "PyG message passing": ("torch_geometric", "learning:message_passing", True),
 }
 # The largest difference between the two results, as a share of the largest value.
-TOLERANCE = 1e-4
+TOLERANCE, HALF_TOLERANCE = 1e-4, 5e-2
 # A first run is the best of so many processes, each with an empty cache of kernels.
 FIRST_RUNS, _FIRST = 2, ("plain", "accelerated")
 
@@ -63,7 +66,7 @@ def run(device, arguments):
         plain, ours = map(min, zip(*firsts, strict=True))
         row["extra"] = ours - plain
         rows.append(row)
-        wrong = " WRONG" * (not row["difference"] <= TOLERANCE)
+        wrong = " WRONG" * (not row["difference"] <= (HALF_TOLERANCE if row["half"] else TOLERANCE))
         print(
             f"| {name} | {row['plain']:.3f} | {row['accelerated']:.3f} | {row['ratio']:.2f} "
             f"± {row['error']:.0%} | {row['extra']:.2f} | {row['difference']:.0e}{wrong} |",

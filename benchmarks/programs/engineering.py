@@ -4,30 +4,37 @@ import numpy as np
 
 
 def _tensor(tensorly, shape, device):
-    tensorly.set_backend("numpy" if device == "cpu" else "pytorch")
-    values = np.random.default_rng(0).random(shape)
-    return tensorly.tensor(values, **{} if device == "cpu" else {"device": device})
+    if device == "cpu":
+        tensorly.set_backend("numpy")
+        return np.random.default_rng(0).random(shape)
+    import torch
+
+    tensorly.set_backend("pytorch")
+    torch.manual_seed(0)
+    return torch.rand(shape, dtype=torch.float64, device=device)
 
 
 def cp_decomposition(device):
-    """Rank 16 of a tensor of 120×130×140, by alternating least squares."""
+    """By alternating least squares."""
     import tensorly as tl
     from tensorly.decomposition import parafac
 
-    x = _tensor(tl, (120, 130, 140), device)
-    return lambda: parafac(x, 16, 30, init="random", tol=0, random_state=0).factors[0]
+    shape, rank = {"cpu": ((120, 130, 140), 16), "cuda": ((480, 520, 560), 32)}[device]
+    x = _tensor(tl, shape, device)
+    return lambda: parafac(x, rank, 30, init="random", tol=0, random_state=0).factors[0]
 
 
 def tucker_decomposition(device):
-    """Rank 10×10×10 of a tensor of 50×50×50, with TensorLy's einsum backend."""
+    """With TensorLy's einsum backend."""
     import tensorly as tl
     from tensorly.decomposition import tucker
 
-    x = _tensor(tl, (50,) * 3, device)
+    side, rank = {"cpu": (50, 10), "cuda": (500, 16)}[device]
+    x = _tensor(tl, (side,) * 3, device)
 
     def decompose():
         with tl.tenalg.backend_context("einsum"):
-            return tl.norm(tucker(x, [10] * 3, n_iter_max=2, init="random", random_state=0).core)
+            return tl.norm(tucker(x, [rank] * 3, n_iter_max=2, init="random", random_state=0).core)
 
     return decompose
 

@@ -25,13 +25,19 @@ def accelerated(**options):
     return lb.accelerate(**options)
 
 
+def fetched(result):
+    """This also waits for a GPU."""
+    if hasattr(result, "detach"):
+        return result.detach().double().cpu().numpy()
+    return result.get() if hasattr(result, "get") else np.array(result)
+
+
 def timed(program, session):
     start = perf_counter()
     with session():
         result = program()
-        # Fetching the result also waits for a GPU.
-        result = np.array(result.detach().cpu().numpy() if hasattr(result, "detach") else result)
-    return perf_counter() - start, result
+        values = fetched(result)
+    return perf_counter() - start, (values, getattr(result, "itemsize", 8) == 2)
 
 
 def error_of(*series):
@@ -63,10 +69,10 @@ def main(setup, device, job):
             seconds, results[session] = timed(program, session)
             times[session].append(seconds)
     plain, ours = map(median, times.values())
-    theirs = results[nullcontext]
-    difference = float(np.abs(results[accelerated] - theirs).max() / np.abs(theirs).max())
+    theirs, half = results[nullcontext]
+    difference = float(np.abs(results[accelerated][0] - theirs).max() / np.abs(theirs).max())
     row = {"plain": plain, "accelerated": ours, "ratio": plain / ours}
-    return row | {"error": error_of(*times.values()), "difference": difference}
+    return row | {"error": error_of(*times.values()), "difference": difference, "half": half}
 
 
 if __name__ == "__main__":

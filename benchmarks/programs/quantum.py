@@ -18,12 +18,30 @@ def dmrg(device):
 
 
 def circuit(device):
-    """The state of 22 qubits after eight layers of gates."""
+    """The state after eight layers of gates. On a GPU, CuPy holds the tensors."""
     import quimb.tensor as qtn
 
-    network = qtn.circ_ansatz_1D_brickwork(22, 8, seed=0).psi
-    outer = [f"k{i}" for i in range(22)]
+    qubits = {"cpu": 22, "cuda": 28}[device]
+    network = qtn.circ_ansatz_1D_brickwork(qubits, 8, seed=0).psi
+    if device == "cuda":
+        import cupy
+
+        network.apply_to_arrays(cupy.asarray)
+    outer = [f"k{i}" for i in range(qubits)]
     return lambda: network.contract(all, output_inds=outer, optimize="greedy").data.ravel()[::997]
+
+
+def peps_norm(device):
+    """The exact norm of a state on a square lattice, in torch."""
+    import quimb.tensor as qtn
+    import torch
+
+    side = {"cpu": 5, "cuda": 6}[device]
+    state = qtn.PEPS.rand(side, side, 3, seed=0)
+    state.apply_to_arrays(lambda x: torch.tensor(x, device=device))
+    network = state.make_norm()
+    tree = network.contraction_tree(optimize="greedy")
+    return lambda: network.contract(all, optimize=tree)
 
 
 def cirq_circuit(device):

@@ -13,7 +13,7 @@ import numpy as np
 from layoutbridge.calls.by_rule.prepare import by_rule
 from layoutbridge.calls.cache import PREPARED, remember
 from layoutbridge.calls.integration import INTEGRATIONS
-from layoutbridge.calls.options import DEFAULTS, Request, read_options
+from layoutbridge.calls.options import BIASED, DEFAULTS, Request
 from layoutbridge.calls.running import Runner, quiet, reraise
 from layoutbridge.calls.scalar_operands import SCALAR_TYPES
 from layoutbridge.calls.spellings import tensordot_form
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 MISALIGNMENT = PLAN_ALIGNMENT - 1
 _MOST_FORMS, _MOST_TYPES = 1 << 14, 1024
 _forms: dict[Any, Subscripts] = {}
-_BIASED = read_options({"bias": ()}, False).choices
 _SCALARS = DEFAULTS.scalars
 # The exact classes that have a module in ``shortcuts``.
 _PLAIN = {
@@ -113,7 +112,7 @@ def layer(a: Any, b: Any, bias: Any) -> Any:
     except ExchangeError:
         return None
     prepared = PREPARED.get((
-        None, _BIASED, 2, adapter, x, p & MISALIGNMENT, adapter, y, q & MISALIGNMENT,
+        None, BIASED, 2, adapter, x, p & MISALIGNMENT, adapter, y, q & MISALIGNMENT,
         adapter, z, r & MISALIGNMENT, p == q,
     ))  # fmt: skip
     return prepared and prepared.run(tensors, [p, q, r], (x_held, y_held, z_held), _SCALARS, None)

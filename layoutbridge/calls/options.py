@@ -305,3 +305,7 @@ def read_stream(stream: Any) -> int | None:
         raise OptionError(f"stream={stream!r} is neither a CUDA stream nor the handle of one.")
     # CUDA has two handles for the legacy default stream.
     return 0 if int(stream) == 1 else int(stream)
+
+
+# The choices of a call whose only option is a bias.
+BIASED = read_options({"bias": ()}, False).choices

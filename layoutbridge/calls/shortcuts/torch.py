@@ -1,4 +1,4 @@
-"""Two dense torch tensors on the host, with nothing watching the call."""
+"""Two torch tensors with nothing watching the call. On the host both must be dense."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ from torch.overrides import has_torch_function_variadic
 from layoutbridge.calls import cache
 from layoutbridge.calls.running import reraise
 from layoutbridge.calls.shortcuts.dense import Patterns, Sized, multiply_into, order_of
+from layoutbridge.calls.shortcuts.torch_gpu import product as _on_gpu
 from layoutbridge.core.layout import compact_strides
 from layoutbridge.core.memory import FIRST_PROCESS, FROM_ONE
+from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.torch.adapter import ADAPTER
 from layoutbridge.exchange.torch.private import (
     autocast_active,
@@ -60,8 +62,7 @@ if hasattr(os, "register_at_fork"):
 
 def product(form: Form, a: Any, b: Any, bias: Any) -> Any:
     if (
-        not a.is_cpu
-        or type(b) not in PLAIN_TYPES
+        type(b) not in PLAIN_TYPES
         or modes_active()
         or jit_tracing()
         or profiling()
@@ -74,12 +75,19 @@ def product(form: Form, a: Any, b: Any, bias: Any) -> Any:
         p, q = a.untyped_storage().data_ptr(), b.untyped_storage().data_ptr()
         if not (p and q):
             return None
+        on_host = a.is_cpu
+        if bias is not None and type(bias) not in PLAIN_TYPES:
+            return None
+        if not (on_host or autocast_active() or transforms_active()):
+            needs = a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
+            if not (needs and _grad_enabled()):
+                return _on_gpu(form, a, b, bias)
         if bias is None:
-            if p == q and may_be_symmetric(form, a, b):
+            if p == q and on_host and may_be_symmetric(form, a, b):
                 return None
             tensors: tuple[Any, ...] = a, b
             key: tuple[Any, ...] = form, a.shape, b.shape
-        elif type(bias) in PLAIN_TYPES and (r := bias.untyped_storage().data_ptr()):
+        elif r := bias.untyped_storage().data_ptr():
             # A nested tensor has no shape. In a test of metadata it would end the process.
             tensors, key, q = (bias, a, b), (form, a.shape, b.shape, bias.shape), q | r
         else:
@@ -89,12 +97,11 @@ def product(form: Form, a: Any, b: Any, bias: Any) -> Any:
                 if (
                     is_same(*tensors)
                     and not (p | q) % size
-                    and fp32_precision("mkldnn", "matmul") in _IN_FULL
-                    and (holds is None or holds())
+                    and (holds() if holds else fp32_precision("mkldnn", "matmul") in _IN_FULL)
                 ):
                     return own(*tensors)
-        return _new(key, a, b, tensors, p | q)
-    except RuntimeError:
+        return _new(key, a, b, tensors, p | q) if on_host else None
+    except (RuntimeError, ExchangeError):
         # The general path takes what torch refuses, or says in our words what is wrong.
         return None
 
@@ -148,7 +155,7 @@ def _own(key: Any, tensors: tuple[Any, ...], sized: Sized, dtype: Any, narrows: 
     """torch's function of a bias, if there is one, and two factors, if it runs just our plan."""
     *bias, a, b = tensors
     _, (m, k), (_, n), _, _, shape, *_ = sized
-    if _forked or fp32_precision("mkldnn", "matmul") not in _IN_FULL:
+    if _forked or not _in_full():
         return None
     # torch goes by the strides even of axes that have one element.
     if (len(shape) > 2 or m == 1) and a.stride() != compact_strides(a.shape):
@@ -172,12 +179,19 @@ def _own(key: Any, tensors: tuple[Any, ...], sized: Sized, dtype: Any, narrows: 
                 return None
             holds = _without_grad
     own = _FUNCTIONS[len(shape) > 2][len(bias)]
-    if a is not b and (key[0] is None or type(key[0]) is str):
+    learn(key[0], tensors, own, holds)
+    return own
+
+
+def learn(form: Form, tensors: tuple[Any, ...], own: Any, holds: Any) -> None:
+    """Give ``own`` the calls on such tensors, a bias first, in this state and while ``holds()``."""
+    *bias, a, b = tensors
+    if a is not b and (form is None or type(form) is str):
         if len(_OWN) >= _MOST_SHAPES:
             _OWN.clear()
-        entry = metadata_test(*tensors), own, dtype.itemsize, holds
+        key = form, a.shape, b.shape, *[x.shape for x in bias]
+        entry = metadata_test(*tensors), own, max(x.itemsize for x in tensors), holds
         _OWN[key] = entry, *_OWN.get(key, ())[: _MOST_VARIANTS - 1]
-    return own
 
 
 def _stacked_layer(bias: Any, a: Any, b: Any) -> Any:
@@ -188,8 +202,12 @@ _FUNCTIONS = (torch.mm, torch.addmm), (torch.matmul, _stacked_layer)
 
 
 def _narrows_to_bfloat16() -> bool:
-    return torch.is_autocast_enabled("cpu") and _autocast_type("cpu") is _BFLOAT16
+    return torch.is_autocast_enabled("cpu") and _autocast_type("cpu") is _BFLOAT16 and _in_full()
 
 
 def _without_grad() -> bool:
-    return not _grad_enabled()
+    return not _grad_enabled() and _in_full()
+
+
+def _in_full() -> bool:
+    return fp32_precision("mkldnn", "matmul") in _IN_FULL

@@ -6,12 +6,13 @@ It is taken only where it makes the one BLAS call that our plan would, and copie
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
 import torch
 
+from layoutbridge.calls.shortcuts.torch import learn
 from layoutbridge.core.layout import Layout
 from layoutbridge.errors import ShapeError
 from layoutbridge.exchange.torch.private import autocast_active
@@ -22,6 +23,10 @@ from layoutbridge.integrations.torch.native import is_matmul, sums_in_full
 from layoutbridge.problem.equation import Shape
 from layoutbridge.problem.problem import Form, equation_of
 
+# torch lets cuBLAS round the parts of a split sum to 16 bits. So few terms are never split.
+_UNSPLIT_TERMS = 128
+_narrow_type = torch.get_autocast_dtype
+
 
 def small_product(form: Form, a: Any, b: Any, bias: Any) -> Any:
     """The product of plain tensors by torch's own call, or ``None`` if that would not be ours."""
@@ -29,26 +34,51 @@ def small_product(form: Form, a: Any, b: Any, bias: Any) -> Any:
     if autocast_active() and dtype in TYPES and other in TYPES:
         # Where autocast leaves our call alone, it might still narrow torch's.
         dtype = other = target(form, (a, b), on_host)
-    if dtype is not other or not sums_in_full(dtype, on_host) or not (on_host or a.is_cuda):
+    if dtype is not other or dtype is None or not (on_host or a.is_cuda):
         return None
     try:
         multiply = _torch_call(form, a.shape, a.stride(), b.shape, b.stride(), dtype)
+        tensors = (a, b) if bias is None else (bias, a, b)
+        if bias is not None:
+            multiply = torch.addmm if multiply is torch.mm else None
         # torch does not check that a storage has not been freed.
-        if multiply and a.untyped_storage().data_ptr() and b.untyped_storage().data_ptr():
-            if bias is None:
-                return None if on_host and may_be_symmetric(form, a, b) else multiply(a, b)
-            if multiply is torch.mm and bias.untyped_storage().data_ptr():
-                return torch.addmm(bias, a, b)
+        if not (multiply and all(x.untyped_storage().data_ptr() for x in tensors)):
+            return None
+        is_short = not on_host and dtype.itemsize == 2 and _longest_sum(a, b) <= _UNSPLIT_TERMS
+        holds = partial(_is_accurate, dtype, on_host, is_short)
+        if not holds() or (on_host and bias is None and may_be_symmetric(form, a, b)):
+            return None
+        result = multiply(*tensors)
+        if not on_host:
+            learn(form, tensors, multiply, partial(_still, holds, _narrow_type("cuda")))
+        return result
     except RuntimeError:
         # Our own path takes what torch refuses, or says in our words what is wrong.
         pass
     return None
 
 
+def _longest_sum(a: Any, b: Any) -> int:
+    """A gradient sums over the rows or the columns of the result."""
+    if not (a.requires_grad or b.requires_grad):
+        return int(a.shape[-1])
+    return int(max(*b.shape[-2:], a.shape[-2] if b.ndim > 2 else prod(a.shape[:-1])))
+
+
+def _is_accurate(dtype: Any, on_host: bool, is_short: bool) -> bool:
+    if is_short:
+        return dtype is torch.bfloat16 or not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return sums_in_full(dtype, on_host)
+
+
+def _still(is_accurate: Callable[[], bool], narrow: Any) -> bool:
+    return _narrow_type("cuda") is narrow and is_accurate()
+
+
 @lru_cache(maxsize=4096)
 def _torch_call(
     form: Form, a: Shape, a_strides: Shape, b: Shape, b_strides: Shape, dtype: Any
-) -> Callable[[Any, Any], Any] | None:
+) -> Callable[..., Any] | None:
     """torch's function for operands with these layouts, if it would do just what we would."""
     itemsize = dtype.itemsize
     # torch copies some lazily conjugated operands.
