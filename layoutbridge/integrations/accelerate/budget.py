@@ -7,8 +7,10 @@ from time import perf_counter
 # Each of the two may take these seconds, and these shares of the program's time and of what our
 # plans have saved or are hoped to.
 _FIRST_SECONDS, _SHARE_OF_RUN, _SHARE_OF_SAVING = 0.03, 0.01, 0.5
-# About what the first kernel costs. A program that has less to gain never starts the compiler.
-_COMPILER_SECONDS = 0.15
+# About what the first CPU kernel costs. A program with less to gain never starts the compiler.
+COMPILER_SECONDS = 0.15
+# Timing new kinds of call on a GPU may take these seconds, and this share of the program's time.
+_TIMING_SECONDS, _TIMING_SHARE = 0.01, 0.005
 
 
 class Budget:
@@ -20,7 +22,7 @@ class Budget:
 
     def __init__(self) -> None:
         self.started = perf_counter()
-        self.planning = self.compiling = self.loading = self.waiting = 0.0
+        self.planning = self.compiling = self.loading = self.waiting = self.timing = 0.0
         self.saved = self.watched = self.missed = 0.0
 
     @property
@@ -31,10 +33,13 @@ class Budget:
         """``stake`` is the time that the framework has taken, or will take, over this call."""
         return self.planning < self._earned(stake / 2)
 
-    def may_compile(self) -> bool:
+    def may_compile(self, first: float = COMPILER_SECONDS) -> bool:
         """After the first kernel, the rest must be paid for by what has been saved."""
-        is_worth_starting = self.missed + self.saved >= _COMPILER_SECONDS
-        return is_worth_starting and self.compiling < _COMPILER_SECONDS + self._earned(0.0)
+        is_worth_starting = self.missed + self.saved >= first
+        return is_worth_starting and self.compiling < first + self._earned(0.0)
+
+    def may_time(self) -> bool:
+        return self.timing < _TIMING_SECONDS + _TIMING_SHARE * (perf_counter() - self.started)
 
     def _earned(self, hoped: float) -> float:
         share = _SHARE_OF_RUN * (perf_counter() - self.started)

@@ -54,8 +54,8 @@ class Framework:
     def size(self, x: Any) -> int:
         return int(x.size)
 
-    def is_on_host(self, x: Any) -> bool:
-        raise NotImplementedError
+    def gpu_of(self, x: Any) -> int | None:
+        return None
 
     def same_memory(self, tensors: Tensors) -> bool:
         """Whether there are two on the host that start at one address, as in ``x @ x.T``."""

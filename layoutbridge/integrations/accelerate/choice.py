@@ -20,7 +20,7 @@ from layoutbridge.core.imports import load
 from layoutbridge.engines import kernel_cache, models
 from layoutbridge.errors import LayoutBridgeError
 from layoutbridge.integrations.accelerate import background, miniature, verdict
-from layoutbridge.integrations.accelerate.budget import BUDGET
+from layoutbridge.integrations.accelerate.budget import BUDGET, COMPILER_SECONDS
 from layoutbridge.integrations.accelerate.calls import (
     Call,
     Declined,
@@ -36,8 +36,8 @@ from layoutbridge.integrations.accelerate.work import Work
 TOO_SHORT = "too short to gain"
 NOT_YET = "timed first, to see whether a plan is worth making"
 
-# No call of ours is quicker than the first. Timing a call shorter than the second slows it down.
-_LEAST_SECONDS, _BRIEF_SECONDS = 2e-5, 5e-4
+# Timing a call shorter than this slows it down.
+_BRIEF_SECONDS = 5e-4
 # The framework's time on one kind of call that is worth a plan, and on all that is worth loading
 # the planner.
 _PLAN_SECONDS, _PLANNER_SECONDS = 2e-3, 3e-2
@@ -46,8 +46,6 @@ _COMPILE_SECONDS = 3e-3
 # A call that is predicted to take this long is planned at first sight. Only one with so many terms
 # in its sums is priced for that.
 _LONG_SECONDS, _LONG_TERMS = 3e-2, 1 << 23
-# Calls on a GPU cannot be timed without waiting for them, so they are counted.
-_GPU_CALLS = 8
 _SAMPLES = 3
 # A plan that seems far ahead serves so many calls before the framework is timed again.
 _FAR_CALLS = 100
@@ -72,7 +70,8 @@ class Choice:
     outline: Outline | None = None
     # Makes ``run``, once there has been time to compile its kernels.
     pending: Callable[[], Run] | None = None
-    is_timed = True
+    # No call of ours is quicker than the first. The second is about what the first kernel costs.
+    least_seconds, compiler_seconds = 2e-5, COMPILER_SECONDS
     samples: tuple[float, ...] = ()
     theirs = ours = stake = last = lead = backward = 0.0
     seen = served = 0
@@ -101,22 +100,29 @@ class Choice:
             self._ask_for_kernels()
         if self.reason or (self.run is None and self._must_wait()):
             return False
-        run, is_timed = self.run, self.is_timed and self.mode is Mode.MEASURING
-        if run is None or self._needs_check():
-            return partial(self._watch, perf_counter()) if is_timed else None
-        start = perf_counter()
+        run, is_measuring = None if self._needs_check() else self.run, self.mode is Mode.MEASURING
         try:
+            start = self._start() if is_measuring else None
+            if run is None:
+                return start and partial(self._watch, start)
             result = run(tensors, out)
         except Exception as error:
             _pass_on_from_handler(error)
             # If memory has run out, the framework will say so in its own words.
             self._decline(f"our plan failed: {error}")
             return None
-        if is_timed:
-            self._account(perf_counter() - start + self.theirs * (result is None))
-        elif self.mode is Mode.MEASURING:
-            BUDGET.saved += self.theirs - self.ours
+        if start:
+            self._stop(start, self._account if result is not None else self._account_wasted)
+        elif is_measuring:
+            BUDGET.saved += self.theirs - (self.last or self.ours)
         return result
+
+    def _start(self) -> Any:
+        """What ``_stop`` takes, or ``None`` to leave this call untimed."""
+        return perf_counter()
+
+    def _stop(self, start: Any, then: Callable[[float], None]) -> None:
+        then(perf_counter() - start)
 
     def _ask_for_kernels(self) -> None:
         gain = self.theirs - self.ours
@@ -126,7 +132,8 @@ class Choice:
         if self._tried_after != BUDGET.compiling:
             # Another plan may have had the same kernels compiled.
             self._attempt(self._load)
-        if self.pending and self.seen * gain >= _COMPILE_SECONDS and BUDGET.may_compile():
+        is_worth_it = self.pending and self.seen * gain >= _COMPILE_SECONDS
+        if is_worth_it and BUDGET.may_compile(self.compiler_seconds):
             background.attempt(self._compile)
 
     def _must_wait(self) -> bool:
@@ -134,16 +141,12 @@ class Choice:
         if not 0 < self.theirs < _BRIEF_SECONDS:
             return False
         if self.pending:
-            return BUDGET.compiling > 0 and not BUDGET.may_compile()
+            return BUDGET.compiling > 0 and not BUDGET.may_compile(self.compiler_seconds)
         return not BUDGET.may_plan(self.stake)
 
     def _is_due(self, tensors: Tensors) -> bool:
         if self.mode is not Mode.MEASURING:
             return True
-        if self.seen == 1:
-            self.is_timed = self.function.framework.is_on_host(tensors[0])
-        if not self.is_timed:
-            return self.seen >= _GPU_CALLS and BUDGET.may_plan()
         if not self.samples:
             sizes = [*map(self.function.framework.size, tensors)]
             is_large = sum(sizes) >= self.function.large or len(sizes) > 2
@@ -152,19 +155,21 @@ class Choice:
         worth = self.stake >= _PLAN_SECONDS and BUDGET.watched >= _PLANNER_SECONDS
         return enough and worth and BUDGET.may_plan(self.stake)
 
-    def _watch(self, start: float, result: Any) -> None:
-        seconds = perf_counter() - start
-        self.stake += seconds
+    def _watch(self, start: Any, result: Any) -> None:
+        self._stop(start, self._sample)
         self.next_check = max(3 * self.served, 2)
+        if self.outline is None and self.stake >= _PLAN_SECONDS / 8:
+            self._attempt(self._note, result)
+
+    def _sample(self, seconds: float) -> None:
+        self.stake += seconds
         BUDGET.watched += seconds
         # The compiler's thread slows the framework down.
         if not (background.is_busy() and self.samples):
             samples = self.samples = (*self.samples[1 - _SAMPLES :], seconds)
             self.theirs = min(sorted(samples)[(len(samples) - 1) // 2], self.longest)
-        if seconds < _LEAST_SECONDS:
+        if seconds < self.least_seconds:
             self._decline(TOO_SHORT)
-        elif self.outline is None and self.stake >= _PLAN_SECONDS / 8:
-            self._attempt(self._note, result)
 
     def _note(self, result: Any) -> None:
         self.outline = self.function.framework.outline(result)
@@ -174,7 +179,7 @@ class Choice:
 
         Its first calls may have been slowed by a cold start, or never have been timed.
         """
-        is_due = self.mode is Mode.MEASURING and self.is_timed and self.served >= self.next_check
+        is_due = self.mode is Mode.MEASURING and self.served >= self.next_check
         return is_due and (self.served >= _FAR_CALLS or 3 * self.last > self.theirs)
 
     def _account(self, seconds: float) -> None:
@@ -186,6 +191,10 @@ class Choice:
             self.lead = min(self.lead + _MOST_SHARE * self.theirs - seconds - self.backward, most)
             if self.lead < -most / 10:
                 self._decline("our plan was tried, and was not faster")
+
+    def _account_wasted(self, seconds: float) -> None:
+        """Our plan has left the call to the framework after all."""
+        self._account(seconds + self.theirs)
 
     def _decline(self, reason: str) -> None:
         self.reason, self.run, self.pending = reason, None, None
@@ -205,7 +214,7 @@ class Choice:
         try:
             call = self.call = self.call or describe(self.function, self.detail, tensors, out)
             verdict.require_possible(call)
-            at_first_sight = self.mode is Mode.MEASURING and self.is_timed and not self.samples
+            at_first_sight = self.mode is Mode.MEASURING and not self.samples
             if at_first_sight and prod(call.equation.extents) < _LONG_TERMS:
                 return
             work = Work(call)
@@ -240,7 +249,7 @@ class Choice:
         if self.mode is not Mode.EVERYTHING:
             verdict.require_difference(call, work, steps)
             verdict.require_gain(call, self.theirs, ours, bool(self.samples))
-            if work.is_plain and self.samples:
+            if work.is_plain and self.samples and call.on_host:
                 # A lone call of BLAS that seems slow has usually waited for another pool's threads.
                 verdict.require_gain(call, replacement.seconds_of(call, work), ours, True)
         self.ours = self.ours or ours

@@ -10,6 +10,7 @@ from typing import Any
 
 from layoutbridge.integrations.accelerate.calls import Function, Mode, Tensors
 from layoutbridge.integrations.accelerate.choice import TOO_SHORT, Choice
+from layoutbridge.integrations.accelerate.gpu_choice import GpuChoice
 
 # A key holds the function, its detail, and whatever of its tensors and settings a choice rests on.
 Key = tuple[Any, ...]
@@ -42,7 +43,7 @@ def offer(key: Key, tensors: Tensors, out: Any = None) -> Any:
         return _reported(reports, key, tensors, out)
     if _is_inner(sys._getframe(function.depth).f_back):
         return False
-    choice = STATE.choices.get(key) or _new_choice(key)
+    choice = STATE.choices.get(key) or _new_choice(key, tensors[0])
     if choice.reason or function.framework.obstacle(tensors, out):
         return False
     return choice.serve(tensors, out)
@@ -55,7 +56,7 @@ def refuse(function: Function, reason: str) -> Any:
     return reports[0].follow(reports, frame, (function,), (), None, None, reason)
 
 
-def _new_choice(key: Key) -> Choice:
+def _new_choice(key: Key, first: Any) -> Choice:
     function, mode, choices = key[0], STATE.mode, STATE.choices
     if function.framework.must_repeat():
         mode = max(mode, Mode.WAITING)
@@ -64,7 +65,11 @@ def _new_choice(key: Key) -> Choice:
         kept = [pair for pair in list(choices.items()) if pair[1].run][-_MOST_CHOICES // 2 :]
         choices.clear()
         choices.update(kept)
-    choice: Choice = choices.setdefault(key, (function.choice or Choice)(function, key[1], mode))
+    if function.choice or (index := function.framework.gpu_of(first)) is None:
+        new = (function.choice or Choice)(function, key[1], mode)
+    else:
+        new = GpuChoice(function, key[1], mode, index)
+    choice: Choice = choices.setdefault(key, new)
     return choice
 
 
@@ -86,5 +91,5 @@ def _reported(reports: Sequence[Any], key: Key, tensors: Tensors, out: Any) -> A
     if size < function.least and STATE.mode is not Mode.EVERYTHING:
         reason = reason or TOO_SHORT
     if reason is None:
-        choice = STATE.choices.get(key) or _new_choice(key)
+        choice = STATE.choices.get(key) or _new_choice(key, tensors[0])
     return reports[0].follow(reports, frame, key, tensors, out, choice, reason)

@@ -13,8 +13,8 @@ from layoutbridge.planning.step import Gemm
 if TYPE_CHECKING:
     from layoutbridge.planning.schedule import Schedule
 
-# Our time must be below the framework's by this factor. Nothing is timed on a GPU, and a prediction
-# alone needs more room than one that is checked against the clock.
+# Our time must be below the framework's by this factor. A prediction alone needs more room than one
+# that is checked against the clock, above all on a GPU, which may have had time to spare.
 _GAIN_IF_TIMED, _GAIN_IF_PREDICTED, _GAIN_ON_GPU = 1.1, 1.5, 2.0
 # What a call costs in Python besides its steps, and what its backward pass does.
 _CALL_SECONDS, _GPU_CALL_SECONDS, BACKWARD_SECONDS = 8e-6, 4e-5, 1e-4
@@ -50,10 +50,10 @@ def require_possible(call: Call) -> None:
 
 def require_room(call: Call, work: Work) -> None:
     """Decline, without planning, what the framework's library already does as well as can be."""
-    if not work.is_plain or min(work.gemms[0][1:]) < _DENSE:
+    if not (work.is_plain and call.on_host) or min(work.gemms[0][1:]) < _DENSE:
         return
     framework = call.function.framework
-    on_torch = call.on_host and framework.adapter.rules == "torch"
+    on_torch = framework.adapter.rules == "torch"
     # Unlike NumPy, torch computes both halves of a symmetric result.
     if on_torch and call.same_memory:
         return
@@ -80,6 +80,6 @@ def our_seconds(call: Call, outline: Outline, steps: float) -> float:
 
 
 def require_gain(call: Call, theirs: float, ours: float, is_timed: bool) -> None:
-    host_gain = _GAIN_IF_TIMED if is_timed else _GAIN_IF_PREDICTED
-    if theirs < ours * (host_gain if call.on_host else _GAIN_ON_GPU):
+    if_predicted = _GAIN_IF_PREDICTED if call.on_host else _GAIN_ON_GPU
+    if theirs < ours * (_GAIN_IF_TIMED if is_timed else if_predicted):
         raise Declined("our plan would not be clearly faster")

@@ -58,8 +58,10 @@ class Tally:
         declined, choice = self.reasons.total(), self.choice
         if self.call and not self.call.on_host and self.work:
             # The host's clock says nothing of a GPU's work.
-            each = prices.seconds_of(self.call, self.work)
-            return declined * each, self.taken * (choice.ours if choice else 0), self.taken * each
+            is_timed = choice and len(choice.samples) > 1
+            each = choice.theirs if choice and is_timed else prices.seconds_of(self.call, self.work)
+            ours = choice.last or choice.ours if choice else 0
+            return declined * each, self.taken * ours, self.taken * each
         return self.their_seconds, self.our_seconds, self.taken * (choice.theirs if choice else 0)
 
 

@@ -60,7 +60,7 @@ class Work:
             for mode, extent, stride in zip(modes, *spec.layout, strict=True):
                 if extent > 1:
                     term.strides[mode] = term.strides.get(mode, 0) + stride
-        self._shares_blas = call.function.framework.shares_blas
+        self._shares_blas, self._on_host = call.function.framework.shares_blas, call.on_host
         self._cast = {i for i, spec in enumerate(call.factors) if spec.dtype != self.dtype}
         call.function.trace(call, self)
 
@@ -70,7 +70,7 @@ class Work:
 
     @property
     def has_blas(self) -> bool:
-        return self.dtype.kind in "fc" and self.dtype.itemsize > 2
+        return self.dtype.kind in "fc" and (self.dtype.itemsize > 2 or not self._on_host)
 
     @property
     def is_plain(self) -> bool:

@@ -24,8 +24,8 @@ class _CuPy(Framework):
         type, cupy.ndarray, attrgetter("strides"),
     )  # fmt: skip
 
-    def is_on_host(self, x: Any) -> bool:
-        return False
+    def gpu_of(self, x: Any) -> int | None:
+        return int(x.data.device_id)
 
     def obstacle(self, tensors: Tensors, out: Any) -> str | None:
         if out is not None:

@@ -59,9 +59,6 @@ class NumPy(Framework):
     title, adapter = "NumPy", ADAPTER
     size: Any = staticmethod(attrgetter("size"))
 
-    def is_on_host(self, x: Any) -> bool:
-        return True
-
     def same_memory(self, tensors: Tensors) -> bool:
         return len(tensors) == 2 and address_of(tensors[0]) == address_of(tensors[1])
 

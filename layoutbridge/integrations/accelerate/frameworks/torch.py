@@ -47,8 +47,8 @@ class _Torch(Framework):
     size = staticmethod(torch.Tensor.numel)
     must_repeat = staticmethod(deterministic)
 
-    def is_on_host(self, x: Any) -> bool:
-        return bool(x.is_cpu)
+    def gpu_of(self, x: Any) -> int | None:
+        return x.get_device() if x.is_cuda else None
 
     def same_memory(self, tensors: Tensors) -> bool:
         try:
