@@ -8,7 +8,7 @@ from time import perf_counter
 # plans have saved or are hoped to.
 _FIRST_SECONDS, _SHARE_OF_RUN, _SHARE_OF_SAVING = 0.03, 0.01, 0.5
 # About what the first CPU kernel costs. A program with less to gain never starts the compiler.
-COMPILER_SECONDS = 0.15
+COMPILER_SECONDS = 0.25
 # Timing new kinds of call on a GPU may take these seconds, and this share of the program's time.
 _TIMING_SECONDS, _TIMING_SHARE = 0.01, 0.005
 
@@ -16,14 +16,15 @@ _TIMING_SECONDS, _TIMING_SHARE = 0.01, 0.005
 class Budget:
     """``watched`` is the time of the framework's calls that might have been ours.
 
-    ``missed`` is what the plans that await their kernels would have saved so far. No limit applies
-    to ``loading`` the planner, or to ``waiting`` that was asked for.
+    ``missed`` is what the plans that await their kernels would have saved so far, and
+    ``most_missed`` the largest part of that. No limit applies to ``loading`` the planner, or to
+    ``waiting`` that was asked for.
     """
 
     def __init__(self) -> None:
         self.started = perf_counter()
         self.planning = self.compiling = self.loading = self.waiting = self.timing = 0.0
-        self.saved = self.watched = self.missed = 0.0
+        self.saved = self.watched = self.missed = self.most_missed = 0.0
 
     @property
     def spent(self) -> float:
@@ -36,7 +37,7 @@ class Budget:
     def may_compile(self, first: float = COMPILER_SECONDS) -> bool:
         """After the first kernel, the rest must be paid for by what has been saved."""
         is_worth_starting = self.missed + self.saved >= first
-        return is_worth_starting and self.compiling < first + self._earned(0.0)
+        return is_worth_starting and self.compiling < self._earned(0.0)
 
     def may_time(self) -> bool:
         return self.timing < _TIMING_SECONDS + _TIMING_SHARE * (perf_counter() - self.started)

@@ -41,7 +41,7 @@ _BRIEF_SECONDS = 5e-4
 # The framework's time on one kind of call that is worth a plan, and on all that is worth loading
 # the planner.
 _PLAN_SECONDS, _PLANNER_SECONDS = 2e-3, 3e-2
-# What a plan would have saved by now, for it to be worth compiling.
+# What a plan would have saved by now, for it to be worth compiling. The best ones go first.
 _COMPILE_SECONDS = 3e-3
 # A call that is predicted to take this long is planned at first sight. Only one with so many terms
 # in its sums is priced for that.
@@ -127,13 +127,15 @@ class Choice:
     def _ask_for_kernels(self) -> None:
         gain = self.theirs - self.ours
         BUDGET.missed += gain
+        BUDGET.most_missed = max(BUDGET.most_missed, missed := self.seen * gain)
         if background.is_busy():
             return
         if self._tried_after != BUDGET.compiling:
             # Another plan may have had the same kernels compiled.
             self._attempt(self._load)
-        is_worth_it = self.pending and self.seen * gain >= _COMPILE_SECONDS
+        is_worth_it = self.pending and missed >= max(_COMPILE_SECONDS, BUDGET.most_missed / 2)
         if is_worth_it and BUDGET.may_compile(self.compiler_seconds):
+            BUDGET.most_missed = 0.0
             background.attempt(self._compile)
 
     def _must_wait(self) -> bool:
