@@ -22,7 +22,7 @@ from layoutbridge.planning.recipes import (
     pair_of,
     recipe_of,
 )
-from layoutbridge.planning.sizes import SMALL_BYTES, TINY_BYTES, TRIANGLE_PRODUCTS
+from layoutbridge.planning.sizes import SMALL_BYTES, SMALL_FLOPS, TINY_BYTES, TRIANGLE_PRODUCTS
 from layoutbridge.problem.equation import Shape
 from layoutbridge.problem.settings import Factor, Path, Settings
 
@@ -295,6 +295,11 @@ def keeps_symmetry(m: int, n: int, k: int, as_they_lie: bool, rules: str) -> boo
     """
     by_numpy = m == n and as_they_lie and not runs_on_torch(m * n * k, rules, False)
     return m * n == 1 or (by_numpy and m * n * k < TRIANGLE_PRODUCTS)
+
+
+def may_halve(recipe: Recipe, dtype: DType) -> bool:
+    """Whether GPU operands that start at one address are worth a look for a symmetric result."""
+    return dtype.kind == "c" or 2 * recipe.number * recipe.m * recipe.n * recipe.k >= SMALL_FLOPS
 
 
 def interleaves(recipe: Recipe, products: int, of_torch: bool) -> bool:

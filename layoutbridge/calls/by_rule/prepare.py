@@ -148,6 +148,8 @@ def _prepared(
         if not _keeps_symmetry(recipe, specs[0], call, rules.is_bare(recipe) and not mirrored):
             return None
         make = partial(make, on_numpy=mirrored)
+    elif key[-1] and rules.may_halve(recipe, specs[0].dtype):
+        return None
     return _made(key, call.settings, call.maker.result, make, links, specs)
 
 
