@@ -16,7 +16,7 @@ def _model(name, device, dtype=torch.float32, task="CausalLM", **sizes):
     config = transformers.AutoConfig.for_model(name, vocab_size=_WORDS, **sizes)
     kind = getattr(transformers, f"AutoModelFor{task}")
     with torch.device(device):
-        return kind.from_config(config, attn_implementation="eager", dtype=dtype).eval()
+        return kind.from_config(config, attn_implementation="eager", dtype=dtype).to(device).eval()
 
 
 def _tokens(shape, device):

@@ -31,7 +31,7 @@ def flops(function):
 
 
 def events(function):
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function()
     return [event.name for event in profile.events()]
 

@@ -39,6 +39,8 @@ class Tensordot(Function):
     """Its detail is ``axes``."""
 
     def form(self, detail: Any, shapes: Sequence[Shape]) -> Form:
+        if not all(shapes):
+            raise Declined("it only scales")
         return tensordot_subscripts(len(shapes[0]), len(shapes[1]), detail)
 
     def repeat(self, call: Call, tensors: Tensors, out: Any) -> Any:
