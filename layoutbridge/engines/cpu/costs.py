@@ -82,6 +82,9 @@ TOTAL_CYCLES = 2.0
 SCATTER_NEAR_CYCLES = 1.5
 SCATTER_FAR_CYCLES = 2.2
 TILE_CYCLES = 6.5
+# One multiplication of two squares on the matrix units, and fetching a vector of their sums.
+UNIT_CYCLES = 32.0
+UNIT_ROW_CYCLES = 3.0
 CARRY_CYCLES = 2.0
 BFLOAT16_ROUNDING_CYCLES = 5.0
 LOGISTIC_CYCLES = 16.0

@@ -19,6 +19,7 @@ from layoutbridge.engines.cpu.groups.records import Listing, Lying, Trait, Way
 from layoutbridge.engines.cpu.machine import LEAST_EXPONENT, LINE_BYTES
 from layoutbridge.engines.cpu.simd.kernels.words import WORD, Function, Word
 from layoutbridge.engines.cpu.simd.records import Frame, Job
+from layoutbridge.engines.cpu.simd.steps import UNIT_SIDE
 from layoutbridge.planning.groups import Pair
 from layoutbridge.planning.product import OUT, A, B
 
@@ -249,7 +250,8 @@ def _block(module: Any) -> None:
     vector_bytes, vectors = n_lanes * lane_bytes, _ceil(n, n_lanes)
     twins = way[Way.TWINS]
     a_line = _spaced(_ceil(depth // twins, pack_a[1]) * pack_a[1] * lane_bytes)
-    b_line = _spaced(depth // twins * vector_bytes)
+    # The matrix units read whole runs of steps.
+    b_line = _spaced(_ceil(depth // twins, UNIT_SIDE) * UNIT_SIDE * vector_bytes)
     b_step = packs_b.choose(b_line, b_n * n_lanes)
     steps = packs_a.choose(lane_bytes, a_k * k_lanes), packs_b.choose(vector_bytes, b_k * k_lanes)
 

@@ -11,19 +11,31 @@ from layoutbridge.core.integers import ceil_div, round_up
 from layoutbridge.engines.cpu.groups.records import HEIGHTS, TABLE_ROWS, Lying, Trait
 from layoutbridge.engines.cpu.machine import LINE_BYTES, Machine
 from layoutbridge.engines.cpu.simd.access import lanes_for
-from layoutbridge.engines.cpu.simd.dots import FEWEST_LANES, carrier, has_dots
-from layoutbridge.engines.cpu.simd.steps import Access, Ahead, Carry, Combiner, Tile, Use, lane_type
-from layoutbridge.engines.cpu.simd.tiles import FAR_ROWS, operand_bytes
+from layoutbridge.engines.cpu.simd.dots import FEWEST_LANES, carrier, has_dots, has_units
+from layoutbridge.engines.cpu.simd.steps import (
+    UNIT_SIDE,
+    Access,
+    Ahead,
+    Carry,
+    Combiner,
+    Tile,
+    Use,
+    lane_type,
+)
+from layoutbridge.engines.cpu.simd.tiles import FAR_ROWS, UNIT_ROWS, operand_bytes
 from layoutbridge.planning.groups import Pairs
 from layoutbridge.planning.loops import ONE, Buffer
 from layoutbridge.problem.epilogue import Epilogue
 
 # Tiles that fill so many registers.
 _TILES = {32: [(6, 4), (8, 3), (5, 5)], 16: [(6, 2), (4, 3)], 8: [(3, 2), (2, 3)]}
+TORCH_UNITS = False
 _WIDEST = 8
 # All wider results are alike, as a tile's spare columns are then few.
 _WIDE = 512
 _HEIGHT, _DEPTH = 384, 512
+# With more rows, the matrix units repay the packing of b.
+_UNIT_FEWEST_ROWS = 4
 _PARTIAL_BYTES = 1 << 20
 # From this many terms on, the sums of blocks are added with their errors.
 LONG_SUM = 1 << 16
@@ -49,6 +61,8 @@ class Kind(NamedTuple):
     long: bool
     # Whether packed blocks hold two bfloat16 terms in each lane.
     twins: bool
+    # Whether the matrix units multiply those.
+    units: bool
     machine: Machine
     # For symmetric results, whether their mirror image is conjugated.
     mirror: bool | None = None
@@ -82,6 +96,7 @@ def kind_of(step: Pairs, machine: Machine, widths: Sequence[int], terms: int) ->
         ragged=not widths or any(n % lanes for n in widths),
         long=terms > LONG_SUM and not p.work.is_exact,
         twins=p.a.dtype == BFLOAT16 and has_dots(p, machine),
+        units=has_units(p, machine),
         machine=machine,
     )
 
@@ -90,7 +105,7 @@ def suits_matrix_units(step: Pairs, machine: Machine) -> bool:
     p = step.product
     plain = p.alpha == ONE and p.c is None and not p.epilogue and step.packs
     halves = all(x.dtype == BFLOAT16 for x in p.matrices)
-    return step.on_torch and machine.bfloat16_units == "tiles" and plain and halves
+    return TORCH_UNITS and step.on_torch and machine.bfloat16_units == "tiles" and plain and halves
 
 
 def room_bytes(machine: Machine) -> int:
@@ -116,6 +131,8 @@ def choose(kind: Kind, traits: int) -> Choice:
     registers = machine.registers // (2 if wide.kind == "c" else 1)
     # The halves of a symmetric result agree only if one kind of kernel adds all their terms.
     few = HEIGHTS[height - 1] if 0 < height <= len(HEIGHTS) and kind.mirror is None else 0
+    if kind.units and kind.packs and few > _UNIT_FEWEST_ROWS:
+        few = 0
     along_k = (a_lying, b_lying) == (Lying.ALONG_ROWS, Lying.ALONG_COLUMNS)
     dots = along_k and bool(few or 0 < 4 * n <= full or not kind.packs) and kind.mirror is None
     in_place = b_lying == Lying.ALONG_ROWS and bool(few or not height or not kind.packs)
@@ -129,6 +146,8 @@ def choose(kind: Kind, traits: int) -> Choice:
         _packer(kind.b, b_lying, wide, lanes) if kind.packs and not (in_place or dots) else None
     )
     twins = kind.twins and bool(pack_b) and lanes >= FEWEST_LANES
+    if units := twins and kind.units:
+        lanes, rows, columns = UNIT_SIDE, 2 * UNIT_SIDE, 2
     if twins:
         pack_a = _twinner(a_lying, Lying.ALONG_ROWS, full)
         pack_b = _twinner(b_lying, Lying.ALONG_COLUMNS, lanes)
@@ -145,7 +164,7 @@ def choose(kind: Kind, traits: int) -> Choice:
         work=kind.work,
         lanes=lanes,
         along="k" if dots else "n",
-        ragged=lanes > 1 and (dots or kind.ragged),
+        ragged=lanes > 1 and (dots or kind.ragged or (units and kind.columns < lanes)),
         rows=rows,
         columns=columns,
         order=("batch", "n", "m") if few else ("batch", "m", "n"),
@@ -156,11 +175,13 @@ def choose(kind: Kind, traits: int) -> Choice:
         prefetch=not (few or dots),
         ahead=(Ahead.NOTHING, Ahead.NEXT_TILE if streams or (dots and few) else Ahead.NOTHING),
         dots=twins,
+        units=units,
     )
     area = operand_bytes(machine) // wide.itemsize
     depth = (
         TABLE_ROWS * lanes if dots else FAR_ROWS if streams else _DEPTH * 4 // max(wide.itemsize, 4)
     )
+    depth = UNIT_ROWS if units else depth
     tall = round_up(few, rows) if few else _HEIGHT
     if pack_a:
         tall = max(min(tall, area * 2 // round_up(depth, full)), rows)

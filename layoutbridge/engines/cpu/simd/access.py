@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
-from layoutbridge.core.dtypes import INT32, DType
+from layoutbridge.core.dtypes import BFLOAT16, INT32, DType
 from layoutbridge.core.integers import power_of_two, round_up
 from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blocks import TWINS, Cut
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.simd.bundles import run_length
 from layoutbridge.engines.cpu.simd.dots import HALVED, carrier
-from layoutbridge.engines.cpu.simd.steps import Access, Combiner, Pack, Use, lane_type
+from layoutbridge.engines.cpu.simd.steps import UNIT_SIDE, Access, Combiner, Pack, Use, lane_type
 from layoutbridge.planning.loops import Buffer
 from layoutbridge.planning.product import OUT, Product
 
@@ -97,7 +97,8 @@ def pack_for(
         buffer = buffer._replace(dtype=carrier(twins, cuts[0].strides[position]))
         # A lone last term joins the end of a row, and must not run into the next.
         access = Access.ADJACENT if lane == HALVED else access
-    lanes = lanes_for(cuts[lane].extent, wide, machine)
+    on_units = twins == BFLOAT16 and machine.bfloat16_units == "tiles"
+    lanes = UNIT_SIDE if on_units else lanes_for(cuts[lane].extent, wide, machine)
     uses, across = uses_and_across(cuts, {position: buffer}, lane, lanes, machine)
     return Pack(Combiner(uses, Use(wide, access), wide, lanes, twins=twins), lane, across)
 

@@ -23,10 +23,14 @@ FEWEST_LANES = 4
 def has_dots(p: Product, machine: Machine) -> bool:
     types, work = {x.dtype for x in p.factors}, lane_type(p.work)
     if types == {BFLOAT16}:
-        # Where there are tiles, the dot products are no faster than float32's multiplications.
-        return work == FLOAT32 and machine.bfloat16_units == "dots"
+        return work == FLOAT32 and machine.bfloat16_units is not None
     x86 = machine.instructions in ("avx2", "avx512")
     return x86 and types <= _NARROW and work == INT32 and p.work.kind != "b"
+
+
+def has_units(p: Product, machine: Machine) -> bool:
+    """Whether AMX takes the twins. Beside it, vectors' dot products are no faster than float32."""
+    return p.a.dtype == BFLOAT16 and machine.bfloat16_units == "tiles" and has_dots(p, machine)
 
 
 def twinned(p: Product, cuts: Sequence[Cut]) -> list[Cut] | None:

@@ -193,11 +193,18 @@ def _combine(step: TiledCombine) -> _Job:
     return _Job(grid, buffers, None, scales, pack.kernel.work)
 
 
-def _product(step: TiledProduct) -> _Job:
-    p, cuts, tile, walks = step.product, step.cuts, step.tile, walks_of(step)
-    (a_strides, a_bytes), (b_strides, b_bytes) = (packed_strides(step, i, walks) for i in (A, B))
-    packed, strides = (a_strides, b_strides), [list(cut.strides) for cut in cuts]
-    strides[step.lane] = [stride * tile.lanes for stride in strides[step.lane]]
+class _Layout(NamedTuple):
+    """Each packed operand's strides and bytes, and each cut's strides as the tiles meet them."""
+
+    packed: Sequence[list[int]]
+    rooms: Sequence[int]
+    strides: list[list[int]]
+
+
+def _layout(step: TiledProduct, walks: Walks, extents: Sequence[int]) -> _Layout:
+    packed, rooms = zip(*[packed_strides(step, i, walks, extents) for i in (A, B)], strict=True)
+    strides = [list(cut.strides) for cut in step.cuts]
+    strides[step.lane] = [stride * step.tile.lanes for stride in strides[step.lane]]
     for position, pack in enumerate(step.packs):
         if pack is not None:
             for row, stride in zip(strides, packed[position], strict=True):
@@ -205,11 +212,18 @@ def _product(step: TiledProduct) -> _Job:
             if pack.lane != step.lane:
                 # An operand that is packed along another axis is read an element at a time.
                 strides[pack.lane][position] = pack.kernel.work.itemsize
+    return _Layout(packed, rooms, strides)
+
+
+def _product(step: TiledProduct) -> _Job:
+    p, cuts, tile, walks = step.product, step.cuts, step.tile, walks_of(step)
+    whole = _layout(step, walks, ())
     odd = HALVED if tile.dots and p.sizes.k % 2 else None
     packers, multiplier = [pack and kernel(pack.kernel) for pack in step.packs], kernel(tile)
 
     def program(tables: Tables, extents: list[int], lone: bool) -> list[int]:
         words: list[int] = []
+        packed, _, strides = _layout(step, walks, extents) if tile.units else whole
         for position, pack in enumerate(step.packs):
             if pack and tile.dots:
                 header = tables.twins(cuts, extents, pack, position, packed[position], lone)
@@ -220,7 +234,7 @@ def _product(step: TiledProduct) -> _Job:
             words += [packers[position] or 0, header]
         return [*words, multiplier, tables.tile(step, extents, walks, strides)]
 
-    rooms = a_bytes, b_bytes, _partial_bytes(step, walks)
+    rooms = *whole.rooms, _partial_bytes(step, walks)
     grid = _grid(step, program, _leader(step), rooms, step.shares, step.share_bytes, odd)
     scales = (p.alpha, p.beta) if tile.adds else (p.alpha,) * tile.scaled
     return _Job(grid, p.strided, p.c, scales, tile.work)

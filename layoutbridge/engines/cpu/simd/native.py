@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 from functools import cache
@@ -17,6 +18,8 @@ from layoutbridge.problem import epilogue
 _HERE = Path(__file__).parent
 _OWN = "kernels", "records.py", "steps.py", "../machine.py"
 _SOURCES = *[_HERE / name for name in _OWN], Path(epilogue.__file__)
+# Linux's call arch_prctl, with the request for the matrix units' registers.
+_UNITS_REQUEST = 158, 0x1023, 18
 _using_llvm = threading.RLock()
 if hasattr(os, "register_at_fork"):
     # A child must not inherit a compiler that another thread is in the middle of using.
@@ -40,10 +43,18 @@ def _target(llvm: Any) -> Any:
     return target.create_target_machine(**_processor(), opt=2, jit=True)
 
 
+def _ask_for_units() -> None:
+    """Their registers enlarge every signal's frame, so a process must ask before it uses them."""
+    if ctypes.CDLL(None, use_errno=True).syscall(*map(ctypes.c_long, _UNITS_REQUEST)):
+        raise OSError(ctypes.get_errno(), "the system denies this process the matrix units")
+
+
 def _link(spec: Tile | Combiner | Module | None, names: tuple[str, ...]) -> list[int]:
     llvm = load("llvmlite.binding")
     with _using_llvm:
         key = f"{kernel_cache.fingerprint('llvmlite', *_SOURCES)} {_processor()} {spec!r}"
+    if isinstance(spec, Tile) and spec.units and "+amx-bf16" in _processor()["features"]:
+        _ask_for_units()
     # An import waits for another thread, so it must not hold the lock that a fork takes.
     if (code := kernel_cache.stored(key)) is None:
         compiler = load(f"{__package__}.kernels.compiler")

@@ -31,6 +31,7 @@ from layoutbridge.engines.cpu.simd.access import (
     target_use,
     threads_for,
 )
+from layoutbridge.engines.cpu.simd.dots import has_units
 from layoutbridge.engines.cpu.simd.prefetching import ahead, swept
 from layoutbridge.engines.cpu.simd.steps import (
     Access,
@@ -45,6 +46,7 @@ from layoutbridge.engines.cpu.simd.steps import (
 from layoutbridge.engines.cpu.simd.tiles import (
     FAR_ROWS,
     K_ROWS,
+    UNIT_ROWS,
     Shape,
     lane_cuts,
     operand_bytes,
@@ -69,6 +71,8 @@ _BLOCK_OVERHEAD = 4096
 # Blocks of the result for each thread, or shares of k. A late thread leaves its own to the others.
 _TASKS_PER_THREAD = 4
 SHARES_PER_THREAD = 2
+# The matrix units multiply a block sooner than it is packed, so theirs are as large as can be.
+_UNIT_TASKS = 1
 # The most terms that a plain sum adds one after another. Those of a product may be ``K_ROWS``.
 _SUM_ROWS = 64
 # Similar work keeps its family's tile, and so its kernel, unless that pads it by more than this.
@@ -95,11 +99,14 @@ def tiled_product(task: Task, shape: Shape) -> TiledProduct:
     cuts = _seeded(p, shape.cuts, lane, lanes, (shape.rows, shape.columns), shape.packs)
     entries, used = dict.fromkeys(GROUPS, _TABLE_ROWS), min(lanes, cuts[lane].extent)
     entries["k"] = FAR_ROWS if shape.far else _SUM_ROWS if task.sums else K_ROWS
+    if units := cuts[0].group == TWINS and has_units(p, machine):
+        entries["k"] = UNIT_ROWS
     entries[along] *= used
     entries["k"] = min(entries["k"], task.shares.length)
     # Spare lanes take room as well.
     room, most = work.itemsize * lanes // used, operand_bytes(machine)
     each = _TASKS_PER_THREAD if task.shares.number == 1 else SHARES_PER_THREAD
+    each = _UNIT_TASKS if units else each
     elements = [most // work.itemsize, most // room, _RESULT_BYTES // room]
     limits = Limits(
         itemsizes=tuple(buffer.dtype.itemsize for buffer in p.matrices),
@@ -183,7 +190,7 @@ def _fitted(
     )
     tile = tile._replace(
         ragged=cuts[step.lane].extent % tile.lanes != 0 or (masks_freely and tile.along != "k"),
-        depth=depth if counts["k"] == 1 and depth <= _UNROLLED else 0,
+        depth=depth if counts["k"] == 1 and depth <= _UNROLLED and not tile.units else 0,
         carry=Carry.COMPENSATED if long else Carry.PLAIN if counts["k"] > shares else Carry.NONE,
     )
     # A block that stays the same from one task to the next is packed once by each thread.
@@ -218,6 +225,7 @@ def _tile(
             uses[position] = Use(work, Access.PADDED if strides[position] else Access.BROADCAST)
     if task.sums:
         uses[A if shape.swapped else B] = Use(work, Access.ONES)
+    units = cuts[0].group == TWINS and has_units(p, machine)
     extras = iter(uses[EPILOGUE:])
     scales, bias, activation = p.epilogue
     leader = max((i for i in (A, B, OUT) if i == OUT or not shape.packs[i]), key=sizes.__getitem__)
@@ -232,7 +240,7 @@ def _tile(
         ragged=False,
         rows=shape.rows,
         columns=shape.columns,
-        order=_loop_order(cuts, shape, leader),
+        order=GROUPS[:3] if units else _loop_order(cuts, shape, leader),
         depth=0,
         carry=Carry.NONE,
         scaled=p.alpha != ONE,
@@ -244,6 +252,7 @@ def _tile(
         sweeps=tuple(sweeps),
         real=real_operand(p),
         dots=cuts[0].group == TWINS,
+        units=units,
     )
 
 

@@ -14,6 +14,9 @@ from layoutbridge.planning.loops import spelled
 from layoutbridge.planning.step import Combine, ProductStep
 from layoutbridge.problem.epilogue import Epilogue
 
+# A register of the matrix units has so many rows, each of so many lanes. A tile is two by two.
+UNIT_SIDE = 16
+
 
 def lane_type(work: DType) -> DType:
     """The type of the lanes in which kernels compute. Narrow integers wrap alike in wider ones."""
@@ -107,7 +110,8 @@ class Tile(NamedTuple):
     steps along k, which are unrolled. ``prefetch`` asks ahead for ``out``, and ``ahead`` says how
     to do so for each operand. ``real`` is the position of a real operand of a complex product.
     Each tile prefetches its share of the next block of the tensors at the positions in ``sweeps``.
-    With ``dots``, both operands are packed as twins.
+    With ``dots``, both operands are packed as twins. With ``units`` as well, the matrix units
+    multiply them: k is then one run, and the packed rows of a are evenly spaced.
     """
 
     operands: tuple[Use, ...]
@@ -129,6 +133,7 @@ class Tile(NamedTuple):
     real: int | None = None
     sweeps: tuple[int, ...] = ()
     dots: bool = False
+    units: bool = False
 
 
 class Module(NamedTuple):
@@ -176,7 +181,7 @@ class TiledProduct(ProductStep):
         return (
             f"{text} in blocks of {spelled_blocks(self.cuts)}, tiles of "
             f"{tile.rows}x{tile.columns} vectors with {tile.lanes} lanes along {tile.along}"
-            f"{', as dot products' * tile.dots}"
+            f"{', on the matrix units' if tile.units else ', as dot products' * tile.dots}"
             f"{f', k in {self.shares} shares' * (self.shares > 1)}"
             f"{spelled_threads(self.threads)}{spelled_staging(self)}"
         )

@@ -14,7 +14,7 @@ from layoutbridge.core.memory import address_of
 from layoutbridge.engines.cpu.blocks import GROUPS, GROUPS_OF, Cut, by_stride
 from layoutbridge.engines.cpu.machine import LINE_BYTES
 from layoutbridge.engines.cpu.simd.dots import HALVED
-from layoutbridge.engines.cpu.simd.steps import Pack, TiledProduct, Use
+from layoutbridge.engines.cpu.simd.steps import UNIT_SIDE, Pack, TiledProduct, Use
 from layoutbridge.engines.cpu.simd.threads import runtime
 from layoutbridge.planning.product import OUT, A, B
 
@@ -39,25 +39,34 @@ def walks_of(step: TiledProduct) -> Walks:
     return walks
 
 
-def packed_strides(step: TiledProduct, position: int, walks: Walks) -> tuple[list[int], int]:
+def packed_strides(
+    step: TiledProduct, position: int, walks: Walks, extents: Sequence[int] = ()
+) -> tuple[list[int], int]:
     """The stride of each cut in an operand's packed block, and the bytes of that block.
 
     Along the lanes, the stride is that between vectors. Then k runs fastest, so that each row or
-    column of a tile reads one stream.
+    column of a tile reads one stream. For the matrix units, the rows of a block with these
+    ``extents`` leave no gaps.
     """
     pack, cuts = step.packs[position], step.cuts
     if pack is None:
         return [], 0
     lanes = pack.kernel.lanes
     strides, size = [0] * len(cuts), lanes * pack.kernel.work.itemsize
+    units, line = step.tile.units, 0
     for group in ("k", "n", "m", "batch"):
+        used = size
         for i in sorted(walks[group], key=lambda i: group != "k" or i != pack.lane):
             if cuts[i].strides[position]:
-                strides[i] = size
-                size *= ceil_div(cuts[i].block, lanes if i == pack.lane else 1)
+                block = round_up(cuts[i].block, UNIT_SIDE if units and group == "k" else 1)
+                strides[i] = used
+                size *= ceil_div(block, lanes if i == pack.lane else 1)
+                used = used * extents[i] if units and extents and group == "m" else size
         # Streams a multiple of 1 KiB apart would compete for a few cache sets.
         size += LINE_BYTES * (group == "k" and size % 1024 == 0)
-    return strides, size
+        line = line or size
+    # The units read whole squares of rows.
+    return strides, size + units * UNIT_SIDE * line * (position == A)
 
 
 class Tables:

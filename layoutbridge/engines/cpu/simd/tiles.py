@@ -8,7 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 from layoutbridge.core.dtypes import BFLOAT16
-from layoutbridge.core.integers import ceil_div
+from layoutbridge.core.integers import ceil_div, round_up
 from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blocks import GROUPS, REVISITED_BY, TWINS, Cut, by_stride, cuts_of
 from layoutbridge.engines.cpu.machine import LINE_BYTES, Machine
@@ -21,8 +21,8 @@ from layoutbridge.engines.cpu.simd.access import (
     target_use,
 )
 from layoutbridge.engines.cpu.simd.bundles import bundled
-from layoutbridge.engines.cpu.simd.dots import FEWEST_LANES, has_dots, twinned
-from layoutbridge.engines.cpu.simd.steps import Access, Pack, lane_type
+from layoutbridge.engines.cpu.simd.dots import FEWEST_LANES, has_dots, has_units, twinned
+from layoutbridge.engines.cpu.simd.steps import UNIT_SIDE, Access, Pack, lane_type
 from layoutbridge.planning.product import EPILOGUE, OUT, A, B, Product
 
 _MOST_OPERAND_BYTES = 512 << 10
@@ -31,6 +31,8 @@ K_ROWS = 384
 # Rows this far apart compete for the same cache sets, and each needs a prefetch stream.
 _FAR_BYTES = 2048
 FAR_ROWS = 16
+# So many twins in each of a tile's rows stay in the first cache while the matrix units work.
+UNIT_ROWS = 256
 _WIDE = 4
 _BUNDLES = ("n", OUT), ("n", B), ("batch", OUT)
 # A vector in no more pieces than this may be read where it lies.
@@ -116,8 +118,13 @@ def dot_shapes(product: Product, machine: Machine) -> Iterator[Shape]:
         if cuts[0].group != TWINS:
             return
         inner, *_ = (i for i in by_stride(cuts, A) if cuts[i].group == "k")
+        units = has_units(p, machine)
+        if units and (len(p.k) > 1 or not all(axis.strides[A] for axis in p.m)):
+            continue
         for lane, cut in enumerate(cuts):
-            batch = cut.group == "batch" and cut.strides[A] and not swapped
+            if units and target_use(p, cut, UNIT_SIDE, machine).step:
+                continue
+            batch = cut.group == "batch" and cut.strides[A] and not (swapped or units)
             if (batch or cut.group == "n") and cut.strides[B] and cut.extent >= FEWEST_LANES:
                 packs = [
                     pack_for(cuts, i, x, lane if cut.strides[i] else inner, p.work, machine)
@@ -178,6 +185,8 @@ def shape_of(
     (along, extent, strides, *_), work = cuts[lane], lane_type(p.work)
     lanes, steps = lanes_for(extent, work, machine), dict(zip(GROUPS, p.sizes, strict=True))
     steps["k"] = prod([cut.extent for cut in cuts if cut.group == "k"])
+    if units := cuts[0].group == TWINS and has_units(p, machine):
+        lanes = UNIT_SIDE
     plain = all(s in (0, x.dtype.itemsize) for s, x in zip(strides, p.factors, strict=False))
     # A few sums would each wait for their last addition, unless a vector takes several registers.
     few = along == "k" and steps["m"] * steps["n"] <= 2 and plain and not any(packs)
@@ -221,6 +230,12 @@ def shape_of(
     tiles.update(usual := _TILES[registers][:2])
     if target.step:
         tiles = {(target.step, min(steps["n"], registers // 2 // target.step))}
+    if units:
+        rows, columns, tiles = 2 * UNIT_SIDE, 2, set()
+        squares = ceil_div(steps["m"], UNIT_SIDE) * ceil_div(steps["k"], UNIT_SIDE)
+        cycles = squares * costs.UNIT_CYCLES + steps["m"] * (store + costs.UNIT_ROW_CYCLES)
+        cycles *= round_up(steps["n"], columns)
+        options.append((cycles, cycles, rows, columns))
     for rows, columns in tiles:
         loads = 1 + rows * x + columns * y
         # A sum waits for the one before it, unless it is short enough for tiles to overlap.

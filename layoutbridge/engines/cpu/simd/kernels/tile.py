@@ -11,22 +11,24 @@ block's cache lines follow, and the bytes of it that fall to one tile.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import product as grid
 
 from layoutbridge.engines.cpu.blocks import GROUPS
 from layoutbridge.engines.cpu.machine import LINE_BYTES
-from layoutbridge.engines.cpu.simd.kernels import dots
+from layoutbridge.engines.cpu.simd.kernels import dots, units
 from layoutbridge.engines.cpu.simd.kernels.activations import activated
 from layoutbridge.engines.cpu.simd.kernels.vectors import Vectors
 from layoutbridge.engines.cpu.simd.kernels.words import WORD, Function, Value, Word
 from layoutbridge.engines.cpu.simd.records import Frame, Job
-from layoutbridge.engines.cpu.simd.steps import Access, Ahead, Carry, Tile, Use
+from layoutbridge.engines.cpu.simd.steps import UNIT_SIDE, Access, Ahead, Carry, Tile, Use
 from layoutbridge.planning.product import EPILOGUE, OUT, A, B
 
 _COUNT, _OFFSETS = 0, 1
 _AHEAD_BYTES = 4096
+# The rows at a time of a tile that is meant for the matrix units, but cannot have them.
+_VECTOR_ROWS = 8
 _STRIDES = 2 * len(GROUPS)
 # The addresses of a tile's rows in the tables of batch, m and n.
 _Rows = dict[str, list[Value]]
@@ -46,40 +48,117 @@ def emit(f: Function, tile: Tile) -> None:
         cursor = f.room(WORD)
         builder.store(v.word(v.frame, Frame.PARTIAL), cursor)
         sweep = _sweeper(f, v, tile)
+        if tile.units and units.has_instructions():
+            _pad(v, tile, spans)
+            units.configure(v)
+            loops.callback(units.release, v)
         for group in tile.order:
             start, end = spans[group]
             first = loops.enter_context(v.loop(start, end, sizes[group] * row_bytes))
             rows[group] = [v.at(first, i * row_bytes) for i in range(sizes[group])]
         sweep()
-        (batch,) = rows["batch"]
-        x, y = (v.at(v.start(i), v.word(batch, _OFFSETS + i)) for i in (A, B))
-        xs = [v.at(x, v.word(row, _OFFSETS + A)) for row in rows["m"]]
-        ys = [v.at(y, v.word(column, _OFFSETS + B)) for column in rows["n"]]
         counted = rows["batch"] * tile.columns if tile.along == "batch" else rows["n"]
         ragged = tile.ragged and tile.along != "k"
         counts = [v.word(row, _COUNT) if ragged else None for row in counted]
+        if tile.units:
+            rows["m"], sums = loops.enter_context(_unit_rows(v, tile, rows, spans["k"]))
         if tile.prefetch:
             # Asking for the next tile's results leaves this tile's time for them to arrive.
             inner = tile.order[-1]
             ahead = [v.at(row, sizes[inner] * row_bytes) for row in rows[inner]]
             for target in _places(v, OUT, rows | {inner: ahead}):
                 v.prefetch(target)
-        down, across = (
-            builder.sub(*[v.word(v.at(rows[g][0], i * row_bytes), at) for i in (sizes[g], 0)])
-            for g, at in (("m", _OFFSETS + A), ("n", _OFFSETS + B))
-        )
-        distances = {
-            Ahead.STREAM: _AHEAD_BYTES,
-            Ahead.NEXT_TILE: across,
-            Ahead.ROWS: v.at(down, _AHEAD_BYTES),
-        }
-        sums = _sums(v, tile, xs, ys, counts, spans["k"], [distances.get(x) for x in tile.ahead])
+        if not tile.units:
+            sums = _sums(v, tile, rows, counts, spans["k"])
         if tile.along == "k":
             sums = [v.totals(sums[i : i + v.lanes]) for i in range(0, len(sums), v.lanes)]
         with ExitStack() as last:
             if tile.carry:
                 sums = _carry(v, tile.carry, sums, cursor, last)
-            _write(v, tile, sums, rows, counts * tile.rows)
+            _write(v, tile, sums, rows, counts * len(rows["m"]))
+
+
+def _lines(v: Vectors, position: int, rows: _Rows) -> list[Value]:
+    """Where the tile's rows start in a, or its columns in b."""
+    origin = v.at(v.start(position), v.word(rows["batch"][0], _OFFSETS + position))
+    return [v.at(origin, v.word(row, _OFFSETS + position)) for row in rows["mn"[position]]]
+
+
+def _distances(v: Vectors, tile: Tile, rows: _Rows) -> list[Value]:
+    """How far ahead to prefetch each operand, or ``None``."""
+    down, across = (
+        v.builder.sub(
+            *[v.word(v.at(rows[g][0], i * _row_bytes(tile)), at) for i in (len(rows[g]), 0)]
+        )
+        for g, at in (("m", _OFFSETS + A), ("n", _OFFSETS + B))
+    )
+    distances = {
+        Ahead.STREAM: _AHEAD_BYTES,
+        Ahead.NEXT_TILE: across,
+        Ahead.ROWS: v.at(down, _AHEAD_BYTES),
+    }
+    return [distances.get(x) for x in tile.ahead]
+
+
+def _steps(v: Vectors, tile: Tile, span: list[Value]) -> Word:
+    return (Word(v.builder, span[1]) - Word(v.builder, span[0])) // _row_bytes(tile)
+
+
+def _has_no_tiny(v: Vectors) -> Value:
+    tiny = v.builder.or_(*(v.word(v.frame, Frame.TINY + i) for i in (A, B)))
+    return v.builder.icmp_signed("==", tiny, WORD(0))
+
+
+def _pad(v: Vectors, tile: Tile, spans: _Rows) -> None:
+    """Lengthen the packed operands with zeros, to whole runs of the matrix units."""
+    steps, size = _steps(v, tile, spans["k"]), _row_bytes(tile)
+    with v.function.when((steps % UNIT_SIDE).differs(0)), v.loop(*spans["batch"], size) as batch:
+        for position, group, pad in ((A, "m", units.pad_row), (B, "n", units.pad_column)):
+            with v.loop(*spans[group], size) as row:
+                (line,) = _lines(v, position, {"batch": [batch], group: [row]})
+                pad(v, Word(v.builder, line), steps)
+
+
+@contextmanager
+def _unit_rows(
+    v: Vectors, tile: Tile, rows: _Rows, span: list[Value]
+) -> Iterator[tuple[list[Value], list[Value]]]:
+    """Multiply a tile for the matrix units. Then loop over its rows, each with its sums."""
+    f, builder, size = v.function, v.builder, _row_bytes(tile)
+    room, first = units.room_for_sums(v), Word(builder, rows["m"][0])
+
+    def repeats(i: Word | int) -> Word:
+        """Whether a row only pads the table. The units do not compute its sums."""
+        row = first + i * size
+        return row[_OFFSETS + A].equals((row - size)[_OFFSETS + A])
+
+    def by_vectors() -> None:
+        with f.range(0, tile.rows, _VECTOR_ROWS) as i:
+            some = [(first + (i + j) * size).value for j in range(_VECTOR_ROWS)]
+            sums = _sums(v, tile, rows | {"m": some}, [None] * tile.columns, span)
+            for j, value in enumerate(sums):
+                v.store(value, (room + i * units.ROW_BYTES + j * LINE_BYTES).value, v.work)
+
+    def by_units() -> None:
+        (x, below, *_), ys = ([Word(builder, z) for z in _lines(v, i, rows)] for i in (A, B))
+        with builder.if_else(repeats(UNIT_SIDE).value) as branches:
+            for branch, squares in zip(branches, (1, 2), strict=True):
+                with branch:
+                    units.multiply(v, x, below - x, ys, _steps(v, tile, span), room, squares)
+
+    if units.has_instructions():
+        with builder.if_else(_has_no_tiny(v), likely=True) as branches:
+            for branch, multiply in zip(branches, (by_units, by_vectors), strict=True):
+                with branch:
+                    multiply()
+    else:
+        by_vectors()
+    i = f.variable(0)
+    with f.forever() as leave:
+        places = [room + i * units.ROW_BYTES + j * LINE_BYTES for j in range(tile.columns)]
+        yield [(first + i * size).value], [v.load(place.value, v.work) for place in places]
+        i.set(i + 1)
+        leave(i.equals(tile.rows) | repeats(i))
 
 
 def _sweeper(f: Function, v: Vectors, tile: Tile) -> Callable[[], None]:
@@ -108,15 +187,10 @@ def _places(v: Vectors, position: int, rows: _Rows) -> list[Value]:
 
 
 def _sums(
-    v: Vectors,
-    tile: Tile,
-    xs: list[Value],
-    ys: list[Value],
-    counts: list[Value],
-    span: list[Value],
-    distances: list[Value],
+    v: Vectors, tile: Tile, rows: _Rows, counts: list[Value], span: list[Value]
 ) -> list[Value]:
-    builder, (start, end) = v.builder, span
+    builder, (start, end), distances = v.builder, span, _distances(v, tile, rows)
+    xs, ys = _lines(v, A, rows), _lines(v, B, rows)
     first, ones = (xs[0], ys[0]), [use.access == Access.ONES for use in tile.operands]
     # The terms with the real and the imaginary part of x are summed apart, which takes no shuffle.
     apart = v.work.kind == "c" and not any(ones) and tile.real is None
@@ -177,9 +251,8 @@ def _sums(
             with v.loop(start, end, _row_bytes(tile)) as step:
                 visit(step, flushing)
 
-    if tile.dots and not v.work.is_exact and dots.has_instruction():
-        tiny = builder.or_(*(v.word(v.frame, Frame.TINY + i) for i in (A, B)))
-        with builder.if_else(builder.icmp_signed("==", tiny, WORD(0)), likely=True) as branches:
+    if tile.dots and not (tile.units or v.work.is_exact) and dots.has_instruction():
+        with builder.if_else(_has_no_tiny(v), likely=True) as branches:
             for branch, flushing in zip(branches, (True, False), strict=True):
                 with branch:
                     walk(flushing)
