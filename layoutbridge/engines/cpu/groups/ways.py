@@ -96,7 +96,7 @@ def kind_of(step: Pairs, machine: Machine, widths: Sequence[int], terms: int) ->
         ragged=not widths or any(n % lanes for n in widths),
         long=terms > LONG_SUM and not p.work.is_exact,
         twins=p.a.dtype == BFLOAT16 and has_dots(p, machine),
-        units=has_units(p, machine),
+        units=p.a.dtype == BFLOAT16 and has_units(p, machine),
         machine=machine,
     )
 
@@ -175,7 +175,7 @@ def choose(kind: Kind, traits: int) -> Choice:
         prefetch=not (few or dots),
         ahead=(Ahead.NOTHING, Ahead.NEXT_TILE if streams or (dots and few) else Ahead.NOTHING),
         dots=twins,
-        units=units,
+        units=(BFLOAT16, BFLOAT16) * units,
     )
     area = operand_bytes(machine) // wide.itemsize
     depth = (
@@ -220,4 +220,6 @@ def _packer(source: Use, lying: Lying, wide: DType, lanes: int) -> Combiner:
 def _twinner(lying: Lying, along_k: Lying, lanes: int) -> Combiner:
     """A packer of twins. They are adjacent in a matrix that lies ``along_k``."""
     bits = carrier(BFLOAT16, BFLOAT16.itemsize * (lying == along_k))
-    return _packer(Use(bits, Access.ADJACENT), lying, INT32, lanes)._replace(twins=BFLOAT16)
+    return _packer(Use(bits, Access.ADJACENT), lying, INT32, lanes)._replace(
+        twins=BFLOAT16, terms=2
+    )

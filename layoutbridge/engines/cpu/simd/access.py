@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
-from layoutbridge.core.dtypes import BFLOAT16, INT32, DType
+from layoutbridge.core.dtypes import INT32, DType
 from layoutbridge.core.integers import power_of_two, round_up
 from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blocks import TWINS, Cut
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.simd.bundles import run_length
 from layoutbridge.engines.cpu.simd.dots import HALVED, carrier
-from layoutbridge.engines.cpu.simd.steps import UNIT_SIDE, Access, Combiner, Pack, Use, lane_type
+from layoutbridge.engines.cpu.simd.steps import Access, Combiner, Pack, Use, lane_type
 from layoutbridge.planning.loops import Buffer
 from layoutbridge.planning.product import OUT, Product
 
@@ -88,19 +88,26 @@ def uses_and_across(
 
 
 def pack_for(
-    cuts: Sequence[Cut], position: int, buffer: Buffer, lane: int, work: DType, machine: Machine
+    cuts: Sequence[Cut],
+    position: int,
+    buffer: Buffer,
+    lane: int,
+    work: DType,
+    machine: Machine,
+    lanes: int = 0,
 ) -> Pack:
     """How to turn a tensor's elements along cut ``lane`` into padded vectors."""
-    wide, twins, access = lane_type(work), None, Access.PADDED
+    wide, twins, terms, access = lane_type(work), None, 1, Access.PADDED
     if cuts[0].group == TWINS:
-        wide, twins = INT32, buffer.dtype
-        buffer = buffer._replace(dtype=carrier(twins, cuts[0].strides[position]))
+        wide, twins, terms = INT32, buffer.dtype, cuts[0].extent
+        buffer = buffer._replace(dtype=carrier(twins, cuts[0].strides[position], terms))
         # A lone last term joins the end of a row, and must not run into the next.
         access = Access.ADJACENT if lane == HALVED else access
-    on_units = twins == BFLOAT16 and machine.bfloat16_units == "tiles"
-    lanes = UNIT_SIDE if on_units else lanes_for(cuts[lane].extent, wide, machine)
+    lanes = lanes or lanes_for(cuts[lane].extent, wide, machine)
     uses, across = uses_and_across(cuts, {position: buffer}, lane, lanes, machine)
-    return Pack(Combiner(uses, Use(wide, access), wide, lanes, twins=twins), lane, across)
+    return Pack(
+        Combiner(uses, Use(wide, access), wide, lanes, twins=twins, terms=terms), lane, across
+    )
 
 
 def extra_cycles(use: Use, lanes: int) -> float:
@@ -122,7 +129,7 @@ def pack_cycles(cuts: Sequence[Cut], position: int, pack: Pack) -> float:
     )
     cycles = costs.MOVE_CYCLES + sum(extra_cycles(use, kernel.lanes) for use in kernel.sources)
     if kernel.twins and kernel.twins.itemsize == kernel.sources[0].dtype.itemsize:
-        cycles *= costs.PARTED_TWINS_SLOWDOWN
+        cycles *= costs.PARTED_TWINS_SLOWDOWN * kernel.terms / 2
     return elements / kernel.lanes * (cycles + costs.LOGISTIC_CYCLES * bool(kernel.activation))
 
 

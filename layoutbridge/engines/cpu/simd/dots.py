@@ -1,4 +1,7 @@
-"""Two terms of a sum in each 32-bit lane, for the dot products of bfloat16 and narrow integers."""
+"""Several terms of a sum in each 32-bit lane, for dot products of bfloat16 and narrow integers.
+
+The terms in one lane are called twins. There are two, or four bytes for the matrix units.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +13,11 @@ from layoutbridge.core.integers import ceil_div
 from layoutbridge.engines.cpu.blocks import TWINS, Cut
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.simd.steps import lane_type
-from layoutbridge.planning.product import B, Product
+from layoutbridge.planning.product import A, B, Product
 
 HALVED = 1
 _NARROW = {INT8, UINT8, dtypes.named("int16")}
+_UNIT_TYPES = {BFLOAT16, INT8, UINT8}
 # A shorter sum does not repay the packing of both operands.
 _FEWEST_TERMS = 8
 # No instruction has fewer.
@@ -29,24 +33,28 @@ def has_dots(p: Product, machine: Machine) -> bool:
 
 
 def has_units(p: Product, machine: Machine) -> bool:
-    """Whether AMX takes the twins. Beside it, vectors' dot products are no faster than float32."""
-    return p.a.dtype == BFLOAT16 and machine.bfloat16_units == "tiles" and has_dots(p, machine)
+    """Whether AMX takes the twins."""
+    if machine.bfloat16_units != "tiles" or not has_dots(p, machine):
+        return False
+    evenly_packed = len(p.k) == 1 and all(axis.strides[A] for axis in p.m)
+    return evenly_packed and all(x.dtype in _UNIT_TYPES for x in p.factors)
 
 
-def twinned(p: Product, cuts: Sequence[Cut]) -> list[Cut] | None:
-    """The cuts with a first one for the twins, and an axis of k, halved, at ``HALVED``.
+def twinned(p: Product, cuts: Sequence[Cut], machine: Machine) -> list[Cut] | None:
+    """The cuts with a first one for the twins, and an axis of k, divided, at ``HALVED``.
 
-    That axis is odd only if all of k is.
+    That axis leaves a lane partly empty only if all of k does.
     """
     strides = {i: cut.strides[: B + 1] for i, cut in enumerate(cuts) if cut.group == "k"}
     if p.sizes.k < _FEWEST_TERMS or not all(map(all, strides.values())):
         return None
     i = min(strides, key=lambda i: (cuts[i].extent % 2, sorted(map(abs, strides[i]))))
     _, extent, steps, *_ = cuts[i]
-    halved = Cut("k", ceil_div(extent, 2), tuple([2 * step for step in steps]))
-    return [Cut(TWINS, 2, steps, 2), halved, *cuts[:i], *cuts[i + 1 :]]
+    terms = INT32.itemsize // p.a.dtype.itemsize if has_units(p, machine) else 2
+    halved = Cut("k", ceil_div(extent, terms), tuple([terms * step for step in steps]))
+    return [Cut(TWINS, terms, steps, terms), halved, *cuts[:i], *cuts[i + 1 :]]
 
 
-def carrier(dtype: DType, distance: int) -> DType:
-    """The type whose bits are read: those of both twins if they are adjacent, or else of one."""
-    return dtypes.named(f"uint{8 * dtype.itemsize * (1 + (distance == dtype.itemsize))}")
+def carrier(dtype: DType, distance: int, terms: int = 2) -> DType:
+    """The type whose bits are read: those of all twins if they are adjacent, or else of one."""
+    return dtypes.named(f"uint{8 * dtype.itemsize * (terms if distance == dtype.itemsize else 1)}")

@@ -218,15 +218,16 @@ def _layout(step: TiledProduct, walks: Walks, extents: Sequence[int]) -> _Layout
 def _product(step: TiledProduct) -> _Job:
     p, cuts, tile, walks = step.product, step.cuts, step.tile, walks_of(step)
     whole = _layout(step, walks, ())
-    odd = HALVED if tile.dots and p.sizes.k % 2 else None
+    lone = p.sizes.k % cuts[0].extent if tile.dots else 0
+    odd = HALVED if lone else None
     packers, multiplier = [pack and kernel(pack.kernel) for pack in step.packs], kernel(tile)
 
-    def program(tables: Tables, extents: list[int], lone: bool) -> list[int]:
+    def program(tables: Tables, extents: list[int], ends: bool) -> list[int]:
         words: list[int] = []
         packed, _, strides = _layout(step, walks, extents) if tile.units else whole
         for position, pack in enumerate(step.packs):
             if pack and tile.dots:
-                header = tables.twins(cuts, extents, pack, position, packed[position], lone)
+                header = tables.twins(cuts, extents, pack, position, packed[position], lone * ends)
             else:
                 header = (
                     tables.combine(cuts, extents, pack, [position], packed[position]) if pack else 0

@@ -199,7 +199,7 @@ def _fitted(
         if all(counts[group] == 1 for group in GROUPS_OF[i]):
             repeats[i] = min(threads, repeats[i])
     packed = [i for i in (A, B) if step.packs[i]]
-    size = work.itemsize // (2 if tile.dots else 1)
+    size = work.itemsize // (cuts[0].extent if tile.dots else 1)
     names = " and ".join([p.factors[i].name for i in packed])
     fitted = TiledProduct(
         *(p, cuts, step.lane, tile, step.packs, threads, step.swapped, task.on_torch),
@@ -252,7 +252,7 @@ def _tile(
         sweeps=tuple(sweeps),
         real=real_operand(p),
         dots=cuts[0].group == TWINS,
-        units=units,
+        units=(p.a.dtype, p.b.dtype) * units,
     )
 
 

@@ -89,7 +89,7 @@ class Carry(IntEnum):
 class Combiner(NamedTuple):
     """A kernel that writes a block elementwise. With one plain source it is a copy.
 
-    With ``twins``, it puts two terms of that type in each lane, and its source has their bits.
+    With ``twins``, it puts so many ``terms`` of that type in each lane, and its source has their bits.
     """
 
     sources: tuple[Use, ...]
@@ -100,6 +100,7 @@ class Combiner(NamedTuple):
     op: str = "add"
     activation: str | None = None
     twins: DType | None = None
+    terms: int = 1
 
 
 class Tile(NamedTuple):
@@ -110,8 +111,8 @@ class Tile(NamedTuple):
     steps along k, which are unrolled. ``prefetch`` asks ahead for ``out``, and ``ahead`` says how
     to do so for each operand. ``real`` is the position of a real operand of a complex product.
     Each tile prefetches its share of the next block of the tensors at the positions in ``sweeps``.
-    With ``dots``, both operands are packed as twins. With ``units`` as well, the matrix units
-    multiply them: k is then one run, and the packed rows of a are evenly spaced.
+    With ``dots``, both operands are packed as twins. If ``units`` has their types, the matrix
+    units multiply them: k is then one run, and the packed rows of a are evenly spaced.
     """
 
     operands: tuple[Use, ...]
@@ -133,7 +134,7 @@ class Tile(NamedTuple):
     real: int | None = None
     sweeps: tuple[int, ...] = ()
     dots: bool = False
-    units: bool = False
+    units: tuple[DType, ...] = ()
 
 
 class Module(NamedTuple):

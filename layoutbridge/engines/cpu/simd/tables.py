@@ -53,7 +53,7 @@ def packed_strides(
         return [], 0
     lanes = pack.kernel.lanes
     strides, size = [0] * len(cuts), lanes * pack.kernel.work.itemsize
-    units, line = step.tile.units, 0
+    units, line = bool(step.tile.units), 0
     for group in ("k", "n", "m", "batch"):
         used = size
         for i in sorted(walks[group], key=lambda i: group != "k" or i != pack.lane):
@@ -153,10 +153,11 @@ class Tables:
         pack: Pack,
         position: int,
         targets: Sequence[int],
-        lone: bool,
+        lone: int,
     ) -> int:
-        """The header that packs a block as twins. A ``lone`` last term is paired with zero."""
-        distance, whole, further = cuts[0].strides[position], extents[HALVED] - lone, 0
+        """The header that packs a block as twins. Zeros fill the lane of ``lone`` last terms."""
+        distance, terms = cuts[0].strides[position], cuts[0].extent
+        whole, further = extents[HALVED] - bool(lone), 0
 
         def header(count: int, origin: Sequence[int], kept: int) -> int:
             part = [count if i == HALVED else extent for i, extent in enumerate(extents)]
@@ -164,9 +165,11 @@ class Tables:
             return self.combine(cuts, part, pack, [position], targets, origin, rest)
 
         if lone:
-            # Nothing follows that term, so it is read with the one before, which is masked.
+            # Nothing follows those terms, so they are read with earlier ones, which are masked.
             step = targets[HALVED] // (pack.kernel.lanes if pack.lane == HALVED else 1)
-            further = header(1, (whole * step, (2 * whole - 1) * distance), -1 << 16)
+            spare = terms - lone
+            origin = whole * step, (terms * whole - spare) * distance
+            further = header(1, origin, -1 << 32 // terms * spare)
         return header(whole, (), -1) if whole else further
 
     def tile(

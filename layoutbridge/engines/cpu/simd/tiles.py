@@ -78,7 +78,7 @@ def lane_cuts(
 ) -> list[Cut]:
     """The last cut is the bundle, or else has lanes of one element, which any strides allow."""
     cuts, lanes = cuts_of(product), machine.vector_bytes // lane_type(product.work).itemsize
-    cuts = (dots and twinned(product, cuts)) or cuts
+    cuts = (dots and twinned(product, cuts, machine)) or cuts
     single = Cut("n", 1, (0,) * len(product.strided))
     return (bundle and bundled(cuts, *bundle, lanes)) or [*cuts, single]
 
@@ -119,15 +119,17 @@ def dot_shapes(product: Product, machine: Machine) -> Iterator[Shape]:
             return
         inner, *_ = (i for i in by_stride(cuts, A) if cuts[i].group == "k")
         units = has_units(p, machine)
-        if units and (len(p.k) > 1 or not all(axis.strides[A] for axis in p.m)):
+        # Beside the matrix units, dot products of bfloat16 are no faster than float32's products.
+        if machine.bfloat16_units == "tiles" and not (units or p.work.is_exact):
             continue
         for lane, cut in enumerate(cuts):
             if units and target_use(p, cut, UNIT_SIDE, machine).step:
                 continue
             batch = cut.group == "batch" and cut.strides[A] and not (swapped or units)
             if (batch or cut.group == "n") and cut.strides[B] and cut.extent >= FEWEST_LANES:
+                lanes = UNIT_SIDE * units
                 packs = [
-                    pack_for(cuts, i, x, lane if cut.strides[i] else inner, p.work, machine)
+                    pack_for(cuts, i, x, lane if cut.strides[i] else inner, p.work, machine, lanes)
                     for i, x in enumerate(p.factors)
                 ]
                 yield shape_of(p, swapped, cuts, lane, tuple(packs), machine)

@@ -1,6 +1,8 @@
-"""Lanes of 32 bits that hold two terms of a sum, each of 16 bits: making and multiplying them."""
+"""Lanes of 32 bits that hold two or four terms of a sum: making and multiplying them."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 from llvmlite import binding, ir
 
@@ -23,24 +25,26 @@ def has_instruction() -> bool:
 class Twinner:
     """Reads twins of one type, and notes if any is too small for the bfloat16 instruction."""
 
-    def __init__(self, v: Vectors, dtype: DType) -> None:
-        self._v, self._dtype, self._halves = v, dtype, ir.VectorType(_HALF, 2 * v.lanes)
+    def __init__(self, v: Vectors, dtype: DType, terms: int) -> None:
+        self._v, self._dtype, self._terms = v, dtype, terms
+        self._halves = ir.VectorType(_HALF, 2 * v.lanes)
         self._least = v.function.room(self._halves)
         v.builder.store(self._halves(-1), self._least)
 
     def read(self, distance: Value, kept: Value, use: Use, address: Value, *lanes: Value) -> Value:
         """A vector of twins that lie ``distance`` apart, masked with the word ``kept``."""
-        v, size = self._v, 8 * self._dtype.itemsize
-        builder, words, first = v.builder, v.type, v.read(use, address, *lanes)
+        v, size, place = self._v, 8 * self._dtype.itemsize, 32 // self._terms
+        builder, words, value = v.builder, v.type, v.read(use, address, *lanes)
         if use.dtype.itemsize == self._dtype.itemsize:
-            second = v.read(use, v.at(address, distance), *lanes)
-        else:
-            second = builder.lshr(first, words(size))
-            first = builder.and_(first, words((1 << size) - 1))
+            for shift in range(place, 32, place):
+                address = v.at(address, distance)
+                value = builder.or_(value, builder.shl(v.read(use, address, *lanes), words(shift)))
+        elif size < place:
+            second = builder.shl(builder.lshr(value, words(size)), words(place))
+            value = builder.or_(builder.and_(value, words((1 << size) - 1)), second)
         mask = builder.insert_element(v.zero, builder.trunc(kept, INDEX), INDEX(0))
-        value = builder.or_(first, builder.shl(second, words(16)))
         value = builder.and_(value, v.shuffle(mask, mask, [0] * v.lanes))
-        halves, spare = builder.bitcast(value, self._halves), self._halves(16 - size)
+        halves, spare = builder.bitcast(value, self._halves), self._halves(place - size)
         if self._dtype.kind == "i":
             halves = builder.ashr(builder.shl(halves, spare), spare)
         if self._dtype == BFLOAT16:
@@ -57,6 +61,17 @@ class Twinner:
         tiny = builder.icmp_unsigned("<", builder.load(self._least), limit)
         mask = builder.bitcast(tiny, ir.IntType(2 * v.lanes))
         Word(builder, v.frame)[Frame.FOUND_TINY] = Word(builder, builder.zext(mask, WORD))
+
+
+def dot_of_bytes(v: Vectors, types: Sequence[DType], x: Value, y: Value, total: Value) -> Value:
+    """``total`` plus the four products of each lane."""
+    builder, words = v.builder, v.type
+    shifts = [builder.ashr if dtype.kind == "i" else builder.lshr for dtype in types]
+    for place in range(0, 32, 8):
+        tops = [builder.shl(z, words(place)) for z in (x, y)]
+        terms = [shift(top, words(24)) for shift, top in zip(shifts, tops, strict=True)]
+        total = builder.add(total, builder.mul(*terms))
+    return total
 
 
 def dot(v: Vectors, x: Value, y: Value, total: Value, flushing: bool) -> Value:

@@ -141,18 +141,21 @@ def _unit_rows(
 
     def by_units() -> None:
         (x, below, *_), ys = ([Word(builder, z) for z in _lines(v, i, rows)] for i in (A, B))
+        steps = _steps(v, tile, span)
         with builder.if_else(repeats(UNIT_SIDE).value) as branches:
             for branch, squares in zip(branches, (1, 2), strict=True):
                 with branch:
-                    units.multiply(v, x, below - x, ys, _steps(v, tile, span), room, squares)
+                    units.multiply(v, tile.units, x, below - x, ys, steps, room, squares)
 
-    if units.has_instructions():
+    if not units.has_instructions():
+        by_vectors()
+    elif v.work.is_exact:
+        by_units()
+    else:
         with builder.if_else(_has_no_tiny(v), likely=True) as branches:
             for branch, multiply in zip(branches, (by_units, by_vectors), strict=True):
                 with branch:
                     multiply()
-    else:
-        by_vectors()
     i = f.variable(0)
     with f.forever() as leave:
         places = [room + i * units.ROW_BYTES + j * LINE_BYTES for j in range(tile.columns)]
@@ -197,6 +200,8 @@ def _sums(
     slots = [[[v.variable() for _ in ys] for _ in range(1 + apart)] for _ in xs]
 
     def add_term(x: Value, y: Value, total: Value, flushing: bool) -> Value:
+        if tile.units and v.work.is_exact:
+            return dots.dot_of_bytes(v, tile.units, x, y, total)
         if tile.dots:
             return dots.dot(v, x, y, total, flushing)
         if any(ones):

@@ -6,8 +6,11 @@ columns. They take 16 steps of k at once, so the packed lines must have room for
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from llvmlite import binding, ir
 
+from layoutbridge.core.dtypes import DType
 from layoutbridge.engines.cpu.machine import LINE_BYTES
 from layoutbridge.engines.cpu.simd.kernels.vectors import Vectors
 from layoutbridge.engines.cpu.simd.kernels.words import WORD, Value, Word, raw
@@ -67,9 +70,18 @@ def pad_column(v: Vectors, column: Word, steps: Word) -> None:
 
 
 def multiply(
-    v: Vectors, x: Word, line: Word, ys: list[Word], steps: Word, sums: Word, squares: int
+    v: Vectors,
+    types: Sequence[DType],
+    x: Word,
+    line: Word,
+    ys: list[Word],
+    steps: Word,
+    sums: Word,
+    squares: int,
 ) -> None:
     """Write the ``sums`` of one or two ``squares`` of rows, which start ``line`` bytes apart."""
+    signs = "".join(["s" if dtype.kind == "i" else "u" for dtype in types])
+    product = f"tdpb{signs}d" if v.work.is_exact else "tdpbf16ps"
     places = [(i, j) for i in range(squares) for j in range(2)]
     for i, j in places:
         _instruction(v, "tilezero", 2 * i + j)
@@ -82,7 +94,7 @@ def multiply(
                 # The next tile has the same rows, which b should not push out of the first cache.
                 column = ys[j] + step * LINE_BYTES
                 _instruction(v, "tileloaddt164", _FIRST_B + j, column, stride=LINE_BYTES)
-            _instruction(v, "tdpbf16ps", 2 * i + j, _FIRST_A + i, _FIRST_B + j)
+            _instruction(v, product, 2 * i + j, _FIRST_A + i, _FIRST_B + j)
     for i, j in places:
         place = sums + (i * UNIT_SIDE * ROW_BYTES + j * LINE_BYTES)
         _instruction(v, "tilestored64", 2 * i + j, place, stride=ROW_BYTES)
