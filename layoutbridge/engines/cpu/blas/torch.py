@@ -120,7 +120,7 @@ def _matmul(a: Array, b: Array, out: Array, conjugated: tuple[bool, ...] = ()) -
 
 def _is_reversed(*arrays: Array) -> bool:
     """torch takes no negative stride, which another framework's stack may have."""
-    return min([min(x.strides) for x in arrays]) < 0
+    return min([min(x.strides, default=0) for x in arrays]) < 0
 
 
 def _gemm(step: Gemm) -> Run:
@@ -165,11 +165,12 @@ def _on_matrix_units(step: Gemm) -> Run:
 
 
 def _copy(target: Array, source: Array) -> None:
-    arrays = source, target
-    plain = all(
-        x.dtype.isnative and x.flags.aligned and min(x.strides, default=0) >= 0 for x in arrays
-    )
-    if plain and torch_copies(type_of(source.dtype), type_of(target.dtype)):
+    plain = all(x.dtype.isnative and x.flags.aligned for x in (source, target))
+    if (
+        plain
+        and not _is_reversed(source, target)
+        and torch_copies(type_of(source.dtype), type_of(target.dtype))
+    ):
         tensor_of(target).copy_(tensor_of(source))
     else:
         cast(target, source)

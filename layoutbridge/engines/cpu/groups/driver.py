@@ -53,7 +53,7 @@ def _even(extent: Word, most: Word, multiple: Word) -> Word:
     return _ceil(_ceil(extent, blocks), multiple) * multiple
 
 
-class Column:
+class _Column:
     """One pair's fields."""
 
     def __init__(self, listing: Word, number: Word) -> None:
@@ -77,7 +77,7 @@ class _Cutting(NamedTuple):
     depth: Word
 
 
-def _cutting(f: Function, pair: Column, share: Word) -> _Cutting:
+def _cutting(f: Function, pair: _Column, share: Word) -> _Cutting:
     """``share`` is the cost of a task. Each packs its own b, so its part should not be wide."""
     m, n, k, way = pair[Pair.M], pair[Pair.N], pair[Pair.K], pair[Pair.WAY]
     width = way[Way.COLUMNS] * way[Way.N_LANES]
@@ -100,7 +100,7 @@ def _survey(module: Any) -> None:
     f = Function(module, "survey", 1)
     (listing,), total = f.arguments, f.variable(0)
     with f.range(0, listing[Listing.PAIRS]) as number:
-        pair = Column(listing, number)
+        pair = _Column(listing, number)
         pair[Pair.START], pair[Pair.COST] = total, 0
         with f.when(pair[Pair.K].equals(0)):
             pair[Pair.K], pair[Pair.B] = 1, listing.at(Listing.ZEROS)
@@ -120,7 +120,7 @@ def _survey(module: Any) -> None:
     f.give()
 
 
-def _traits(listing: Word, pair: Column) -> Word:
+def _traits(listing: Word, pair: _Column) -> Word:
     m, n, k = pair[Pair.M], pair[Pair.N], pair[Pair.K]
     a_size, b_size, out_size = (listing[Listing.ITEMSIZES + i] for i in (A, B, OUT))
 
@@ -168,7 +168,7 @@ def _launch(kernel: Word, frame: Word, header: Sequence[_Number], starts: dict[i
     kernel(frame + _HEADER, frame)
 
 
-def numbered(f: Function, numbers: Word, i: Word) -> Word:
+def _numbered(f: Function, numbers: Word, i: Word) -> Word:
     """The ``i``-th of some row numbers, or ``i`` itself if there is no such list."""
     number = f.variable(i)
     with f.when(numbers.differs(0)):
@@ -190,7 +190,7 @@ def _copy(module: Any) -> None:
 
     def groups(i: Word) -> list[_Number]:
         first = i * group
-        return [0, lines - first, first * line_step, numbered(f, numbers, first) * between]
+        return [0, lines - first, first * line_step, _numbered(f, numbers, first) * between]
 
     tables = (
         _fill(f, _table(frame, 3), _ceil(length, lanes), vectors),
@@ -205,7 +205,7 @@ def _copy(module: Any) -> None:
     f.give()
 
 
-def pointer(address: Word, kind: Any) -> Any:
+def _pointer(address: Word, kind: Any) -> Any:
     return address.builder.inttoptr(address.value, kind.as_pointer())
 
 
@@ -218,8 +218,8 @@ def _odd_term(module: Any) -> None:
     source, lines, between, numbers, target, group, step = f.arguments
     b, lane, tiny = f.builder, ir.IntType(32), f.variable(0)
     with f.range(0, lines) as i:
-        bits = b.load(pointer(source + numbered(f, numbers, i) * between, ir.IntType(16)))
-        b.store(b.zext(bits, lane), pointer(target + i // group * step + i % group * 4, lane))
+        bits = b.load(_pointer(source + _numbered(f, numbers, i) * between, ir.IntType(16)))
+        b.store(b.zext(bits, lane), _pointer(target + i // group * step + i % group * 4, lane))
         size = Word(b, b.zext(bits, WORD)) & 0x7FFF
         tiny.set(((size > 0) & (size < (127 + LEAST_EXPONENT) << 7)).choose(1, tiny))
     f.give(tiny)
@@ -234,7 +234,7 @@ def _block(module: Any) -> None:
     """Multiply some rows by some columns of a pair. ``holds_b`` says that those are packed."""
     f = Function(module, "block", 9)
     listing, frame, number, top, m, left, n, depth, holds_b = f.arguments
-    pair, copy = Column(listing, number), f.address_of("copy")
+    pair, copy = _Column(listing, number), f.address_of("copy")
     way, terms, lane_bytes = pair[Pair.WAY], pair[Pair.K], pair[Pair.WAY][Way.LANE_BYTES]
     a_m, a_k, b_k, b_n, out_m, out_n = (pair[field] for field in range(Pair.A_M, Pair.MIRROR))
     rows, columns, n_lanes, k_lanes = (way[field] for field in range(Way.ROWS, Way.LANE_BYTES))
@@ -256,7 +256,7 @@ def _block(module: Any) -> None:
     steps = packs_a.choose(lane_bytes, a_k * k_lanes), packs_b.choose(vector_bytes, b_k * k_lanes)
 
     def row(i: Word) -> list[_Number]:
-        line = numbered(f, numbers, i := i.at_most(m - 1))
+        line = _numbered(f, numbers, i := i.at_most(m - 1))
         return [0, packs_a.choose(i * a_line, line * a_m), 0, line * out_m]
 
     def column(i: Word) -> list[_Number]:
@@ -323,11 +323,11 @@ def _run(module: Any) -> None:
     with f.forever() as leave:
         leave(end - first < 2)
         middle = (first + end) >> 1
-        later = Column(listing, middle)[Pair.START] > low
+        later = _Column(listing, middle)[Pair.START] > low
         first.set(later.choose(first, middle))
         end.set(later.choose(middle, end))
     with f.range(first, listing[Listing.PAIRS]) as number:
-        pair = Column(listing, number)
+        pair = _Column(listing, number)
         with f.when(pair[Pair.START] >= high):
             f.give()
         with f.when(pair[Pair.START] + pair[Pair.COST] > low), f.when(pair[Pair.COST].differs(0)):
@@ -339,7 +339,7 @@ def _units(
     f: Function, listing: Word, frame: Word, number: Word, share: Word, span: tuple[Word, Word]
 ) -> None:
     """Multiply the units of a pair that start within a span of the total cost."""
-    pair = Column(listing, number)
+    pair = _Column(listing, number)
     m, n, way = pair[Pair.M], pair[Pair.N], pair[Pair.WAY]
     flat, strips, across, side, panel, depth = _cutting(f, pair, share)
     each = pair[Pair.COST] // (strips * across)

@@ -29,18 +29,12 @@ _start_listing: Any = Struct(f"{Listing.ZEROS:d}q").pack_into
 
 
 @cache
-def functions_of(name: str, *functions: str) -> list[int]:
-    """The addresses of native functions that a module of this folder writes."""
-    threads.runtime()
-    sources = Path(__file__).parent, Path(groups.__file__), Path(machine.__file__)
-    module = Module(f"{__package__}.{name}", kernel_cache.fingerprint("llvmlite", *sources))
-    return native.functions(module, *functions)
-
-
-@cache
 def _driver() -> tuple[Any, int]:
     """The function ``survey``, and the address of ``run``."""
-    survey, run = functions_of("driver", "survey", "run")
+    threads.runtime()
+    sources = Path(__file__).parent, Path(groups.__file__), Path(machine.__file__)
+    module = Module(f"{__package__}.driver", kernel_cache.fingerprint("llvmlite", *sources))
+    survey, run = native.functions(module, "survey", "run")
     return ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(survey), run
 
 

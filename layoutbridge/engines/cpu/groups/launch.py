@@ -49,7 +49,6 @@ def multiplier(
     kind = ways.kind_of(step, machine, widths, terms)._replace(mirror=mirror)
     kernels = load(f"{__package__}.kernels")
     whole, wide = kernels.Kernels(step, kind), step.product.work.accumulator
-    units: Any = ways.suits_matrix_units(step, machine) and load(f"{__package__}.units")
     longest = shares.FEWEST_SHARES * shares.SHARE_TERMS
     may_share = not (wide.is_exact or 0 < terms < longest)
     bare = kind._replace(out=wide, scaled=False, adds=False, activation=None)
@@ -71,7 +70,6 @@ def multiplier(
         if failed:
             return loop(table, scalars)
         try:
-            table = units.take(table, machine) if units else table
             by_kernels(table, scalars)
         except Unavailable as error:
             if step.settings.backend:

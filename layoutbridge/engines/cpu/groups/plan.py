@@ -9,7 +9,7 @@ from layoutbridge.core import dtypes
 from layoutbridge.engines.cpu.groups import KERNELS, LIBRARY
 from layoutbridge.engines.cpu.groups.library import copies_of
 from layoutbridge.engines.cpu.groups.records import HEIGHTS, SMALL_BYTES
-from layoutbridge.engines.cpu.groups.ways import is_plain, suits_matrix_units
+from layoutbridge.engines.cpu.groups.ways import is_plain
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.simd.steps import lane_type, readable, widens
 from layoutbridge.planning.builder import PlanBuilder
@@ -45,8 +45,6 @@ def with_engine(builder: PlanBuilder, step: _Step) -> _Step:
     # Small work takes a kernel only if that is the one way to spare a forbidden copy.
     worthwhile = builder.may_compile or (staged and not step.packs)
     if builder.allows("kernel") and worthwhile and not why_not:
-        if suits_matrix_units(step, machine):
-            builder.notes.append("large matrices with no tiny number go to torch's matrix units")
         packed = _packed_bytes(step)
         reason = "vectors load faster from packed blocks" * bool(packed)
         return replace(step, engine=KERNELS, copied_bytes=packed, reason=reason)

@@ -10,8 +10,6 @@ TABLE_ROWS = 512
 TABLE_BYTES = 32 * (TABLE_ROWS + 64)
 TABLES_START = 1024
 ROOMS_START = TABLES_START + 5 * TABLE_BYTES
-# The elements in a vector of the passes that go with the matrix units.
-UNIT_LANES = 32
 
 
 class Listing(IntEnum):
@@ -25,8 +23,7 @@ class Listing(IntEnum):
     TABLE = 2
     PAIRS = 3
     WAYS = 4
-    # Their total cost, or whether a search of them found anything.
-    COST = FOUND = 5
+    COST = 5
     # The bytes in one element of a, b and out.
     ITEMSIZES = 6
     # The bytes of a room for a packed block of a, and of one for b. Partial sums follow.

@@ -29,7 +29,6 @@ from layoutbridge.problem.epilogue import Epilogue
 
 # Tiles that fill so many registers.
 _TILES = {32: [(6, 4), (8, 3), (5, 5)], 16: [(6, 2), (4, 3)], 8: [(3, 2), (2, 3)]}
-TORCH_UNITS = False
 _WIDEST = 8
 # All wider results are alike, as a tile's spare columns are then few.
 _WIDE = 512
@@ -99,13 +98,6 @@ def kind_of(step: Pairs, machine: Machine, widths: Sequence[int], terms: int) ->
         units=p.a.dtype == BFLOAT16 and has_units(p, machine),
         machine=machine,
     )
-
-
-def suits_matrix_units(step: Pairs, machine: Machine) -> bool:
-    p = step.product
-    plain = p.alpha == ONE and p.c is None and not p.epilogue and step.packs
-    halves = all(x.dtype == BFLOAT16 for x in p.matrices)
-    return TORCH_UNITS and step.on_torch and machine.bfloat16_units == "tiles" and plain and halves
 
 
 def room_bytes(machine: Machine) -> int:

@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from math import isqrt, prod
+from math import prod
 from typing import TypeGuard
 
 from layoutbridge.core.dtypes import DType
-from layoutbridge.core.integers import ceil_div, round_up
 from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blas import NUMPY
 from layoutbridge.engines.cpu.blas.library import Library
 from layoutbridge.engines.cpu.blas.steps import SERIAL_GEMM, has_blas
 from layoutbridge.engines.cpu.groups.plan import with_engine
-from layoutbridge.engines.cpu.groups.ways import suits_matrix_units
 from layoutbridge.engines.cpu.simd.steps import TiledProduct
 from layoutbridge.engines.cpu.symmetric import KERNELS, LIBRARY
 from layoutbridge.engines.cpu.symmetric.steps import Mirror, Triangle
@@ -38,8 +36,6 @@ _KERNEL_SIDE, _LIBRARY_SIDE = 64, 256
 _FEWEST_BYTES = 384
 # With fewer terms, NumPy's mirroring takes a good part of the time.
 _SLOW_MIRROR_TERMS = 512
-# What one call of torch should give each of its threads on the matrix units.
-_UNIT_THREAD_PRODUCTS = 1 << 25
 
 
 def plan_symmetric(
@@ -138,10 +134,7 @@ def _add_triangle(builder: PlanBuilder, problem: Problem, symmetry: Symmetry) ->
     _, m, _, k = p.sizes
     step = with_engine(builder, Triangle(p, builder.model, builder.settings, symmetry.hermitian, m))
     by_kernels, wide = step.engine.compiles, p.work.accumulator
-    if by_kernels and suits_matrix_units(step, machine):
-        side = max(isqrt(_UNIT_THREAD_PRODUCTS * machine.cores // k), _LIBRARY_SIDE)
-        step = replace(step, side=round_up(ceil_div(m, ceil_div(m, side)), _KERNEL_SIDE))
-    elif _repays_mirror(k, p.work) or not by_kernels:
+    if _repays_mirror(k, p.work) or not by_kernels:
         step = replace(step, side=_KERNEL_SIDE if by_kernels else _LIBRARY_SIDE)
     seconds = Library(machine).seconds(p.sizes, wide) * (m + step.side) / (2 * m)
     engine = KERNELS if by_kernels else LIBRARY
