@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from layoutbridge.calls import cache, scopes
+from layoutbridge.calls.dispatch import probed
 from layoutbridge.calls.fast import MISALIGNMENT
 from layoutbridge.calls.guards import OutputGuard
 from layoutbridge.calls.log import debugging
@@ -17,7 +18,7 @@ from layoutbridge.calls.running import Runner
 from layoutbridge.engines import models
 from layoutbridge.engines.registry import Unavailable
 from layoutbridge.errors import BackendError, ExchangeError, OutOfMemoryError
-from layoutbridge.exchange.registry import READERS, adapter_of
+from layoutbridge.exchange.registry import adapter_of
 from layoutbridge.groups import values
 from layoutbridge.groups.problem import grouping_in, plan_groups, pose_groups
 from layoutbridge.planning.groups import Grouping
@@ -58,15 +59,8 @@ def call(
     known = values.on_host(name, groups)
     operands = a, b, groups if known is None else known
     tensors = [*operands, *request.extras, *(() if out is None else (out,))]
-    key: tuple[Any, ...] = (name, request.choices, out is None)
-    addresses, keepalive = [], []
     try:
-        for tensor in tensors:
-            adapter, probe = READERS[type(tensor)]
-            layout, address, held = probe(tensor)
-            key += (adapter, layout, address & MISALIGNMENT)
-            addresses.append(address)
-            keepalive.append(held)
+        key, addresses, keepalive = probed(tensors, (name, request.choices, out is None))
     except ExchangeError:
         # Reading them again, by name, raises an error that says which tensor it was.
         key = ()

@@ -9,7 +9,7 @@ import torch
 
 import layoutbridge as lb
 from layoutbridge.engines.cpu.describe import this_machine
-from layoutbridge.engines.cpu.groups import shares, units
+from layoutbridge.engines.cpu.groups import shares
 from layoutbridge.engines.cpu.model import HostModel
 from layoutbridge.testing import assert_groups_close, assert_product_close
 from tests.cases import random_values
@@ -51,15 +51,23 @@ def test_long_sums_with_few_results_are_shared():
 def test_bfloat16_in_any_order_and_with_odd_sums(unit):
     sizes, a, b = [300, 1, 40, 250], halves(600, 301), halves(4, 301, 290)
     index = np.random.default_rng(0).permutation(np.arange(4).repeat([300, 1, 40, 259]))
-    with sixteen_cores(unit), patch.object(units, "_multiply", wraps=units._multiply) as multiply:
+    with sixteen_cores(unit):
         for x, y in ((a, b), (a.T.contiguous().T, b.mT.contiguous().mT)):
             assert_groups_close(lb.ragged_matmul(x, y, sizes), x, y, sizes)
         assert_groups_close(lb.gather_matmul(a, b, index), a, b, index=index)
         x = halves(700, 2001)
         result = lb.matmul(x, x.T)
-    assert multiply.call_count == (4 if unit == "tiles" else 0)
     assert torch.equal(result, result.T)
     assert_product_close(result, x, x.T)
+
+
+@each_unit
+def test_bfloat16_sums_of_every_short_length(unit):
+    sizes = [0, 1, 2, 3, 31, 32, 33, 513, 1025]
+    a, b = halves(sum(sizes), 45).T, halves(sum(sizes), 70)
+    with sixteen_cores(unit):
+        for x, y in ((a, b), (a.contiguous(), b.T.contiguous().T)):
+            assert_groups_close(lb.ragged_matmul(x, y, sizes), x, y, sizes)
 
 
 @each_unit

@@ -10,6 +10,9 @@ LINE_BYTES = 64
 # Matrix units take numbers below 2**-126 for zero. No product or sum of bfloat16 numbers that are
 # at least two to this power has a bit so low.
 LEAST_EXPONENT = -56
+# Doubling a bfloat16's bits drops its sign, and taking one from those makes zero the largest. A
+# number is tiny if this rank of it, as an unsigned 16-bit integer, is below the following.
+LEAST_RANK = ((127 + LEAST_EXPONENT) << 8) - 1
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,9 +23,10 @@ def dots(plan_for, small_blocks, monkeypatch):
     def run(*arguments, **options):
         steps = lb.plan(*arguments, **options)._schedule.steps
         run.packs += [x for step in steps for x in getattr(step, "packs", ()) if x]
+        run.tiles += [step.tile for step in steps if hasattr(step, "tile")]
         return lb.einsum(*arguments, **options)
 
-    run.packs = []
+    run.packs, run.tiles = [], []
     return run
 
 
@@ -46,10 +47,24 @@ def test_two_terms_share_a_lane(plan_for, dots, instructions, types):
     assert {x.sources[0].dtype.itemsize // x.twins.itemsize for x in kernels} == {1, 2}
 
 
+@pytest.mark.parametrize("types", [["bfloat16"], ["int8", "uint8"]], ids=str)
+def test_the_matrix_units_take_whole_and_partial_squares(plan_for, dots, types):
+    plan_for(cores=3, instructions="avx512", bfloat16_units="tiles", cache_bytes=1 << 15)
+    for case in range(12):
+        rng = np.random.default_rng(case)
+        extents = dict(zip("bijk", [2, *rng.choice([9, 16, 33, 50, 70, 131], 3)], strict=True))
+        a, b = ("".join(rng.permutation([*x])) for x in (pick(rng, ["ik", "bik"]), "bjk"))
+        shapes = [tuple(int(extents[label]) for label in term) for term in (a, b)]
+        options = {"backend": "kernel", "epilogue": case % 4 == 0}
+        check_product(rng, [NUMPY, TORCH], types, f"{a},{b}->bij", shapes, dots, **options)
+    assert any(tile.units for tile in dots.tiles)
+
+
+@pytest.mark.parametrize("unit", ["dots", "tiles"])
 @pytest.mark.parametrize("subscripts", ["ik,kj->ij", "ki,jk->ij"])
 @pytest.mark.parametrize("exponents", [(-130, 100), (100, -130), (-70, -70), (-57, -56)])
-def test_dot_products_take_no_number_for_zero(plan_for, dots, subscripts, exponents):
-    plan_for(cores=2, instructions="avx512", bfloat16_units="dots")
+def test_dot_products_take_no_number_for_zero(plan_for, dots, subscripts, exponents, unit):
+    plan_for(cores=2, instructions="avx512", bfloat16_units=unit)
     for i, j, k in [*np.random.default_rng(0).integers(41, size=(10, 3)), (0, 0, 40)]:
         a, b = np.zeros((2, 41, 41), "bfloat16")
         a[i, k], b[k, j] = (-(2.0**exponent) for exponent in exponents)

@@ -17,7 +17,7 @@ from layoutbridge.engines.cpu.blas.gemm import gemm, matrix_views
 from layoutbridge.engines.cpu.blas.spread import spread
 from layoutbridge.engines.cpu.blas.steps import BlockedGemm, HostGemm, torch_copies
 from layoutbridge.engines.cpu.blas.views import Array, blocks, cast, type_of, viewer
-from layoutbridge.engines.cpu.machine import LEAST_EXPONENT
+from layoutbridge.engines.cpu.machine import LEAST_RANK
 from layoutbridge.engines.registry import Launch, Run
 from layoutbridge.planning.step import Combine, Gemm, Reduce, Step
 
@@ -30,10 +30,9 @@ _OPERATIONS = {
 }
 # Elements that are searched for tiny numbers at once.
 _SEARCHED = 1 << 22
-# Twice the bits of a bfloat16 have no sign. Adding this makes zero the largest int16, and the
-# least nonzero magnitude the smallest.
-_SHIFT = torch.tensor(2**15 - 2, dtype=torch.int16, device="cpu")
-_LEAST_SHIFTED = ((127 + LEAST_EXPONENT) << 8) - 2 - 2**15
+# torch has no minimum of unsigned integers, so ranks are moved into the signed range.
+_SIGN = 2**15
+_SHIFT = torch.tensor(_SIGN - 1, dtype=torch.int16, device="cpu")
 
 
 def prepare(step: Step, index: None) -> Launch:
@@ -130,12 +129,12 @@ def _gemm(step: Gemm) -> Run:
     return gemm(step, partial(_matmul, conjugated=(p.a.conjugated, p.b.conjugated)))
 
 
-def has_tiny(values: Array) -> bool:
+def _has_tiny(values: Array) -> bool:
     bits = values.view(np.int16)
     bits = bits[tuple(slice(None, None, np.sign(x)) if x else slice(1) for x in bits.strides)]
     parts = [bits] if bits.size <= _SEARCHED else [bits[x] for x in blocks(bits.shape, _SEARCHED)]
     shifted = (torch.add(_SHIFT, torch.from_numpy(part), alpha=2) for part in parts)
-    return any(x.amin().item() < _LEAST_SHIFTED for x in shifted)
+    return any(x.amin().item() < LEAST_RANK - _SIGN for x in shifted)
 
 
 def _on_matrix_units(step: Gemm) -> Run:
@@ -148,7 +147,7 @@ def _on_matrix_units(step: Gemm) -> Run:
         if out.strides[-1] != out.itemsize:
             # torch has fast code only for a row-major result.
             a, b, out, c = b.mT, a.mT, out.mT, c.mT
-        exactly = has_tiny(a) or has_tiny(b)
+        exactly = _has_tiny(a) or _has_tiny(b)
         beta = 0 if p.c is None else p.beta.value(scalars).real
         rank = 2 if out.ndim == 2 or _is_reversed(a, b, out) else 3
         multiply = torch.addmm if rank == 2 else torch.baddbmm

@@ -12,12 +12,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from llvmlite import ir
-
 from layoutbridge.engines.cpu.groups import records
 from layoutbridge.engines.cpu.groups.records import Listing, Lying, Trait, Way
-from layoutbridge.engines.cpu.machine import LEAST_EXPONENT, LINE_BYTES
-from layoutbridge.engines.cpu.simd.kernels.words import WORD, Function, Word
+from layoutbridge.engines.cpu.machine import LINE_BYTES
+from layoutbridge.engines.cpu.simd.kernels.words import Function, Word
 from layoutbridge.engines.cpu.simd.records import Frame, Job
 from layoutbridge.engines.cpu.simd.steps import UNIT_SIDE
 from layoutbridge.planning.groups import Pair
@@ -35,7 +33,7 @@ _PAIR_COST = 8192
 
 
 def emit(module: Any) -> None:
-    for function in (_survey, _copy, _odd_term, _block, _run):
+    for function in (_survey, _copy, _block, _run):
         function(module)
 
 
@@ -143,6 +141,7 @@ def _traits(listing: Word, pair: _Column) -> Word:
         | strided.choose(1 << Trait.OUT_IS_STRIDED, 0)
         | height << Trait.HEIGHT
         | far.choose(1 << Trait.A_IS_FAR, 0)
+        | k.equals(1).choose(1 << Trait.ONE_TERM, 0)
     )
 
 
@@ -177,10 +176,13 @@ def _numbered(f: Function, numbers: Word, i: Word) -> Word:
 
 
 def _copy(module: Any) -> None:
-    """Copy ``lines`` of ``length`` elements. The target's strides are between vectors and lines."""
-    f = Function(module, "copy", 12)
+    """Copy ``lines`` of ``length`` elements. The target's strides are between vectors and lines.
+
+    Twins lie ``twin`` bytes apart, and are masked with ``kept``.
+    """
+    f = Function(module, "copy", 13)
     frame, copier, source, target, length, lines, along, between, *rest = f.arguments
-    vector_step, line_step, numbers, twin = rest
+    vector_step, line_step, numbers, twin, kept = rest
     lanes, squares = copier[1], copier[2].differs(0)
     # The source is read in its own order, which in squares runs across the lines.
     group = squares.choose(lanes, 1)
@@ -200,29 +202,9 @@ def _copy(module: Any) -> None:
         [squares.choose(x, y) for x, y in zip(*order, strict=True)]
         for order in (tables, tables[::-1])
     )
-    header: list[_Number] = [*outer, *inner, 0, line_step, along, between, twin, -1, 0]
+    header: list[_Number] = [*outer, *inner, 0, line_step, along, between, twin, kept, 0]
     _launch(copier[0], frame, header, {A: source, OUT: target})
     f.give()
-
-
-def _pointer(address: Word, kind: Any) -> Any:
-    return address.builder.inttoptr(address.value, kind.as_pointer())
-
-
-def _odd_term(module: Any) -> None:
-    """Pack one bfloat16 term of some lines with zero for its twin, and say if any is tiny.
-
-    Each ``group`` of lines is a vector, and those are ``step`` bytes apart.
-    """
-    f = Function(module, "odd_term", 7)
-    source, lines, between, numbers, target, group, step = f.arguments
-    b, lane, tiny = f.builder, ir.IntType(32), f.variable(0)
-    with f.range(0, lines) as i:
-        bits = b.load(_pointer(source + _numbered(f, numbers, i) * between, ir.IntType(16)))
-        b.store(b.zext(bits, lane), _pointer(target + i // group * step + i % group * 4, lane))
-        size = Word(b, b.zext(bits, WORD)) & 0x7FFF
-        tiny.set(((size > 0) & (size < (127 + LEAST_EXPONENT) << 7)).choose(1, tiny))
-    f.give(tiny)
 
 
 def _spaced(nbytes: Word) -> Word:
@@ -263,6 +245,14 @@ def _block(module: Any) -> None:
         i = i.at_most(vectors - 1)
         return [(n - i * n_lanes).at_most(n_lanes), 0, i * b_step, i * n_lanes * out_n]
 
+    def pack_rows(source: Word, room: Word, count: _Number, kept: int) -> None:
+        layout = count, m, a_k * twins, a_m, pack_a[1] * lane_bytes, a_line
+        copy(frame, pack_a, source, room, *layout, numbers, a_k, kept)
+
+    def pack_columns(source: Word, room: Word, count: _Number, kept: int) -> None:
+        layout = n, count, b_n, b_k * twins, b_line, vector_bytes
+        copy(frame, pack_b, source, room, *layout, 0, b_k, kept)
+
     spans = [
         *_fill(f, frame + _BATCH_TABLE, m * 0 + 1, lambda i: [0] * _ROW_WORDS),
         *_fill(f, _table(frame, 0), _ceil(m, rows) * rows, row),
@@ -272,26 +262,19 @@ def _block(module: Any) -> None:
     with f.range(0, terms, depth) as start:
         k, x, y = (terms - start).at_most(depth), a + start * a_k, b + start * b_k
         whole = k // twins
-        for position, needed, copier, source, room, layout, odd in (
-            (
-                A, packs_a, pack_a, x, a_room,
-                (whole, m, a_k * twins, a_m, pack_a[1] * lane_bytes, a_line, numbers, a_k),
-                (m, a_m, numbers, a_room + whole * lane_bytes, 1, a_line),
-            ),
-            (
-                B, packs_b & (holds_b.equals(0) | (terms > depth)), pack_b, y, b_room,
-                (n, whole, b_n, b_k * twins, b_line, vector_bytes, 0, b_k),
-                (n, b_n, 0, b_room + whole * vector_bytes, n_lanes, b_line),
-            ),
-        ):  # fmt: skip
+        for position, needed, pack, source, room, along, step in (
+            (A, packs_a, pack_rows, x, a_room, a_k, lane_bytes),
+            (B, packs_b & (holds_b.equals(0) | (terms > depth)), pack_columns, y, b_room, b_k, vector_bytes),
+        ):
             with f.when(needed):
-                frame[Frame.FOUND_TINY] = 0
+                frame[Frame.TINY + position] = 0
                 with f.when(whole > 0):
-                    copy(frame, copier, source, room, *layout)
+                    pack(source, room, whole, -1)
+                    frame[Frame.TINY + position] = frame[Frame.FOUND_TINY]
                 with f.when(whole * twins < k):
-                    last = source + layout[-1] * (k - 1)
-                    frame[Frame.FOUND_TINY] |= f.address_of("odd_term")(last, *odd)
-                frame[Frame.TINY + position] = frame[Frame.FOUND_TINY]
+                    # Nothing follows an odd term, so it is read with the one before, which is masked.
+                    pack(source + along * (k - 2), room + whole * step, 1, -1 << 16)
+                    frame[Frame.TINY + position] |= frame[Frame.FOUND_TINY]
         table, count = _table(frame, 2), _ceil(k, k_lanes * twins)
         with f.when(filled.differs(k)):
             filled.set(k)
@@ -307,7 +290,7 @@ def _block(module: Any) -> None:
     # A block on the diagonal is symmetric as it is: both halves add the same terms in one order.
     with f.when(pair[Pair.MIRROR].differs(0) & pair[Pair.MIRROR].differs(pair[Pair.OUT])):
         image = pair[Pair.MIRROR] + left * out_m + top * out_n
-        copy(frame, mirror, out, image, m, n, out_m, out_n, mirror[1] * out_n, out_m, 0, 0)
+        copy(frame, mirror, out, image, m, n, out_m, out_n, mirror[1] * out_n, out_m, 0, 0, 0)
     f.give()
 
 

@@ -50,7 +50,8 @@ class Trait(IntEnum):
     # 0 for a small b, and otherwise one more than the number of ``HEIGHTS`` below m.
     HEIGHT = 5
     A_IS_FAR = 8
-    BITS = 9
+    ONE_TERM = 9
+    BITS = 10
 
 
 HEIGHTS = (2, 4, 16)

@@ -138,10 +138,13 @@ def choose(kind: Kind, traits: int) -> Choice:
         _packer(kind.b, b_lying, wide, lanes) if kind.packs and not (in_place or dots) else None
     )
     twins = kind.twins and bool(pack_b) and lanes >= FEWEST_LANES
+    twins = twins and not traits >> Trait.ONE_TERM & 1
     if units := twins and kind.units:
         lanes, rows, columns = UNIT_SIDE, 2 * UNIT_SIDE, 2
     if twins:
+        # An odd term joins the end of a row, and must not run into the next.
         pack_a = _twinner(a_lying, Lying.ALONG_ROWS, full)
+        pack_a = pack_a._replace(target=Use(INT32, Access.ADJACENT))
         pack_b = _twinner(b_lying, Lying.ALONG_COLUMNS, lanes)
     a = kind.a._replace(access=Access.ADJACENT if dots else Access.BROADCAST)
     # With few rows, the time goes on reading b, which is quickest a few whole rows at a time.

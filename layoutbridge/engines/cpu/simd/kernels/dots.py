@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from llvmlite import binding, ir
 
 from layoutbridge.core.dtypes import BFLOAT16, DType
-from layoutbridge.engines.cpu.machine import LEAST_EXPONENT
+from layoutbridge.engines.cpu.machine import LEAST_RANK
 from layoutbridge.engines.cpu.simd.kernels.arithmetic import INDEX, vector_name
 from layoutbridge.engines.cpu.simd.kernels.vectors import Vectors
 from layoutbridge.engines.cpu.simd.kernels.words import WORD, Value, Word
@@ -48,7 +48,6 @@ class Twinner:
         if self._dtype.kind == "i":
             halves = builder.ashr(builder.shl(halves, spare), spare)
         if self._dtype == BFLOAT16:
-            # Doubling drops the sign, and taking one away makes zero the largest.
             ranks = builder.sub(builder.add(halves, halves), self._halves(1))
             name = f"llvm.umin.{vector_name(self._halves)}"
             least = v.function.intrinsic(name, self._halves, ranks, builder.load(self._least))
@@ -57,8 +56,7 @@ class Twinner:
 
     def report(self) -> None:
         v, builder = self._v, self._v.builder
-        limit = self._halves(((127 + LEAST_EXPONENT) << 8) - 1)
-        tiny = builder.icmp_unsigned("<", builder.load(self._least), limit)
+        tiny = builder.icmp_unsigned("<", builder.load(self._least), self._halves(LEAST_RANK))
         mask = builder.bitcast(tiny, ir.IntType(2 * v.lanes))
         Word(builder, v.frame)[Frame.FOUND_TINY] = Word(builder, builder.zext(mask, WORD))
 
