@@ -23,6 +23,7 @@ class Machine:
     BLAS multiplies small real matrices as they lie, without its locked buffers. ``bfloat16_units``
     is ``"tiles"`` for AMX, ``"dots"`` for AVX-512's dot products, or ``None``. With
     ``narrow_torch``, torch's BLAS leaves half of each vector unused, as MKL does on AMD's AVX-512.
+    With ``byte_dots``, the vectors have dot products of bytes (VNNI).
     """
 
     cores: int = 2
@@ -32,6 +33,7 @@ class Machine:
     small_gemms: bool = False
     bfloat16_units: str | None = None
     narrow_torch: bool = False
+    byte_dots: bool = False
 
     @property
     def vector_bytes(self) -> int:

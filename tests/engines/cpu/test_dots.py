@@ -1,5 +1,7 @@
 """The kernels that hold two terms of a sum in each lane."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -47,9 +49,17 @@ def test_two_terms_share_a_lane(plan_for, dots, instructions, types):
     assert {x.sources[0].dtype.itemsize // x.twins.itemsize for x in kernels} == {1, 2}
 
 
-@pytest.mark.parametrize("types", [["bfloat16"], ["int8", "uint8"]], ids=str)
-def test_the_matrix_units_take_whole_and_partial_squares(plan_for, dots, types):
-    plan_for(cores=3, instructions="avx512", bfloat16_units="tiles", cache_bytes=1 << 15)
+@pytest.mark.parametrize(
+    ("types", "facts"),
+    [
+        (["bfloat16"], {"bfloat16_units": "tiles"}),
+        (["int8", "uint8"], {"bfloat16_units": "tiles"}),
+        (["int8", "uint8"], {"byte_dots": True}),
+    ],
+    ids=str,
+)
+def test_matrix_units_and_bytes_in_any_layout(plan_for, dots, types, facts):
+    plan_for(cores=3, instructions="avx512", cache_bytes=1 << 15, **facts)
     for case in range(12):
         rng = np.random.default_rng(case)
         extents = dict(zip("bijk", [2, *rng.choice([9, 16, 33, 50, 70, 131], 3)], strict=True))
@@ -57,7 +67,19 @@ def test_the_matrix_units_take_whole_and_partial_squares(plan_for, dots, types):
         shapes = [tuple(int(extents[label]) for label in term) for term in (a, b)]
         options = {"backend": "kernel", "epilogue": case % 4 == 0}
         check_product(rng, [NUMPY, TORCH], types, f"{a},{b}->bij", shapes, dots, **options)
-    assert any(tile.units for tile in dots.tiles)
+    assert any(tile.units or tile.fours for tile in dots.tiles)
+
+
+@pytest.mark.parametrize("types", [*product(["int8", "uint8"], repeat=2)], ids=str)
+@pytest.mark.parametrize("facts", [{"bfloat16_units": "tiles"}, {"byte_dots": True}], ids=str)
+def test_four_bytes_of_either_sign_share_a_lane(plan_for, dots, facts, types):
+    plan_for(cores=2, instructions="avx512", **facts)
+    rng = np.random.default_rng(0)
+    for k in (9, 66, 131, 256):
+        a, b = (rng.integers(256, size=(37, k)).astype(x) for x in types)
+        result = dots("ik,jk->ij", a, b, dtype="int32", backend="kernel")
+        np.testing.assert_array_equal(result, np.matmul(a, b.T, dtype="int32"), strict=True)
+    assert all(tile.fours for tile in dots.tiles)
 
 
 @pytest.mark.parametrize("unit", ["dots", "tiles"])

@@ -170,7 +170,7 @@ def choose(kind: Kind, traits: int) -> Choice:
         prefetch=not (few or dots),
         ahead=(Ahead.NOTHING, Ahead.NEXT_TILE if streams or (dots and few) else Ahead.NOTHING),
         dots=twins,
-        units=(BFLOAT16, BFLOAT16) * units,
+        units=units,
     )
     area = operand_bytes(machine) // wide.itemsize
     depth = (

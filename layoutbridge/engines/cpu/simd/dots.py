@@ -1,6 +1,7 @@
 """Several terms of a sum in each 32-bit lane, for dot products of bfloat16 and narrow integers.
 
-The terms in one lane are called twins. There are two, or four bytes for the matrix units.
+The terms in one lane are called twins. There are two, or four if they are bytes and the processor
+has instructions for those.
 """
 
 from __future__ import annotations
@@ -40,6 +41,17 @@ def has_units(p: Product, machine: Machine) -> bool:
     return evenly_packed and all(x.dtype in _UNIT_TYPES for x in p.factors)
 
 
+def _in_fours(p: Product, machine: Machine) -> bool:
+    fits = len(p.k) == 1 and all(x.dtype.itemsize == 1 for x in p.factors)
+    return fits and (machine.byte_dots or has_units(p, machine))
+
+
+def shifts_sign(p: Product, cuts: Sequence[Cut], machine: Machine) -> bool:
+    """Whether a's bytes are moved by 128, as vectors multiply only signed by unsigned ones."""
+    fours = cuts[0].group == TWINS and cuts[0].extent > 2
+    return fours and p.a.dtype == p.b.dtype and not has_units(p, machine)
+
+
 def twinned(p: Product, cuts: Sequence[Cut], machine: Machine) -> list[Cut] | None:
     """The cuts with a first one for the twins, and an axis of k, divided, at ``HALVED``.
 
@@ -50,7 +62,7 @@ def twinned(p: Product, cuts: Sequence[Cut], machine: Machine) -> list[Cut] | No
         return None
     i = min(strides, key=lambda i: (cuts[i].extent % 2, sorted(map(abs, strides[i]))))
     _, extent, steps, *_ = cuts[i]
-    terms = INT32.itemsize // p.a.dtype.itemsize if has_units(p, machine) else 2
+    terms = 4 if _in_fours(p, machine) else 2
     halved = Cut("k", ceil_div(extent, terms), tuple([terms * step for step in steps]))
     return [Cut(TWINS, terms, steps, terms), halved, *cuts[:i], *cuts[i + 1 :]]
 

@@ -252,7 +252,8 @@ def _tile(
         sweeps=tuple(sweeps),
         real=real_operand(p),
         dots=cuts[0].group == TWINS,
-        units=(p.a.dtype, p.b.dtype) * units,
+        fours=(p.a.dtype, p.b.dtype) * (cuts[0].group == TWINS and cuts[0].extent > 2),
+        units=units,
     )
 
 

@@ -89,7 +89,8 @@ class Carry(IntEnum):
 class Combiner(NamedTuple):
     """A kernel that writes a block elementwise. With one plain source it is a copy.
 
-    With ``twins``, it puts so many ``terms`` of that type in each lane, and its source has their bits.
+    With ``twins``, it puts so many ``terms`` of that type in each lane, and its source has their
+    bits. With ``flips``, it inverts the top bit of each byte.
     """
 
     sources: tuple[Use, ...]
@@ -101,6 +102,7 @@ class Combiner(NamedTuple):
     activation: str | None = None
     twins: DType | None = None
     terms: int = 1
+    flips: bool = False
 
 
 class Tile(NamedTuple):
@@ -111,8 +113,9 @@ class Tile(NamedTuple):
     steps along k, which are unrolled. ``prefetch`` asks ahead for ``out``, and ``ahead`` says how
     to do so for each operand. ``real`` is the position of a real operand of a complex product.
     Each tile prefetches its share of the next block of the tensors at the positions in ``sweeps``.
-    With ``dots``, both operands are packed as twins. If ``units`` has their types, the matrix
-    units multiply them: k is then one run, and the packed rows of a are evenly spaced.
+    With ``dots``, both operands are packed as twins, and ``fours`` has their types if a lane holds
+    four. With ``units``, the matrix units multiply them: k is then one run, and the packed rows of
+    a are evenly spaced.
     """
 
     operands: tuple[Use, ...]
@@ -134,7 +137,8 @@ class Tile(NamedTuple):
     real: int | None = None
     sweeps: tuple[int, ...] = ()
     dots: bool = False
-    units: tuple[DType, ...] = ()
+    fours: tuple[DType, ...] = ()
+    units: bool = False
 
 
 class Module(NamedTuple):

@@ -53,7 +53,7 @@ def packed_strides(
         return [], 0
     lanes = pack.kernel.lanes
     strides, size = [0] * len(cuts), lanes * pack.kernel.work.itemsize
-    units, line = bool(step.tile.units), 0
+    units, line = step.tile.units, 0
     for group in ("k", "n", "m", "batch"):
         used = size
         for i in sorted(walks[group], key=lambda i: group != "k" or i != pack.lane):

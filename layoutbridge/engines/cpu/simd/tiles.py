@@ -21,7 +21,7 @@ from layoutbridge.engines.cpu.simd.access import (
     target_use,
 )
 from layoutbridge.engines.cpu.simd.bundles import bundled
-from layoutbridge.engines.cpu.simd.dots import FEWEST_LANES, has_dots, has_units, twinned
+from layoutbridge.engines.cpu.simd.dots import FEWEST_LANES, has_dots, has_units, shifts_sign, twinned
 from layoutbridge.engines.cpu.simd.steps import UNIT_SIDE, Access, Pack, lane_type
 from layoutbridge.planning.product import EPILOGUE, OUT, A, B, Product
 
@@ -132,6 +132,8 @@ def dot_shapes(product: Product, machine: Machine) -> Iterator[Shape]:
                     pack_for(cuts, i, x, lane if cut.strides[i] else inner, p.work, machine, lanes)
                     for i, x in enumerate(p.factors)
                 ]
+                flips = shifts_sign(p, cuts, machine)
+                packs[A] = packs[A]._replace(kernel=packs[A].kernel._replace(flips=flips))
                 yield shape_of(p, swapped, cuts, lane, tuple(packs), machine)
 
 
@@ -230,6 +232,10 @@ def shape_of(
     x, y, options = reading(A), reading(B), []
     tiles = _tiles(steps["m"], steps["n"], registers)
     tiles.update(usual := _TILES[registers][:2])
+    if spare := shifts_sign(p, cuts, machine):
+        # One more row of sums makes up for the shift.
+        tiles = {(min(rows, (registers - 2) // n - 2), n) for rows, n in tiles}
+        tiles = {(rows, n) for rows, n in tiles if rows > 0}
     if target.step:
         tiles = {(target.step, min(steps["n"], registers // 2 // target.step))}
     if units:
@@ -241,7 +247,7 @@ def shape_of(
     for rows, columns in tiles:
         loads = 1 + rows * x + columns * y
         # A sum waits for the one before it, unless it is short enough for tiles to overlap.
-        step = max(multiply * rows * columns + 0.04 * loads, loads, min(4, steps["k"] / 8))
+        step = max(multiply * (rows + spare) * columns + 0.04 * loads, loads, min(4, steps["k"] / 8))
         tile = steps["k"] * step + rows * columns * store + rows + columns + costs.TILE_CYCLES
         count = ceil_div(steps["m"], rows) * ceil_div(steps["n"], columns)
         cycles = tile * count

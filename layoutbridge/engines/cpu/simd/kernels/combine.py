@@ -30,7 +30,7 @@ def emit(f: Function, spec: Combiner) -> None:
     if spec.twins is None:
         _pass(v, spec, v.header, v.read)
         return
-    twinner, header = Twinner(v, spec.twins, spec.terms), f.variable(f.arguments[0])
+    twinner, header = Twinner(v, spec.twins, spec.terms, spec.flips), f.variable(f.arguments[0])
     with f.forever() as leave:
         distance, kept, further = (header[_TWINS + i] for i in range(3))
         _pass(v, spec, header.value, partial(twinner.read, distance.value, kept.value))

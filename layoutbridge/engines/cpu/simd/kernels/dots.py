@@ -15,6 +15,8 @@ from layoutbridge.engines.cpu.simd.records import Frame
 from layoutbridge.engines.cpu.simd.steps import Use
 
 _HALF = ir.IntType(16)
+# The top bit of each byte in a lane.
+TOP_BITS = 0x80808080 - (1 << 32)
 
 
 def has_instruction() -> bool:
@@ -25,8 +27,8 @@ def has_instruction() -> bool:
 class Twinner:
     """Reads twins of one type, and notes if any is too small for the bfloat16 instruction."""
 
-    def __init__(self, v: Vectors, dtype: DType, terms: int) -> None:
-        self._v, self._dtype, self._terms = v, dtype, terms
+    def __init__(self, v: Vectors, dtype: DType, terms: int, flips: bool) -> None:
+        self._v, self._dtype, self._terms, self._flips = v, dtype, terms, flips
         self._halves = ir.VectorType(_HALF, 2 * v.lanes)
         self._least = v.function.room(self._halves)
         v.builder.store(self._halves(-1), self._least)
@@ -44,6 +46,8 @@ class Twinner:
             value = builder.or_(builder.and_(value, words((1 << size) - 1)), second)
         mask = builder.insert_element(v.zero, builder.trunc(kept, INDEX), INDEX(0))
         value = builder.and_(value, v.shuffle(mask, mask, [0] * v.lanes))
+        if self._flips:
+            value = builder.xor(value, words(TOP_BITS))
         halves, spare = builder.bitcast(value, self._halves), self._halves(place - size)
         if self._dtype.kind == "i":
             halves = builder.ashr(builder.shl(halves, spare), spare)
@@ -61,10 +65,14 @@ class Twinner:
         Word(builder, v.frame)[Frame.FOUND_TINY] = Word(builder, builder.zext(mask, WORD))
 
 
-def dot_of_bytes(v: Vectors, types: Sequence[DType], x: Value, y: Value, total: Value) -> Value:
+def dot_of_bytes(v: Vectors, signed: Sequence[bool], x: Value, y: Value, total: Value) -> Value:
     """``total`` plus the four products of each lane."""
-    builder, words = v.builder, v.type
-    shifts = [builder.ashr if dtype.kind == "i" else builder.lshr for dtype in types]
+    builder, words, features = v.builder, v.type, binding.get_host_cpu_features()
+    native = features.get("avx512vnni") or (features.get("avxvnni") and v.lanes <= 8)
+    if native and signed[0] != signed[1]:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * v.lanes}"
+        return v.function.intrinsic(name, words, total, *((y, x) if signed[0] else (x, y)))
+    shifts = [builder.ashr if sign else builder.lshr for sign in signed]
     for place in range(0, 32, 8):
         tops = [builder.shl(z, words(place)) for z in (x, y)]
         terms = [shift(top, words(24)) for shift, top in zip(shifts, tops, strict=True)]

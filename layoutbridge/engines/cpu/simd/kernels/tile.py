@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import cycle
 from itertools import product as grid
 
 from layoutbridge.engines.cpu.blocks import GROUPS
@@ -145,7 +146,7 @@ def _unit_rows(
         with builder.if_else(repeats(UNIT_SIDE).value) as branches:
             for branch, squares in zip(branches, (1, 2), strict=True):
                 with branch:
-                    units.multiply(v, tile.units, x, below - x, ys, steps, room, squares)
+                    units.multiply(v, tile.fours, x, below - x, ys, steps, room, squares)
 
     if not units.has_instructions():
         by_vectors()
@@ -198,10 +199,15 @@ def _sums(
     # The terms with the real and the imaginary part of x are summed apart, which takes no shuffle.
     apart = v.work.kind == "c" and not any(ones) and tile.real is None
     slots = [[[v.variable() for _ in ys] for _ in range(1 + apart)] for _ in xs]
+    signed = [dtype.kind == "i" for dtype in tile.fours]
+    # If a's top bits were flipped, each sum has gained what a row of flipped zeros gives.
+    gains = [v.variable() for _ in ys if len({*signed}) == 1 and not tile.units]
+    if gains:
+        signed[A] = not signed[A]
 
     def add_term(x: Value, y: Value, total: Value, flushing: bool) -> Value:
-        if tile.units and v.work.is_exact:
-            return dots.dot_of_bytes(v, tile.units, x, y, total)
+        if tile.fours:
+            return dots.dot_of_bytes(v, signed, x, y, total)
         if tile.dots:
             return dots.dot(v, x, y, total, flushing)
         if any(ones):
@@ -243,6 +249,9 @@ def _sums(
             return v.parts(value)[0] if position == tile.real and not any(ones) else value
 
         columns = [read(B, base, count) for base, count in zip(ys, counted, strict=True)]
+        for column, slot in zip(columns, gains, strict=False):
+            zeros = v.constant(dots.TOP_BITS)
+            builder.store(add_term(zeros, column, builder.load(slot), flushing), slot)
         for base, row in zip(xs, slots, strict=True):
             factor = read(A, base, counted[0])
             for x, totals in zip(v.parts(factor) if apart else [factor], row, strict=True):
@@ -264,6 +273,8 @@ def _sums(
     else:
         walk(False)
     sums = [[*map(builder.load, parts)] for row in slots for parts in zip(*row, strict=True)]
+    if gains:
+        return [builder.sub(x, builder.load(gain)) for (x,), gain in zip(sums, cycle(gains))]
     return [v.add(x[0], v.turned(x[1])) if apart else x[0] for x in sums]
 
 

@@ -79,9 +79,12 @@ def multiply(
     sums: Word,
     squares: int,
 ) -> None:
-    """Write the ``sums`` of one or two ``squares`` of rows, which start ``line`` bytes apart."""
+    """Write the ``sums`` of one or two ``squares`` of rows, which start ``line`` bytes apart.
+
+    Bytes have their ``types``, and bfloat16 has none.
+    """
     signs = "".join(["s" if dtype.kind == "i" else "u" for dtype in types])
-    product = f"tdpb{signs}d" if v.work.is_exact else "tdpbf16ps"
+    product = f"tdpb{signs}d" if types else "tdpbf16ps"
     places = [(i, j) for i in range(squares) for j in range(2)]
     for i, j in places:
         _instruction(v, "tilezero", 2 * i + j)
