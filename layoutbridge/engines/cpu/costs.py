@@ -35,6 +35,8 @@ BLAS_THREADED_CALL_SECONDS = 1.6e-5
 BLAS_VECTOR_CYCLES = 0.68
 BLAS_COMPLEX_VECTOR_CYCLES = 3.0
 BLAS_ROW_CYCLES = 4.0
+# A short row that lies far from the last, where no prefetcher finds it.
+BLAS_FAR_ROW_SECONDS = 3e-9
 BLAS_THIN_MOVING = 1.55
 BLAS_MOVING = 1.35
 BLAS_GEMV_MOVING = 1.2
@@ -51,6 +53,10 @@ BFLOAT16_CALL_SECONDS = 5e-5
 # One term of a sum in NumPy's own loops, for the types that BLAS lacks.
 LOOP_TERM_SECONDS = 5e-10
 LOOP_FLOAT16_SLOWDOWN = 6.0
+# torch's own loops for integers: a term, starting an inner loop, and starting a matrix.
+TORCH_TERM_SECONDS = 6e-11
+TORCH_LINE_SECONDS = 2.5e-9
+TORCH_MATRIX_SECONDS = 6e-7
 # Python's threads: starting them, the work that is worth one, and the shortest GEMM that does not
 # queue for the lock round BLAS's buffers.
 SPREAD_SECONDS = 1.1e-4

@@ -32,6 +32,7 @@ _GEMM_TERMS = 64
 _SERIAL_COMPLEX = {False: 1 << 15, True: 1 << 12}
 # torch keeps smaller products off the matrix units.
 _UNIT_PRODUCTS = 1 << 14
+_SHORT_BYTES, _FAR_BYTES = 512, 2048
 
 
 class Library(NamedTuple):
@@ -116,6 +117,7 @@ class Library(NamedTuple):
         passes = (product.alpha != ONE) + 2 * (product.c is not None)
         finishing = costs.STEP_SECONDS * (1 + 8 * bool(run))
         finishing += machine.streaming(passes * count * m * n * dtype.itemsize)
+        finishing += count * _far_rows(arguments, dtype) * costs.BLAS_FAR_ROW_SECONDS
         # Each run is a GEMM of its own.
         sizes = (count * k / run, m, n, run) if run else sizes  # type: ignore[assignment]
         serial = _SERIAL_COMPLEX[min(m, n) == 1] if dtype.kind == "c" else SERIAL_GEMM
@@ -128,6 +130,8 @@ class Library(NamedTuple):
         if needs_torch or (self.on_torch and has_blas(dtype) and count > 1):
             taken = self._torch_seconds(product, arguments, sizes, conjugates)
             options.append((taken, TORCH, 1))
+        if self.on_torch and dtype.kind == "i" and dtype.itemsize < 8:
+            options.append((_integer_seconds(count, arguments), TORCH, 1))
         if not needs_torch:
             seconds = self._replace(on_torch=False).seconds(sizes, dtype)
             options.append((seconds, NUMPY, 1))
@@ -168,6 +172,28 @@ class Library(NamedTuple):
         # Threads that make short calls would spend their time on the lock round BLAS's buffers.
         unlocked = dtype.kind == "f" and not is_dots(arguments) and self.machine.small_gemms
         return not large and (seconds > costs.UNCONTENDED_SECONDS or unlocked)
+
+
+def _far_rows(call: GemmArgs, dtype: DType) -> int:
+    """The short lines of one GEMM's matrices that lie far apart."""
+    a = (call.m, call.k) if call.transa == "N" else (call.k, call.m)
+    b = (call.k, call.n) if call.transb == "N" else (call.n, call.k)
+    return sum(
+        lines
+        for (length, lines), step in ((a, call.lda), (b, call.ldb), ((call.m, call.n), call.ldc))
+        if lines > 1 and length * dtype.itemsize < _SHORT_BYTES and step * dtype.itemsize >= _FAR_BYTES
+    )
+
+
+def _integer_seconds(count: int, call: GemmArgs) -> float:
+    """torch's loops run on one thread, but unlike NumPy's they use vectors."""
+    inner = call.m if call.transa == "N" else call.k if is_dots(call) else 1
+    if call.m == 1:
+        inner = call.k if call.transb == "N" else call.n
+    term = costs.TORCH_TERM_SECONDS + costs.TORCH_LINE_SECONDS / inner
+    each = costs.TORCH_MATRIX_SECONDS + call.m * call.n * call.k * term
+    calls = count // call.batch
+    return costs.TORCH_CALL_SECONDS + (calls - 1) * costs.TORCH_LOOP_SECONDS + count * each
 
 
 def _require_units(product: Product, arguments: GemmArgs) -> None:
