@@ -229,3 +229,21 @@ def test_a_short_sum_with_truth_values(other, terms):
     expected = (truths.view("uint8") != 0) @ numbers
     assert lb.matmul(truths, numbers, backend="kernel") == expected
     assert lb.matmul(numbers, truths, backend="kernel") == expected
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "int32"])
+@pytest.mark.parametrize("subscripts", ["ik,kj->ij", "bik,bjk->bij", "k,ki->i"])
+def test_torch_wraps_integers_as_numpy_does(plan_for, subscripts, dtype):
+    plan_for(has_compiler=False)
+    rng, extents = np.random.default_rng(0), {"b": 3, "i": 900, "j": 7, "k": 150}
+    terms = subscripts.partition("->")[0].split(",")
+    arrays = [rng.integers(1 << 32, size=[*map(extents.get, x)]).astype(dtype) for x in terms]
+    tensors = [TORCH.put(x) for x in arrays]
+    result = lb.einsum(subscripts, *tensors).numpy()
+    np.testing.assert_array_equal(result, np.einsum(subscripts, *arrays), strict=True)
+
+
+def test_torchs_loops_take_thin_products_of_integers(plan_for):
+    plan_for(has_compiler=False)
+    a, b = (TORCH.put(np.ones(shape, "int32")) for shape in ((3, 200), (200, 5000)))
+    assert "[torch] gemm" in str(lb.plan(a, b))
