@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 
 from layoutbridge.core.dtypes import BFLOAT16, BOOL, DType
 from layoutbridge.engines.cpu.simd.kernels.words import Function, Value
@@ -13,6 +14,13 @@ from layoutbridge.engines.cpu.simd.steps import lane_type
 
 INDEX = ir.IntType(32)
 _FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
+_BFLOAT16_LANES, _SUBNORMAL = 16, INDEX(0x20)
+
+
+@cache
+def has_feature(name: str) -> bool:
+    """A plan may be made for a described machine, but its code must suit this one."""
+    return bool(binding.get_host_cpu_features().get(name))
 
 
 def element_of(dtype: DType) -> Any:
@@ -176,17 +184,33 @@ class Arithmetic:
             value, wide(None), [i // 2 + i % 2 * self.lanes for i in range(2 * self.lanes)]
         )
 
+    def _rounded(self, value: Value) -> Value:
+        """To the nearest bfloat16, with ties to even. Rounding could carry a NaN into infinity."""
+        builder, constant = self.builder, self._integers
+        bits = builder.bitcast(value, constant(0).type)
+        odd = builder.and_(builder.lshr(bits, constant(16)), constant(1))
+        rounded = builder.add(builder.add(bits, constant(0x7FFF)), odd)
+        nan = builder.fcmp_unordered("uno", value, value)
+        bits = builder.select(nan, constant(0x7FC00000), rounded)
+        return builder.trunc(builder.lshr(bits, constant(16)), self._vector(BFLOAT16))
+
+    def _to_bfloat16(self, value: Value) -> Value:
+        """The processor's own rounding is quicker, but takes subnormal numbers for zero."""
+        if self.lanes != _BFLOAT16_LANES or not has_feature("avx512bf16"):
+            return self._rounded(value)
+        builder, target, flags = self.builder, self._vector(BFLOAT16), ir.IntType(self.lanes)
+        result, truths = self.function.room(target), ir.VectorType(ir.IntType(1), self.lanes)
+        builder.store(self._call("llvm.x86.avx512bf16.cvtneps2bf16.512", target, value), result)
+        tiny = self._call("llvm.x86.avx512.fpclass.ps.512", truths, value, _SUBNORMAL)
+        found = builder.icmp_unsigned("!=", builder.bitcast(tiny, flags), flags(0))
+        with builder.if_then(found, likely=False):
+            builder.store(self._rounded(value), result)
+        return builder.load(result)
+
     def _narrow(self, value: Value, dtype: DType) -> Value:
         builder, target = self.builder, self._vector(dtype)
         if dtype == BFLOAT16:
-            # Round to nearest, ties to even. Rounding a NaN could carry it into infinity.
-            constant = self._integers
-            bits = builder.bitcast(value, constant(0).type)
-            odd = builder.and_(builder.lshr(bits, constant(16)), constant(1))
-            rounded = builder.add(builder.add(bits, constant(0x7FFF)), odd)
-            nan = builder.fcmp_unordered("uno", value, value)
-            bits = builder.select(nan, constant(0x7FC00000), rounded)
-            return builder.trunc(builder.lshr(bits, constant(16)), target)
+            return self._to_bfloat16(value)
         if value.type == target:
             return value
         return (builder.trunc if dtype.is_exact else builder.fptrunc)(value, target)

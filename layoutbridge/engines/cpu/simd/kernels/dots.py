@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from llvmlite import binding, ir
+from llvmlite import ir
 
 from layoutbridge.core.dtypes import BFLOAT16, DType
 from layoutbridge.engines.cpu.machine import LEAST_RANK
-from layoutbridge.engines.cpu.simd.kernels.arithmetic import INDEX, vector_name
+from layoutbridge.engines.cpu.simd.kernels.arithmetic import INDEX, has_feature, vector_name
 from layoutbridge.engines.cpu.simd.kernels.vectors import Vectors
 from layoutbridge.engines.cpu.simd.kernels.words import WORD, Value, Word
 from layoutbridge.engines.cpu.simd.records import Frame
@@ -17,11 +17,6 @@ from layoutbridge.engines.cpu.simd.steps import Use
 _HALF = ir.IntType(16)
 # The top bit of each byte in a lane.
 TOP_BITS = 0x80808080 - (1 << 32)
-
-
-def has_instruction() -> bool:
-    """A plan may be made for a described machine, but its code must suit this one."""
-    return bool(binding.get_host_cpu_features().get("avx512bf16"))
 
 
 class Twinner:
@@ -67,8 +62,8 @@ class Twinner:
 
 def dot_of_bytes(v: Vectors, signed: Sequence[bool], x: Value, y: Value, total: Value) -> Value:
     """``total`` plus the four products of each lane."""
-    builder, words, features = v.builder, v.type, binding.get_host_cpu_features()
-    native = features.get("avx512vnni") or (features.get("avxvnni") and v.lanes <= 8)
+    builder, words = v.builder, v.type
+    native = has_feature("avx512vnni") or (has_feature("avxvnni") and v.lanes <= 8)
     if native and signed[0] != signed[1]:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * v.lanes}"
         return v.function.intrinsic(name, words, total, *((y, x) if signed[0] else (x, y)))

@@ -20,6 +20,7 @@ from layoutbridge.engines.cpu.blocks import GROUPS
 from layoutbridge.engines.cpu.machine import LINE_BYTES
 from layoutbridge.engines.cpu.simd.kernels import dots, units
 from layoutbridge.engines.cpu.simd.kernels.activations import activated
+from layoutbridge.engines.cpu.simd.kernels.arithmetic import has_feature
 from layoutbridge.engines.cpu.simd.kernels.vectors import Vectors
 from layoutbridge.engines.cpu.simd.kernels.words import WORD, Function, Value, Word
 from layoutbridge.engines.cpu.simd.records import Frame, Job
@@ -49,7 +50,7 @@ def emit(f: Function, tile: Tile) -> None:
         cursor = f.room(WORD)
         builder.store(v.word(v.frame, Frame.PARTIAL), cursor)
         sweep = _sweeper(f, v, tile)
-        if tile.units and units.has_instructions():
+        if tile.units and has_feature("amx-bf16"):
             _pad(v, tile, spans)
             units.configure(v)
             loops.callback(units.release, v)
@@ -148,7 +149,7 @@ def _unit_rows(
                 with branch:
                     units.multiply(v, tile.fours, x, below - x, ys, steps, room, squares)
 
-    if not units.has_instructions():
+    if not has_feature("amx-bf16"):
         by_vectors()
     elif v.work.is_exact:
         by_units()
@@ -265,7 +266,7 @@ def _sums(
             with v.loop(start, end, _row_bytes(tile)) as step:
                 visit(step, flushing)
 
-    if tile.dots and not (tile.units or v.work.is_exact) and dots.has_instruction():
+    if tile.dots and not (tile.units or v.work.is_exact) and has_feature("avx512bf16"):
         with builder.if_else(_has_no_tiny(v), likely=True) as branches:
             for branch, flushing in zip(branches, (True, False), strict=True):
                 with branch:

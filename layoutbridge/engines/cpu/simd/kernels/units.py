@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from llvmlite import binding, ir
+from llvmlite import ir
 
 from layoutbridge.core.dtypes import DType
 from layoutbridge.engines.cpu.machine import LINE_BYTES
@@ -23,11 +23,6 @@ _CONFIGURATION = [1, *[0] * 15, *[LINE_BYTES, 0] * _REGISTERS, *[0] * 16]
 _CONFIGURATION += [*[UNIT_SIDE] * _REGISTERS, *[0] * 8]
 # The sums of a tile lie row by row, with two vectors in each.
 ROW_BYTES = 2 * LINE_BYTES
-
-
-def has_instructions() -> bool:
-    """A plan may be made for a described machine, but its code must suit this one."""
-    return bool(binding.get_host_cpu_features().get("amx-bf16"))
 
 
 def room_for_sums(v: Vectors) -> Word:
