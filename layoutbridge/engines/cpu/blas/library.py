@@ -181,7 +181,9 @@ def _far_rows(call: GemmArgs, dtype: DType) -> int:
     return sum(
         lines
         for (length, lines), step in ((a, call.lda), (b, call.ldb), ((call.m, call.n), call.ldc))
-        if lines > 1 and length * dtype.itemsize < _SHORT_BYTES and step * dtype.itemsize >= _FAR_BYTES
+        if lines > 1
+        and length * dtype.itemsize < _SHORT_BYTES
+        and step * dtype.itemsize >= _FAR_BYTES
     )
 
 

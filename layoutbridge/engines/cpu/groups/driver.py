@@ -264,7 +264,15 @@ def _block(module: Any) -> None:
         whole = k // twins
         for position, needed, pack, source, room, along, step in (
             (A, packs_a, pack_rows, x, a_room, a_k, lane_bytes),
-            (B, packs_b & (holds_b.equals(0) | (terms > depth)), pack_columns, y, b_room, b_k, vector_bytes),
+            (
+                B,
+                packs_b & (holds_b.equals(0) | (terms > depth)),
+                pack_columns,
+                y,
+                b_room,
+                b_k,
+                vector_bytes,
+            ),
         ):
             with f.when(needed):
                 frame[Frame.TINY + position] = 0
@@ -272,7 +280,7 @@ def _block(module: Any) -> None:
                     pack(source, room, whole, -1)
                     frame[Frame.TINY + position] = frame[Frame.FOUND_TINY]
                 with f.when(whole * twins < k):
-                    # Nothing follows an odd term, so it is read with the one before, which is masked.
+                    # An odd term is read with the one before it, which is masked.
                     pack(source + along * (k - 2), room + whole * step, 1, -1 << 16)
                     frame[Frame.TINY + position] |= frame[Frame.FOUND_TINY]
         table, count = _table(frame, 2), _ceil(k, k_lanes * twins)

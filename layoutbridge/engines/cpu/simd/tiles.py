@@ -21,7 +21,13 @@ from layoutbridge.engines.cpu.simd.access import (
     target_use,
 )
 from layoutbridge.engines.cpu.simd.bundles import bundled
-from layoutbridge.engines.cpu.simd.dots import FEWEST_LANES, has_dots, has_units, shifts_sign, twinned
+from layoutbridge.engines.cpu.simd.dots import (
+    FEWEST_LANES,
+    has_dots,
+    has_units,
+    shifts_sign,
+    twinned,
+)
 from layoutbridge.engines.cpu.simd.steps import UNIT_SIDE, Access, Pack, lane_type
 from layoutbridge.planning.product import EPILOGUE, OUT, A, B, Product
 
@@ -247,7 +253,9 @@ def shape_of(
     for rows, columns in tiles:
         loads = 1 + rows * x + columns * y
         # A sum waits for the one before it, unless it is short enough for tiles to overlap.
-        step = max(multiply * (rows + spare) * columns + 0.04 * loads, loads, min(4, steps["k"] / 8))
+        step = max(
+            multiply * (rows + spare) * columns + 0.04 * loads, loads, min(4, steps["k"] / 8)
+        )
         tile = steps["k"] * step + rows * columns * store + rows + columns + costs.TILE_CYCLES
         count = ceil_div(steps["m"], rows) * ceil_div(steps["n"], columns)
         cycles = tile * count

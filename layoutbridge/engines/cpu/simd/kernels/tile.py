@@ -12,7 +12,7 @@ block's cache lines follow, and the bytes of it that fall to one tile.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import cycle
 from itertools import product as grid
 
@@ -114,9 +114,14 @@ def _has_no_tiny(v: Vectors) -> Value:
 def _pad(v: Vectors, tile: Tile, spans: _Rows) -> None:
     """Lengthen the packed operands with zeros, to whole runs of the matrix units."""
     steps, size = _steps(v, tile, spans["k"]), _row_bytes(tile)
-    with v.function.when((steps % UNIT_SIDE).differs(0)), v.loop(*spans["batch"], size) as batch:
+
+    def walk(group: str) -> AbstractContextManager[Value]:
+        start, end = spans[group]
+        return v.loop(start, end, size)
+
+    with v.function.when((steps % UNIT_SIDE).differs(0)), walk("batch") as batch:
         for position, group, pad in ((A, "m", units.pad_row), (B, "n", units.pad_column)):
-            with v.loop(*spans[group], size) as row:
+            with walk(group) as row:
                 (line,) = _lines(v, position, {"batch": [batch], group: [row]})
                 pad(v, Word(v.builder, line), steps)
 
