@@ -38,8 +38,12 @@ def bound(reading: Reading, request: Request) -> Callable[[], Any]:
                 raise _changed(reading, names.index(name))
         return run()
 
-    arrays = all(type(tensor) is np.ndarray for tensor in tensors)
-    return _on_arrays(tensors, run, call) if arrays else call
+    if all(type(tensor) is np.ndarray for tensor in tensors):
+        return _on_arrays(tensors, run, call)
+    adapter, *others = {*reading.adapters}
+    if others or (are_unchanged := adapter.watch_all(tensors)) is None:
+        return call
+    return lambda: run() if are_unchanged() else call()
 
 
 def _on_arrays(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from layoutbridge.core.layout import Layout, TensorSpec
@@ -111,6 +111,10 @@ class Adapter(StreamRules):
             return (key, address) == before and not (written and self.why_unwritable(x, held))
 
         return is_unchanged
+
+    def watch_all(self, tensors: Sequence[Any]) -> Callable[[], bool] | None:
+        """A quicker test of several tensors, if there is one. It may fail with no change."""
+        return None
 
     def is_transposed(self, x: Any, layout: Layout) -> bool | None:
         """Whether ``x`` is a transposed view of its base; ``None`` if that is unknown."""

@@ -208,10 +208,13 @@ class CudaMaker(Maker):
             with driver.entered(self._index):
                 return self.prepared(links, specs)
         i, j, last = links[-1]
-        if is_matvec(last):
+        if last.batch and is_matvec(last):
             return CudaMatvec(self, last, i, j, specs)
-        copies = len(links) > 1 or last.copies_left or last.copies_right or last.pair.turn
-        return None if copies and self.result.permuted is None else super().prepared(links, specs)
+        if self.result.permuted is None and (
+            len(links) > 1 or last.copies_left or last.copies_right or last.pair.turn
+        ):
+            return None
+        return Maker.prepared(self, links, specs)
 
     def is_unusual(self) -> bool:
         result, index, context, find_capture = self.place

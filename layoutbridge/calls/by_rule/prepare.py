@@ -80,7 +80,7 @@ def maker_for(
 
 def by_rule(key: tuple[Any, ...]) -> ByRule | None:
     """For the key of a call without ``out``, as ``dispatch.call`` makes it."""
-    return _prepared(key, *found) if (found := _links(key)) else _staged(key)
+    return from_links(key, *found) if (found := _links(key)) else _staged(key)
 
 
 def into_out(key: tuple[Any, ...]) -> ByRule | None:
@@ -138,9 +138,10 @@ def _links(key: tuple[Any, ...]) -> tuple[Call, list[Link], Sequence[TensorSpec]
     return (call, links, listed) if links and fits else None
 
 
-def _prepared(
+def from_links(
     key: tuple[Any, ...], call: Call, links: list[Link], specs: Sequence[TensorSpec]
 ) -> ByRule | None:
+    """For products that the call's rule has given. A GPU reads no layout from ``specs``."""
     make, recipe = call.maker.prepared, links[0][2]
     if key[-1] and specs[0].device == CPU:
         # As in its plan, x @ x.T goes to NumPy even where torch would take any other pair.

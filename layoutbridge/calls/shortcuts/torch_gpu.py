@@ -4,14 +4,34 @@ from __future__ import annotations
 
 from typing import Any
 
-from layoutbridge.calls.by_rule.prepare import by_rule
-from layoutbridge.calls.cache import PREPARED, remember
+import torch
+
+from layoutbridge.calls.by_rule.prepare import by_rule, call_of, from_links
+from layoutbridge.calls.cache import LESSER, PREPARED, remember
 from layoutbridge.calls.options import BIASED, DEFAULTS
-from layoutbridge.core.layout import PLAN_ALIGNMENT
-from layoutbridge.exchange.torch.adapter import ADAPTER
+from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec
+from layoutbridge.engines.rules import is_regular, takes_bias
+from layoutbridge.exchange.torch.adapter import ADAPTER, device_name, dtype_of
 from layoutbridge.problem.problem import Form
 
 _SCALARS = DEFAULTS.scalars
+_MOST_CALLS = 1024
+
+
+class _Calls(dict[tuple[Form, int, int, Any, int], Any]):
+    """By form, ranks, type and device: the call of a lone product, and specs with no layout."""
+
+    def __missing__(self, key: tuple[Form, int, int, Any, int]) -> Any:
+        if len(self) >= _MOST_CALLS:
+            self.clear()
+        form, a_rank, b_rank, dtype, index = key
+        spec = TensorSpec((), (), dtype_of(dtype), device_name(torch.device("cuda", index)))
+        call = call_of(form, None, 2, (ADAPTER, ADAPTER), (a_rank, b_rank), spec[2:8], spec[2:8])
+        return self.setdefault(key, (call if call and call.pair else None, (spec, spec)))
+
+
+_CALLS = _Calls()
+LESSER.append(_CALLS)
 
 
 def product(form: Form, a: Any, b: Any, bias: Any) -> Any:
@@ -44,10 +64,17 @@ def product(form: Form, a: Any, b: Any, bias: Any) -> Any:
 
 def _prepared(form: Form, key: tuple[Any, ...], device: Any) -> Any:
     *bias, _, a_shape, a_strides, b_shape, b_strides, dtype, _, same = key
-    general = (
-        form, BIASED if bias else None, 2,
-        ADAPTER, (a_shape, a_strides, dtype, device, False, False), 0,
-        ADAPTER, (b_shape, b_strides, dtype, device, False, False), 0,
-        *((ADAPTER, *bias, 0) if bias else ()), same,
-    )  # fmt: skip
-    return PREPARED.get(general) or by_rule(general)
+    x = a_shape, a_strides, dtype, device, False, False
+    y = b_shape, b_strides, dtype, device, False, False
+    general: tuple[Any, ...] = (
+        (form, BIASED, 2, ADAPTER, x, 0, ADAPTER, y, 0, ADAPTER, bias[0], 0, same)
+        if bias
+        else (form, None, 2, ADAPTER, x, 0, ADAPTER, y, 0, same)
+    )
+    call, specs = _CALLS[form, len(a_shape), len(b_shape), dtype, key[-2]]
+    recipe = call and call.rule(call.pair, ((*a_shape,), a_strides), ((*b_shape,), b_strides))
+    if recipe and bias:
+        specs = *specs, (spec := ADAPTER.describe(bias[0]))
+        recipe = is_regular(spec, specs[0]) and takes_bias(spec, recipe, False) and recipe
+    prepared = recipe and from_links(general, call, [(0, 1, recipe)], specs)
+    return prepared or PREPARED.get(general) or by_rule(general)

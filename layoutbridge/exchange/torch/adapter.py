@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -107,23 +107,36 @@ class TorchAdapter(TorchStreams, Adapter):
         private.increment_versions((x,))
 
     def watch(self, x: Any, written: bool) -> Callable[[], bool]:
-        in_full, same_metadata = super().watch(x, written), private.metadata_test(x)
-        address_now, size_now = x.data_ptr, x.untyped_storage().nbytes
-        address, size, requires_grad = address_now(), size_now(), x.requires_grad
+        in_full, quickly = super().watch(x, written), self.watch_all([x])
+        size_now = x.untyped_storage().nbytes
+        size = size_now()
+        return lambda: quickly() or (size_now() >= size and in_full())
 
-        def is_unchanged() -> bool:
-            # A smaller block may come to lie at the old address.
-            if size_now() < size:
+    def watch_all(self, tensors: Sequence[Any]) -> Callable[[], bool]:
+        distinct = tuple({id(x): x for x in tensors}.values())
+        same_metadata, first = private.metadata_test(*distinct), distinct[0]
+        # A smaller block may come to lie at the old address.
+        places = [(x.data_ptr, x.untyped_storage().nbytes) for x in distinct]
+        places_then = [(address, address(), size, size()) for address, size in places]
+        requires_grad = any(x.requires_grad for x in distinct)
+        is_plain = PLAIN_TYPES.issuperset(map(type, distinct))
+
+        def are_unchanged() -> bool:
+            if (
+                not (is_plain and same_metadata(*distinct))
+                or (requires_grad and _grad_enabled())
+                or modes_active()
+                or has_torch_function_unary(first)
+                or jit_tracing()
+                or dual_level() >= 0
+            ):
                 return False
-            return (
-                same_metadata(x)
-                and address_now() == address
-                and not (requires_grad and has_derivative(x))
-                and not (modes_active() or has_torch_function_unary(x) or jit_tracing())
-                and dual_level() < 0
-            ) or in_full()
+            for address_now, address, size_now, size in places_then:
+                if address_now() != address or size_now() < size:
+                    return False
+            return True
 
-        return is_unchanged
+        return are_unchanged
 
     def is_transposed(self, x: Any, layout: Layout) -> bool:
         base = private.base_of(x)

@@ -8,7 +8,7 @@ from nvmath.bindings import cublasLt as lt
 from nvmath.bindings.cublas import Operation
 
 from layoutbridge.core.dtypes import FLOAT32
-from layoutbridge.engines.gpu.cublas.descriptors import handle_of, matrix_layout, set_attribute
+from layoutbridge.engines.gpu.cublas.descriptors import handle_of, set_attribute, set_batch
 from layoutbridge.engines.gpu.cublas.transform import Transform
 from layoutbridge.engines.gpu.vendor import (
     DATA_TYPES,
@@ -25,16 +25,14 @@ def transform(step: Transform, index: int) -> Launch:
     source, out = step.buffers
     stored = (columns, rows) if step.transposed else (rows, columns)
     read, written = (
-        matrix_layout(
+        lt.matrix_layout_create(
             *(DATA_TYPES[buffer.dtype], down.extent, across.extent),
             across.strides[i] if across.extent > 1 else down.extent,
-            batch.extent,
-            batch.strides[i],
         )
         for i, (buffer, (down, across)) in enumerate([(source, stored), (out, (rows, columns))])
     )
-    for layout in (read, written):
-        owner.own(layout, lt.matrix_layout_destroy)
+    for layout, stride in zip((read, written), batch.strides, strict=False):
+        set_batch(owner.own(layout, lt.matrix_layout_destroy), batch.extent, stride)
     scale_type = FLOAT32 if out.dtype.is_exact else out.dtype.accumulator
     descriptor = lt.matrix_transform_desc_create(DATA_TYPES[scale_type])
     owner.own(descriptor, lt.matrix_transform_desc_destroy)

@@ -10,7 +10,7 @@ from nvmath.bindings import cublasLt as lt
 
 _BATCH_COUNT = int(lt.MatrixLayoutAttribute.BATCH_COUNT)
 _BATCH_STRIDE = int(lt.MatrixLayoutAttribute.STRIDED_BATCH_OFFSET)
-_create, _set = lt.matrix_layout_create, lt.matrix_layout_set_attribute
+_set = lt.matrix_layout_set_attribute
 
 
 @cache
@@ -26,15 +26,11 @@ def set_attribute(
     setter(target, attribute, stored.buffer_info()[0], size)
 
 
-def matrix_layout(
-    code: int, rows: int, columns: int, ld: int, batch: int, stride: int | None
-) -> int:
-    """Describe a batch of column-major matrices. Without a stride, it is a pointer array."""
-    layout: int = _create(code, rows, columns, ld)
+def set_batch(layout: int, batch: int, stride: int | None) -> None:
+    """Make a matrix's layout that of a batch. Without a stride, it is a pointer array."""
     if batch > 1:
         set_attribute(_set, layout, _BATCH_COUNT, batch)
     if stride is None:
         set_attribute(_set, layout, lt.MatrixLayoutAttribute.BATCH_MODE, lt.BatchMode.POINTER_ARRAY)
     elif batch > 1:
         set_attribute(_set, layout, _BATCH_STRIDE, stride, 8)
-    return layout

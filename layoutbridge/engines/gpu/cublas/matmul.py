@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from nvmath.bindings import cublasLt as lt
@@ -9,7 +10,7 @@ from nvmath.bindings import cublasLt as lt
 from layoutbridge.core.integers import size_class
 from layoutbridge.core.layout import PLAN_ALIGNMENT
 from layoutbridge.engines.gpu.cublas import algorithms
-from layoutbridge.engines.gpu.cublas.descriptors import matrix_layout
+from layoutbridge.engines.gpu.cublas.descriptors import set_batch
 from layoutbridge.engines.gpu.cublas.operation import Operation
 from layoutbridge.engines.registry import Unavailable
 
@@ -17,8 +18,9 @@ from layoutbridge.engines.registry import Unavailable
 # so the choice for a class of sizes serves, and for tiny products a coarser class.
 _CLASSED, _COARSE = 1 << 33, 1 << 27
 _MOST_CLASSES = 1 << 14
+_fine = lru_cache(maxsize=1 << 12)(partial(size_class, bits=3))
 _UNKNOWN: Any = object()
-_destroy = lt.matrix_layout_destroy
+_create, _destroy = lt.matrix_layout_create, lt.matrix_layout_destroy
 
 
 class Dimensions(NamedTuple):
@@ -39,11 +41,13 @@ class Layouts:
 
     def __init__(self, operation: Operation, dimensions: Any) -> None:
         m, n, k, lda, ldb, ldc, batch, strides = dimensions
-        (a, b, c), (x, y, z) = operation.codes, strides or (None, None, None)
-        kind = operation.kind
-        self.a = matrix_layout(a, *((m, k) if kind.transa == "N" else (k, m)), lda, batch, x)
-        self.b = matrix_layout(b, *((k, n) if kind.transb == "N" else (n, k)), ldb, batch, y)
-        self.c = matrix_layout(c, m, n, ldc, batch, z)
+        (a, b, c), (a_turned, b_turned) = operation.codes, operation.turned
+        self.a = _create(a, k, m, lda) if a_turned else _create(a, m, k, lda)
+        self.b = _create(b, n, k, ldb) if b_turned else _create(b, k, n, ldb)
+        self.c = _create(c, m, n, ldc)
+        if batch > 1 or strides is None:
+            for layout, stride in zip((self.a, self.b, self.c), strides or [None] * 3, strict=True):
+                set_batch(layout, batch, stride)
 
     def __del__(self, destroy: Any = _destroy) -> None:
         destroy(self.a)
@@ -60,15 +64,14 @@ def described(
     """
     layouts = Layouts(operation, dimensions)
     m, n, k, _, _, _, batch, _ = dimensions
-    if m * n * k * batch < _CLASSED and (key := _class_of(operation, dimensions, min(aligned))):
-        choice = _for_class(operation, key)
+    if m * n * k * batch < _CLASSED and (key := _class_of(operation, dimensions, aligned)):
+        choice = operation.algorithms.get(key) or _for_class(operation, key)
         # How k is split may suit only the very k that it was chosen for.
         if choice and choice.splits > 1 and k != key[2]:
             choice = _for_class(operation, (*key[:2], k, *key[3:]))
-        usable = choice and choice.is_sound(operation, dimensions)
         if (
             choice
-            and usable
+            and (not choice.is_defective or choice.is_sound(operation, dimensions))
             and (workspace := choice.workspace_for(operation, layouts)) is not None
         ):
             return layouts, choice, workspace
@@ -76,17 +79,14 @@ def described(
     return layouts, choice, choice.workspace
 
 
-def _class_of(operation: Operation, dimensions: Any, aligned: int) -> tuple[Any, ...] | None:
+def _class_of(
+    operation: Operation, dimensions: Any, alignments: tuple[int, int, int]
+) -> tuple[Any, ...] | None:
     """Sizes that stand for these, as well or as badly aligned, and that alignment."""
     m, n, k, lda, ldb, ldc, batch, strides = dimensions
-    kind = operation.kind
-    size = kind.types[0].itemsize
-    bits = (lda | ldb | ldc) * size | aligned | PLAN_ALIGNMENT
-    runs = (
-        m
-        | (0 if kind.transb == "N" else n)
-        | (k if kind.transa != "N" or kind.transb == "N" else 0)
-    )
+    size, (a_turned, b_turned), (of_a, of_b, of_c) = operation.size, operation.turned, alignments
+    bits = (lda | ldb | ldc) * size | of_a | of_b | of_c | PLAN_ALIGNMENT
+    runs = m | (n if b_turned else 0) | (k if a_turned or not b_turned else 0)
     aligned = bits & -bits
     # Padding lets faster kernels serve than the extents alone would.
     if size == 1 or runs * size & aligned - 1:
@@ -100,8 +100,12 @@ def _class_of(operation: Operation, dimensions: Any, aligned: int) -> tuple[Any,
             k if k <= exact else (1 << (k - 1).bit_length()) - short,
             1 << (batch - 1).bit_length(), strides is None, aligned,
         )  # fmt: skip
-    m, n, k = (x if x <= exact else size_class(x, 3) - short for x in (m, n, k))
-    return m, n, k, size_class(batch, 3), strides is None, aligned
+    return (
+        m if m <= exact else _fine(m) - short,
+        n if n <= exact else _fine(n) - short,
+        k if k <= exact else _fine(k) - short,
+        _fine(batch), strides is None, aligned,
+    )  # fmt: skip
 
 
 def _for_class(operation: Operation, key: tuple[Any, ...]) -> algorithms.Choice | None:

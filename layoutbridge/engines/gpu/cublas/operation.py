@@ -40,6 +40,7 @@ class Operation:
     def __init__(self, kind: Kind, index: int) -> None:
         self.kind, self.index, self.handle = kind, index, handle_of(index)
         a = kind.types[0]
+        self.size, self.turned = a.itemsize, (kind.transa != "N", kind.transb != "N")
         self.codes = tuple(DATA_TYPES[dtype] for dtype in kind.types)
         self.scale_type = INT32 if a.is_exact else a.accumulator
         names = [
