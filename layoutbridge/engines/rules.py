@@ -36,6 +36,8 @@ _FULL_TILE, _CUDA_TILED_BYTES = 32, 24 << 20
 # A plain layer stays with the library up to this size, even if it has few rows.
 _HOST_LAYER_BYTES, _CUDA_LAYER_BYTES = 16 << 20, 96 << 20
 _LAYER_WIDTH = 96
+# A GPU moves less than this in the time that a search takes.
+_CUDA_BRIEF_BYTES = 512 << 20
 _HOST_MATRICES, _STACKED_PRODUCTS = 512, 1 << 23
 # Where torch's BLAS runs at half speed, our kernels repay their planning from this many products.
 _NARROW_PRODUCTS = 1 << 26
@@ -164,12 +166,29 @@ def _cuda(
     if _is_thin(recipe) and m * n * k >= _TINY_PRODUCT and size == 2 and number > 1:
         # cuBLAS reads such matrices at the speed of memory.
         return recipe
-    aligned = not (left | right | n | k) * size % PLAN_ALIGNMENT
-    if number > 1 or k < _LAYER_WIDTH or n < _LAYER_WIDTH or not aligned:
-        return None
-    if dtype == FLOAT32 and products > _CUDA_SINGLE_PRODUCTS:
-        return None
-    return recipe if m >= _LAYER_WIDTH or nbytes < _CUDA_LAYER_BYTES else None
+    return recipe if _suits_cublas(recipe, dtype, nbytes) else None
+
+
+def _suits_cublas(recipe: Recipe, dtype: DType, nbytes: int) -> bool:
+    """Whether a search would give larger work to cuBLAS too. It needs whole vectors throughout."""
+    _, batch, number, m, n, k, (a_turned, lda), (b_turned, ldb), *_ = recipe
+    runs = lda | ldb | n | (m if a_turned else k) | (k if b_turned else 0)
+    for _, a_step, b_step in batch:
+        runs |= a_step | b_step
+    if runs * dtype.itemsize % PLAN_ALIGNMENT:
+        return False
+    if number == 1 and k >= _LAYER_WIDTH and n >= _LAYER_WIDTH:
+        if dtype == FLOAT32 and m * n * k > _CUDA_SINGLE_PRODUCTS:
+            return False
+        if m >= _LAYER_WIDTH or nbytes < _CUDA_LAYER_BYTES:
+            return True
+    if dtype.kind == "c" or dtype == FLOAT32 or nbytes >= _CUDA_BRIEF_BYTES or min(m, n, k) == 1:
+        return False
+    if number == 1:
+        return min(n, k) >= _FULL_TILE // 2 and max(m, n) > _FULL_TILE
+    # cuBLAS splits no sum of a batch.
+    least = _FULL_TILE // 2 if dtype.itemsize == 2 else _LAYER_WIDTH
+    return number <= _CUDA_MATRICES and min(m, n, k) >= least and k <= _LONG_SUM
 
 
 def _only_turns(recipe: Recipe) -> bool:
@@ -262,9 +281,12 @@ def links_of(
     """The products for factors that are perhaps followed by a bias, if a rule serves them all."""
     first, count = specs[0], len(inputs)
     on_host, bias = first.device == CPU, specs[count] if len(specs) > count else None
-    least = first.dtype.itemsize if on_host or bias is None else PLAN_ALIGNMENT
     for spec in specs:
-        if not is_regular(spec, first) or spec.alignment < least:
+        if not is_regular(spec, first) or spec.alignment < first.dtype.itemsize:
+            return None
+        # From a misaligned address cuBLAS is slow, and adds no bias.
+        is_amiss = not on_host and spec.alignment < PLAN_ALIGNMENT
+        if is_amiss and (bias or sum([x.nbytes for x in specs]) >= _CUDA_BYTES):
             return None
     if count > 2 or path is not None:
         links = chain_of(inputs, output, [spec[:2] for spec in specs[:count]], rule, path)

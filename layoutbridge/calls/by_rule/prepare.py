@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
+from layoutbridge.calls import cache
 from layoutbridge.calls.by_rule.prepared import ByRule, Call, specs_of
 from layoutbridge.calls.log import debugging
 from layoutbridge.calls.options import DEFAULTS, Choices
@@ -20,6 +21,10 @@ from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.planning.recipes import Link, Modes, Recipe, pair_of
 from layoutbridge.problem.problem import Form, equation_of
 from layoutbridge.problem.settings import ALWAYS_ALLOWED, Factor, Settings
+
+# The last key that no rule served. A call asks more than once on its way to the planner.
+_DECLINED: dict[None, Any] = {}
+cache.LESSER.append(_DECLINED)
 
 
 @lru_cache(maxsize=1024)
@@ -80,7 +85,11 @@ def maker_for(
 
 def by_rule(key: tuple[Any, ...]) -> ByRule | None:
     """For the key of a call without ``out``, as ``dispatch.call`` makes it."""
-    return from_links(key, *found) if (found := _links(key)) else _staged(key)
+    if _DECLINED and key == _DECLINED.get(None):
+        return None
+    if (prepared := from_links(key, *found) if (found := _links(key)) else _staged(key)) is None:
+        _DECLINED[None] = key
+    return prepared
 
 
 def into_out(key: tuple[Any, ...]) -> ByRule | None:

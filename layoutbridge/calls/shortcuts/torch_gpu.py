@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from layoutbridge.calls.by_rule.prepare import by_rule, call_of, from_links
+from layoutbridge.calls.by_rule.prepare import call_of, from_links
 from layoutbridge.calls.cache import LESSER, PREPARED, remember
 from layoutbridge.calls.options import BIASED, DEFAULTS
 from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec
@@ -77,4 +77,4 @@ def _prepared(form: Form, key: tuple[Any, ...], device: Any) -> Any:
         specs = *specs, (spec := ADAPTER.describe(bias[0]))
         recipe = is_regular(spec, specs[0]) and takes_bias(spec, recipe, False) and recipe
     prepared = recipe and from_links(general, call, [(0, 1, recipe)], specs)
-    return prepared or PREPARED.get(general) or by_rule(general)
+    return prepared or PREPARED.get(general)

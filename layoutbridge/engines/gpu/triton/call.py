@@ -177,7 +177,38 @@ class Variant(NamedTuple):
     stages: int
 
 
+# There are about as many as kernels have been loaded.
+_variants: dict[tuple[Any, ...], Variant] = {}
+
+
+def _outline(arguments: tuple[Any, ...], passed: list[Any]) -> tuple[Any, ...]:
+    """The arguments without what only a launch reads. Those that have such parts are ``passed``."""
+    outline = []
+    for x in arguments:
+        if (kind := type(x)) is tuple:
+            x = _outline(x, passed)
+        elif kind is Integer:
+            passed.append(x)
+            x = kind, x.wide, x.multiple
+        elif kind is Buffer or kind is Scalar:
+            passed.append(x)
+            x = kind, x.dtype
+        outline.append(x)
+    return tuple(outline)
+
+
+def taken_apart(call: KernelCall) -> tuple[Variant, list[Any]]:
+    """A call's variant, and the arguments that are passed at launch."""
+    passed: list[Any] = []
+    key = call.kernel, _outline(call.arguments, passed), call.warps, call.stages, call.aligned
+    return _variants.get(key) or _variants.setdefault(key, _variant(call)), passed
+
+
 def variant_of(call: KernelCall) -> Variant:
+    return taken_apart(call)[0]
+
+
+def _variant(call: KernelCall) -> Variant:
     constants, multiples = [], []
     for path, leaf in leaves(call.arguments):
         if isinstance(leaf, Buffer) and path[0] == call.aligned:

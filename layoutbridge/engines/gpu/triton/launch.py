@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import struct
+from array import array
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -22,7 +22,7 @@ from layoutbridge.engines.gpu.triton.call import (
     KernelCall,
     Scalar,
     Variant,
-    leaves,
+    taken_apart,
     variant_of,
 )
 from layoutbridge.engines.registry import Launch, Unavailable
@@ -87,7 +87,8 @@ class Parameters:
             raise BackendError(
                 f"This work needs {call.programs:,} tiles, but a GPU takes only 2**31."
             )
-        if isinstance(loaded := _load(variant_of(call), index), str):
+        variant, passed = taken_apart(call)
+        if isinstance(loaded := _load(variant, index), str):
             raise Unavailable("kernel", loaded)
         self.kernel, shared = loaded
         self.function = cu.CUfunction(int(self.kernel))
@@ -95,17 +96,16 @@ class Parameters:
         config.gridDimX, config.blockDimX = call.programs, 32 * call.warps
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.sharedMemBytes = shared
-        passed = [x for _, x in leaves(call.arguments) if isinstance(x, Buffer | Scalar | Integer)]
         # Every kernel takes its buffers first.
         self._buffers = [(x.slot, x.offset) for x in passed if isinstance(x, Buffer)]
         self._write_addresses = struct.Struct(f"{len(self._buffers)}Q").pack_into
         self._varying = [(i * _WORD, x) for i, x in enumerate(passed) if isinstance(x, Scalar)]
         # One little-endian word for each parameter, then the address of each.
         values = [x.value if isinstance(x, Integer) else 0 for x in passed] + [0] * _HIDDEN
-        self._words = (ctypes.c_int64 * (2 * len(values)))(*values)
-        start = ctypes.addressof(self._words)
+        self._words = array("q", values * 2)
+        start = self._words.buffer_info()[0]
         self.table = start + len(values) * _WORD
-        self._words[len(values) :] = [*range(start, self.table, _WORD)]
+        self._words[len(values) :] = array("q", range(start, self.table, _WORD))
         self._integers = 8 * (len(self._buffers) + len(self._varying))
         self._write_integers = struct.Struct(f"{len(passed) - self._integers // 8}q").pack_into
         self.stream = 0
