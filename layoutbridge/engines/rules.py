@@ -135,50 +135,59 @@ def _cuda(
     if (recipe := recipe_of(pair, a, b, True)) is None:
         return None
     _, _, number, m, n, k, (_, left), (_, right), copies_left, copies_right, _ = recipe
+    if number > 1 and not batches:
+        return None
+    if not (copies_left or copies_right or pair.turn):
+        return recipe if suits_cublas(recipe, dtype, room) else None
+    size, products = dtype.itemsize, number * m * n * k
+    if max(left, right, m, n, k) * size > _INT32_MAX:
+        return None
+    small = _is_small(number, number * (m * k + k * n + m * n) * size, products, room)
+    stacked = None if pair.turn or number == 1 else copy_free(pair, a, b)
+    if stacked and len(stacked.batch) == 2 and _is_near(stacked, size):
+        (outer, *_), (_, *steps) = stacked.batch
+        if _is_thin(stacked):
+            if matvecs and _takes_matvec(stacked, dtype):
+                return stacked
+        elif small and outer <= _FEW_LAUNCHES and min(steps) >= 0:
+            return stacked
+    if not small:
+        return None
+    looped = batches and not (copies_left and copies_right) and copy_free(pair.looped, a, b)
+    one_call = looped and len(looped.batch) == 1 and min(looped.batch[0]) >= 0
+    if looped and one_call and _is_near(looped, size):
+        return looped
+    return None if lone and _only_turns(recipe) else recipe
+
+
+def _is_small(number: int, nbytes: int, products: int, room: int) -> bool:
+    most = (_CUDA_BYTES if number <= _CUDA_MATRICES else SMALL_BYTES) * room
+    return nbytes < most and products < _CUDA_PRODUCTS * room * room
+
+
+def suits_cublas(recipe: Recipe, dtype: DType, room: int = 1) -> bool:
+    """For a recipe with no copy: whether it is small, or a search would give it to cuBLAS too."""
+    _, batch, number, m, n, k, (a_turned, lda), (b_turned, ldb), _, _, _ = recipe
     size, products = dtype.itemsize, number * m * n * k
     nbytes = number * (m * k + k * n + m * n) * size
-    if max(left, right, m, n, k) * size > _INT32_MAX or (number > 1 and not batches):
-        return None
-    most = (_CUDA_BYTES if number <= _CUDA_MATRICES else SMALL_BYTES) * room
-    small = nbytes < most and products < _CUDA_PRODUCTS * room * room
-    if copies_left or copies_right or pair.turn:
-        stacked = None if pair.turn or number == 1 else copy_free(pair, a, b)
-        if stacked and len(stacked.batch) == 2 and _is_near(stacked, size):
-            (outer, *_), (_, *steps) = stacked.batch
-            if _is_thin(stacked):
-                if matvecs and _takes_matvec(stacked, dtype):
-                    return stacked
-            elif small and outer <= _FEW_LAUNCHES and min(steps) >= 0:
-                return stacked
-        if not small:
-            return None
-        looped = batches and not (copies_left and copies_right) and copy_free(pair.looped, a, b)
-        one_call = looped and len(looped.batch) == 1 and min(looped.batch[0]) >= 0
-        if looped and one_call and _is_near(looped, size):
-            return looped
-        return None if lone and _only_turns(recipe) else recipe
-    if small or (
+    if max(lda, ldb, m, n, k) * size > _INT32_MAX:
+        return False
+    if _is_small(number, nbytes, products, room) or (
         min(m, n, k) >= _FULL_TILE
         and nbytes < _CUDA_TILED_BYTES
         and products < _CUDA_SINGLE_PRODUCTS
     ):
-        return recipe
+        return True
     if _is_thin(recipe) and m * n * k >= _TINY_PRODUCT and size == 2 and number > 1:
         # cuBLAS reads such matrices at the speed of memory.
-        return recipe
-    return recipe if _suits_cublas(recipe, dtype, nbytes) else None
-
-
-def _suits_cublas(recipe: Recipe, dtype: DType, nbytes: int) -> bool:
-    """Whether a search would give larger work to cuBLAS too. It needs whole vectors throughout."""
-    _, batch, number, m, n, k, (a_turned, lda), (b_turned, ldb), *_ = recipe
+        return True
     runs = lda | ldb | n | (m if a_turned else k) | (k if b_turned else 0)
     for _, a_step, b_step in batch:
         runs |= a_step | b_step
-    if runs * dtype.itemsize % PLAN_ALIGNMENT:
+    if runs * size % PLAN_ALIGNMENT:
         return False
     if number == 1 and k >= _LAYER_WIDTH and n >= _LAYER_WIDTH:
-        if dtype == FLOAT32 and m * n * k > _CUDA_SINGLE_PRODUCTS:
+        if dtype == FLOAT32 and products > _CUDA_SINGLE_PRODUCTS:
             return False
         if m >= _LAYER_WIDTH or nbytes < _CUDA_LAYER_BYTES:
             return True
@@ -187,7 +196,7 @@ def _suits_cublas(recipe: Recipe, dtype: DType, nbytes: int) -> bool:
     if number == 1:
         return min(n, k) >= _FULL_TILE // 2 and max(m, n) > _FULL_TILE
     # cuBLAS splits no sum of a batch.
-    least = _FULL_TILE // 2 if dtype.itemsize == 2 else _LAYER_WIDTH
+    least = _FULL_TILE // 2 if size == 2 else _LAYER_WIDTH
     return number <= _CUDA_MATRICES and min(m, n, k) >= least and k <= _LONG_SUM
 
 

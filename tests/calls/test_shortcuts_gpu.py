@@ -10,7 +10,7 @@ import layoutbridge as lb
 from layoutbridge.calls import cache
 from layoutbridge.calls.entry import route
 from layoutbridge.testing import assert_product_close
-from tests.calls.test_by_rule import network
+from tests.calls.test_by_rule import by_its_steps, network
 from tests.calls.test_fast import bits
 from tests.calls.test_shortcuts import Watching, dense, freed, shortcut
 
@@ -39,6 +39,23 @@ def test_dense_pairs_and_layers(dtype):
                 assert bits(result) == bits(route(form, (a, b), None, options))
                 assert_product_close(result, *[form] * bool(form), a, b, **options)
     assert served > 60
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("form", [None, "...k,nk->...n"])
+def test_a_layer_takes_new_rows_as_the_general_path_would(dtype, form):
+    rng = np.random.default_rng(0)
+    cache.clear()
+    for k, n in ((1, 8), (24, 1), (7, 13), (768, 256)):
+        weight, bias = (torch.from_numpy(dense(rng, x, dtype)).cuda() for x in ((n, k), (n,)))
+        b = weight if form else weight.T
+        for case in range(24):
+            rows = map(int, 2 ** rng.uniform(0, 5, 1 + case % 2))
+            a = torch.from_numpy(dense(rng, (*rows, k), dtype)).cuda().contiguous()
+            options = {"bias": bias} if case % 3 == 0 and n == 256 and dtype != "float64" else {}
+            result = shortcut(form, a, b, options.get("bias"))
+            assert bits(result) == bits(by_its_steps(form, (a, b), options))
+            assert_product_close(result, *[form] * bool(form), a, b, **options)
 
 
 @pytest.mark.parametrize("slot", range(3))

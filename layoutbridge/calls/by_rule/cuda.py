@@ -10,7 +10,7 @@ from nvmath.bindings import cublasLt as lt
 
 from layoutbridge.calls.by_rule.prepared import ByRule, Maker
 from layoutbridge.calls.running import reraise
-from layoutbridge.core.dtypes import DType
+from layoutbridge.core.dtypes import UINT8, DType
 from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec, alignment_of
 from layoutbridge.cuda import driver, streams
 from layoutbridge.engines.gpu.cublas.matmul import described
@@ -18,14 +18,15 @@ from layoutbridge.engines.gpu.cublas.operation import Kind, Operation, operation
 from layoutbridge.engines.gpu.triton.launch import Parameters
 from layoutbridge.engines.gpu.triton.matvec.plan import Tiling, matvec_call, tiled_for
 from layoutbridge.engines.gpu.vendor import HostScalars
-from layoutbridge.engines.rules import is_matvec
+from layoutbridge.engines.registry import Unavailable
+from layoutbridge.engines.rules import is_matvec, suits_cublas
 from layoutbridge.exchange import ordering
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.consumer import consumer_of
 from layoutbridge.planning.loops import ONE, Buffer, Scale
 from layoutbridge.planning.recipes import Link, Recipe
 
-_matmul, _current_context = lt.matmul, driver.cu.cuCtxGetCurrent
+_matmul, _current_context, _new = lt.matmul, driver.cu.cuCtxGetCurrent, object.__new__
 # The bytes from each tensor's start to that of a launch's matrices.
 _ONE_LAUNCH: tuple[tuple[int, int, int], ...] = ((0, 0, 0),)
 
@@ -33,7 +34,7 @@ _ONE_LAUNCH: tuple[tuple[int, int, int], ...] = ((0, 0, 0),)
 class CudaProduct(ByRule):
     """One product of the tensors in slots ``i`` and ``j``: the last, or else an intermediate."""
 
-    __slots__ = ("_launch", "_layouts", "_maker", "_placing")
+    __slots__ = ("_asked", "_gemm", "_maker", "_result", "_steps")
 
     def __init__(
         self,
@@ -76,14 +77,33 @@ class CudaProduct(ByRule):
             starts = tuple(
                 (q * size * x_far, q * size * y_far, q * size * z_far) for q in range(count)
             )
-        # BLAS is column-major, and (AB)ᵀ = BᵀAᵀ.
-        layouts, choice, workspace = described(
-            operation, (n, m, k, ldb, lda, n, number, strides), (of_y, of_x, of_z)
-        )
         x_order, y_order = x_copied and pair.left.order, y_copied and pair.right.order
-        self._maker, self._layouts = maker, layouts
-        self._placing = i, j, x_order, y_order, pair.turn, bias, *maker.allocator(shape)
-        self._launch = operation, maker.scalars[is_last], choice, workspace, starts
+        self._maker, self._result = maker, maker.allocator(shape)
+        self._steps = (
+            i, j, x_order, y_order, pair.turn, bias, operation, maker.scalars[is_last], starts,
+        )  # fmt: skip
+        # BLAS is column-major, and (AB)ᵀ = BᵀAᵀ.
+        self._asked: Any = operation, (n, m, k, ldb, lda, n, number, strides), (of_y, of_x, of_z)
+        self._gemm = described(*self._asked, True)
+
+    def with_rows(self, key: tuple[Any, ...], recipe: Recipe) -> CudaProduct | None:
+        """This product for a recipe with no batch, in which only the rows of the left factor differ.
+
+        That is the commonest new shape, and this takes a third of the time of the constructor's way.
+        """
+        maker = self._maker
+        if not suits_cublas(recipe, maker.dtype) or _current_context()[1] != maker.place[2]:
+            return None
+        operation, (n, _, k, ldb, lda, _, _, strides), aligned = self._asked
+        new, dimensions = _new(CudaProduct), (n, recipe.m, k, ldb, lda, n, 1, strides)
+        try:
+            new._gemm = described(operation, dimensions, aligned, True)
+        except (Unavailable, lt.cuBLASLtError):
+            return None
+        new._asked, new._result = (operation, dimensions, aligned), maker.allocator(recipe.shape)
+        new._maker, new._steps = maker, self._steps
+        new.key, new.settings, new.result = key, self.settings, self.result
+        return new
 
     def run(
         self,
@@ -94,7 +114,7 @@ class CudaProduct(ByRule):
         asked: int | None,
     ) -> Any:
         result, index, context, find_capture = self._maker.place
-        i, j, x_order, y_order, turn, bias, allocate, arguments = self._placing
+        i, j, x_order, y_order, turn, bias, operation, host, starts = self._steps
         stream = result.current_stream(index) or 0
         if (
             asked is not None
@@ -104,25 +124,33 @@ class CudaProduct(ByRule):
         ):
             return self.general(tensors, addresses, held, scalars, asked)
         try:
-            (operation, host, choice, workspace, starts), layouts = self._launch, self._layouts
             x, y, spare = addresses[i], addresses[j], 0
             if x_order:
                 _x, x = result.permuted(tensors[i], x_order)
             if y_order:
                 _y, y = result.permuted(tensors[j], y_order)
+            (allocate, arguments), (layouts, choice, workspace) = self._result, self._gemm
             out, z = allocate(*arguments, stream)
             if workspace:
-                _block, spare = result.scratch(workspace, index, stream)
+                _block, spare = self._maker.scratch(workspace, stream)
             alpha, zero, _ = host.fixed or host.of(scalars)
             entry = bias and operation.pointing_at((addresses[bias],))
-            for p, q, r in starts:
-                _matmul(
-                    operation.handle, entry[0] if entry else operation.descriptor, alpha, y + q,
-                    layouts.a, x + p, layouts.b, zero, z + r, layouts.c, z + r, layouts.c,
-                    choice.address, spare, workspace, stream,
-                )  # fmt: skip
-            if entry:
-                operation.idle.append(entry)
+            try:
+                for p, q, r in starts:
+                    _matmul(
+                        operation.handle, entry[0] if entry else operation.descriptor, alpha, y + q,
+                        layouts.a, x + p, layouts.b, zero, z + r, layouts.c, z + r, layouts.c,
+                        choice.address, spare, workspace, stream,
+                    )  # fmt: skip
+            except lt.cuBLASLtError:
+                if choice.workspace_for(operation, layouts) is not None:
+                    raise
+                # The algorithm of this shape's class does not serve it.
+                self._gemm = described(*self._asked)
+                return self.run(tensors, addresses, held, scalars, asked)
+            finally:
+                if entry:
+                    operation.idle.append(entry)
             return result.permuted(out, turn)[0] if turn else result.publish(out, stream)
         except Exception as error:
             reraise(error)
@@ -202,6 +230,13 @@ class CudaMaker(Maker):
         self.operations: dict[tuple[bool, bool, bool], Operation] = {}
         self.kernels: defaultdict[Tiling, list[Parameters]] = defaultdict(list)
         self.address_of = consumer_of(result).address_of
+        self._bytes = result.quick_allocator(UINT8, self.device)
+
+    def scratch(self, size: int, stream: int) -> tuple[Any, int]:
+        """For the framework's current stream."""
+        if self._bytes is None:
+            return self.result.scratch(size, self._index, stream)
+        return self._bytes((size,), (1,), stream)
 
     def prepared(self, links: list[Link], specs: Sequence[TensorSpec]) -> ByRule | None:
         if _current_context()[1] != self.place[2] and not driver.is_current(self._index):

@@ -74,7 +74,8 @@ class Choice:
     least_seconds, compiler_seconds = 2e-5, COMPILER_SECONDS
     samples: tuple[float, ...] = ()
     theirs = ours = stake = last = lead = backward = 0.0
-    seen = served = 0
+    # The gate lets ``unseen`` calls pass before it offers the next.
+    seen = served = unseen = 0
     # How much compiling there had been when ``pending`` last found a kernel missing.
     _tried_after = -1.0
     next_check, longest = 2, inf
@@ -93,7 +94,7 @@ class Choice:
 
     def serve(self, tensors: Tensors, out: Any) -> Any:
         """A hook's answer."""
-        self.seen += 1
+        self.seen += 1 + self.unseen
         if self.run is None and self.pending is None and self._is_due(tensors):
             self._attempt(self.decide, tensors, out)
         if self.pending:
@@ -126,7 +127,7 @@ class Choice:
 
     def _ask_for_kernels(self) -> None:
         gain = self.theirs - self.ours
-        BUDGET.missed += gain
+        BUDGET.missed += gain * (1 + self.unseen)
         BUDGET.most_missed = max(BUDGET.most_missed, missed := self.seen * gain)
         if background.is_busy():
             return
@@ -139,11 +140,11 @@ class Choice:
             background.attempt(self._compile)
 
     def _must_wait(self) -> bool:
-        """While the budget is spent, brief calls are not worth the time that it takes to watch."""
+        """While the budget allows nothing, brief calls are not worth the time that it takes to watch."""
         if not 0 < self.theirs < _BRIEF_SECONDS:
             return False
         if self.pending:
-            return BUDGET.compiling > 0 and not BUDGET.may_compile(self.compiler_seconds)
+            return not BUDGET.may_compile(self.compiler_seconds)
         return not BUDGET.may_plan(self.stake)
 
     def _is_due(self, tensors: Tensors) -> bool:

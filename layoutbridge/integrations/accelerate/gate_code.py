@@ -17,7 +17,7 @@ from llvmlite import ir
 
 from layoutbridge.core.memory import DATA_FIELD
 from layoutbridge.engines.cpu.simd.kernels.words import WORD, Function, Variable, Word
-from layoutbridge.integrations.accelerate.gate_records import MEMO_BITS, Reader, Record
+from layoutbridge.integrations.accelerate.gate_records import MEMO_BITS, PASSED_CALLS, Reader, Record
 from layoutbridge.problem.subscripts import MAX_OPERANDS
 
 # Positions of words in objects, which the C interfaces of Python and NumPy fix.
@@ -31,8 +31,6 @@ _MIXER = 0x1E37_79B9_7F4A_7C15
 _DEEPEST_LIST = 2
 # The strides and type of a smaller tensor are not worth asking for.
 _FEW_ELEMENTS = 1024
-# The hook is asked again after so many calls, since the mark leaves out settings and gradients.
-_PASSED_CALLS = 32
 # One in so many new marks is offered anyway, lest two that share a place keep each other new.
 _NEW_MARKS = 251
 
@@ -97,7 +95,7 @@ def _emit_gate(f: _Writer, records: int, memo: int) -> None:
     with f.when(answer.equals(0)):
         f.give(0)
     with f.when(answer.equals(id(False)) & place.differs(0)):
-        place[0], place[1] = facts[_MARK], _PASSED_CALLS
+        place[0], place[1] = facts[_MARK], PASSED_CALLS
     with f.when(answer.equals(id(None)) | answer.equals(id(False))):
         f.python("Py_DecRef", answer)
         f.give(original())
@@ -203,8 +201,9 @@ def _emit_gather(f: _Writer) -> None:
     count(items(shape, "Tuple"))
     f.python("Py_DecRef", shape)
     with f.when(size >= _FEW_ELEMENTS):
-        mix(dtype := f.ask(reader[Reader.DTYPE], x))
-        f.python("Py_DecRef", dtype)
+        for trait in (Reader.DTYPE, Reader.NEEDS_GRADIENT):
+            mix(answer := f.ask(reader[trait], x))
+            f.python("Py_DecRef", answer)
         with (
             f.when(f.says(reader[Reader.DENSE], reader[Reader.LAYOUT], x)),
             f.when((strides := f.ask(reader[Reader.STRIDES], x)).differs(0)),

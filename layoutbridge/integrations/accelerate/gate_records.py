@@ -36,8 +36,11 @@ class Reader(IntEnum):
     LAYOUT = 7
     DENSE = 8
     STRIDES = 9
+    NEEDS_GRADIENT = 10
 
 
 # The gate remembers 2**MEMO_BITS calls, each as a mark and a number of calls to let pass.
 MEMO_BITS = 13
 MEMO_WORDS = (2 << MEMO_BITS) + 1
+# The hook is asked again after so many calls, since the mark leaves out the framework's settings.
+PASSED_CALLS = 32

@@ -141,3 +141,22 @@ class CodeGate(Gate):
         if vars(self._target).get("__wrapped__") is self._twin:
             del vars(self._target)["__wrapped__"]
         super().close()
+
+
+class MethodGate(Gate):
+    """The same for a method that a class in Python inherits from one in C."""
+
+    def __init__(self, cls: type, name: str, hook: Hook, function: Function) -> None:
+        gated = partial(getattr(cls, name))
+        super().__init__(gated, hook, function)
+        self._cls, self._name, self._method = cls, name, lambda *arguments: gated(*arguments)
+
+    def open(self, sifts: bool, remembers: bool) -> None:
+        super().open(sifts, remembers)
+        if self._name not in vars(self._cls):
+            setattr(self._cls, self._name, self._method)
+
+    def close(self) -> None:
+        if vars(self._cls).get(self._name) is self._method:
+            delattr(self._cls, self._name)
+        super().close()

@@ -10,6 +10,7 @@ from typing import Any
 
 from layoutbridge.integrations.accelerate.calls import Function, Mode, Tensors
 from layoutbridge.integrations.accelerate.choice import TOO_SHORT, Choice
+from layoutbridge.integrations.accelerate.gate_records import PASSED_CALLS
 from layoutbridge.integrations.accelerate.gpu_choice import GpuChoice
 
 # A key holds the function, its detail, and whatever of its tensors and settings a choice rests on.
@@ -46,7 +47,9 @@ def offer(key: Key, tensors: Tensors, out: Any = None) -> Any:
     choice = STATE.choices.get(key) or _new_choice(key, tensors[0])
     if choice.reason or function.framework.obstacle(tensors, out):
         return False
-    return choice.serve(tensors, out)
+    answer = choice.serve(tensors, out)
+    choice.unseen = PASSED_CALLS * (answer is False)
+    return answer
 
 
 def refuse(function: Function, reason: str) -> Any:

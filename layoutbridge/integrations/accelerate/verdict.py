@@ -74,9 +74,10 @@ def require_difference(call: Call, work: Work, steps: Schedule) -> None:
 
 
 def our_seconds(call: Call, outline: Outline, steps: float) -> float:
-    overhead = _CALL_SECONDS if call.on_host else _GPU_CALL_SECONDS
-    overhead += call.function.framework.checked_bytes(call, outline) / _CHECKED_BYTES_PER_SECOND
-    return steps + overhead + BACKWARD_SECONDS * any(call.needs_gradients)
+    steps += call.function.framework.checked_bytes(call, outline) / _CHECKED_BYTES_PER_SECOND
+    # A GPU works while Python does.
+    forward = steps + _CALL_SECONDS if call.on_host else max(steps, _GPU_CALL_SECONDS)
+    return forward + BACKWARD_SECONDS * any(call.needs_gradients)
 
 
 def require_gain(call: Call, theirs: float, ours: float, is_timed: bool) -> None:

@@ -56,11 +56,12 @@ class Layouts:
 
 
 def described(
-    operation: Operation, dimensions: Any, aligned: tuple[int, int, int]
+    operation: Operation, dimensions: Any, aligned: tuple[int, int, int], hopeful: bool = False
 ) -> tuple[Layouts, algorithms.Choice, int]:
     """The layouts, the algorithm and the bytes of its workspace, for a tuple like ``Dimensions``.
 
-    ``aligned`` holds the bytes that divide the address of each A, B and C.
+    ``aligned`` holds the bytes that divide the address of each A, B and C. If ``hopeful``, the
+    launch is left to find out whether the algorithm serves, and the caller asks again if not.
     """
     layouts = Layouts(operation, dimensions)
     m, n, k, _, _, _, batch, _ = dimensions
@@ -69,12 +70,12 @@ def described(
         # How k is split may suit only the very k that it was chosen for.
         if choice and choice.splits > 1 and k != key[2]:
             choice = _for_class(operation, (*key[:2], k, *key[3:]))
-        if (
-            choice
-            and (not choice.is_defective or choice.is_sound(operation, dimensions))
-            and (workspace := choice.workspace_for(operation, layouts)) is not None
-        ):
-            return layouts, choice, workspace
+        if choice and (not choice.is_defective or choice.is_sound(operation, dimensions)):
+            # The workspace of a class is enough for whatever is no larger.
+            if hopeful and (not choice.workspace or (m <= key[0] and n <= key[1] and k <= key[2])):
+                return layouts, choice, choice.workspace
+            if (workspace := choice.workspace_for(operation, layouts)) is not None:
+                return layouts, choice, workspace
     choice = algorithms.choose(operation, layouts, Dimensions(*dimensions), aligned)
     return layouts, choice, choice.workspace
 

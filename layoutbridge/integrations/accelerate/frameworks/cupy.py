@@ -11,7 +11,7 @@ from layoutbridge.core.layout import TensorSpec
 from layoutbridge.exchange.cupy.adapter import ADAPTER
 from layoutbridge.integrations.accelerate.calls import Call, Declined, Framework, Function, Tensors
 from layoutbridge.integrations.accelerate.frameworks import arrays
-from layoutbridge.integrations.accelerate.gates import CodeGate, Gate
+from layoutbridge.integrations.accelerate.gates import CodeGate, Gate, MethodGate
 from layoutbridge.integrations.accelerate.work import Work, left_to_right, matrix_modes
 from layoutbridge.problem.settings import Path
 
@@ -21,7 +21,7 @@ class _CuPy(Framework):
     # Nobody watches CuPy, and its arrays are all dense: ``callable`` and ``bool`` give False.
     reader = (
         cupy.ndarray, cupy.ndarray, callable, bool, bool, attrgetter("shape"), attrgetter("dtype"),
-        type, cupy.ndarray, attrgetter("strides"),
+        type, cupy.ndarray, attrgetter("strides"), callable,
     )  # fmt: skip
 
     def gpu_of(self, x: Any) -> int | None:
@@ -82,6 +82,10 @@ def gates() -> list[Gate]:
         function = kind(f"cupy.{name}", framework, getattr(cupy, name))
         function.depth = 2
         made.append(CodeGate(function.original, hook(function, cupy.ndarray, traits), function))
+    # The operator goes straight to compiled code.
+    function = _Matmul("cupy.matmul", framework, cupy.ndarray.__matmul__)
+    function.depth, operator = 2, arrays.pair_hook(function, cupy.ndarray, traits)
+    made.append(MethodGate(cupy.ndarray, "__matmul__", operator, function))
     matmul, function = cupy.matmul, _Matmul("cupy.matmul", framework, cupy.matmul)
     multiply = arrays.pair_hook(function, cupy.ndarray, traits)
 

@@ -42,7 +42,7 @@ class _Torch(Framework):
     reader = (
         torch.Tensor, torch.nn.Parameter, has_torch_function_unary, jit_tracing, deterministic,
         attrgetter("shape"), attrgetter("dtype"), attrgetter("layout"), torch.strided,
-        torch.Tensor.stride,
+        torch.Tensor.stride, attrgetter("requires_grad"),
     )  # fmt: skip
     size = staticmethod(torch.Tensor.numel)
     must_repeat = staticmethod(deterministic)
