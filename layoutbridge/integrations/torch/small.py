@@ -25,7 +25,7 @@ from layoutbridge.problem.problem import Form, equation_of
 
 # torch lets cuBLAS round the parts of a split sum to 16 bits. So few terms are never split.
 _UNSPLIT_TERMS = 128
-_narrow_type = torch.get_autocast_dtype
+_narrow_type, _grad_enabled = torch.get_autocast_dtype, torch.is_grad_enabled
 
 
 def small_product(form: Form, a: Any, b: Any, bias: Any) -> Any:
@@ -45,12 +45,17 @@ def small_product(form: Form, a: Any, b: Any, bias: Any) -> Any:
         if not (multiply and all(x.untyped_storage().data_ptr() for x in tensors)):
             return None
         is_short = not on_host and dtype.itemsize == 2 and _longest_sum(a, b) <= _UNSPLIT_TERMS
-        holds = partial(_is_accurate, dtype, on_host, is_short)
-        if not holds() or (on_host and bias is None and may_be_symmetric(form, a, b)):
+        # Those two sum in full whatever torch's flags say.
+        is_safe = dtype is torch.float64 or (dtype is torch.bfloat16 and (on_host or is_short))
+        is_accurate = None if is_safe else partial(_is_accurate, dtype, on_host, is_short)
+        if is_accurate and not is_accurate():
+            return None
+        if on_host and bias is None and may_be_symmetric(form, a, b):
             return None
         result = multiply(*tensors)
-        if not on_host:
-            learn(form, tensors, multiply, partial(_still, holds, _narrow_type("cuda")))
+        # Any other call belongs to our own path, unless somebody watches it.
+        if result.requires_grad or autocast_active():
+            learn(form, tensors, multiply, _as_now("cpu" if on_host else "cuda", is_accurate))
         return result
     except RuntimeError:
         # Our own path takes what torch refuses, or says in our words what is wrong.
@@ -67,12 +72,18 @@ def _longest_sum(a: Any, b: Any) -> int:
 
 def _is_accurate(dtype: Any, on_host: bool, is_short: bool) -> bool:
     if is_short:
-        return dtype is torch.bfloat16 or not torch.backends.cuda.matmul.allow_fp16_accumulation
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
     return sums_in_full(dtype, on_host)
 
 
-def _still(is_accurate: Callable[[], bool], narrow: Any) -> bool:
-    return _narrow_type("cuda") is narrow and is_accurate()
+def _as_now(device: str, is_accurate: Callable[[], bool] | None) -> Callable[[], bool]:
+    """A test of the state that a test of the tensors' metadata leaves out."""
+    narrow, records = autocast_active() and _narrow_type(device), _grad_enabled()
+    return lambda: (
+        _grad_enabled() is records
+        and (not narrow or _narrow_type(device) is narrow)
+        and (is_accurate is None or is_accurate())
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -82,8 +93,10 @@ def _torch_call(
     """torch's function for operands with these layouts, if it would do just what we would."""
     itemsize = dtype.itemsize
     # torch copies some lazily conjugated operands.
-    if dtype.is_complex or len(a) < 2 or len(b) < 2:
+    if dtype.is_complex or not (a and b):
         return None
+    if len(a) == 1 or len(b) == 1:
+        return _with_vector(a, a_strides, b, b_strides, itemsize) if form is None else None
     left, right = Layout(tuple(a), a_strides), Layout(tuple(b), b_strides)
     if form is None:
         return _matmul(left, right, itemsize)
@@ -97,6 +110,12 @@ def _torch_call(
         multiply = _matmul(left, Layout(_swapped(b), _swapped(b_strides)), itemsize)
         return multiply and (lambda a, b: multiply(a, b.mT))
     return None
+
+
+def _with_vector(a: Shape, a_strides: Shape, b: Shape, b_strides: Shape, itemsize: int) -> Any:
+    left = Layout(tuple(a), a_strides) if len(a) > 1 else Layout((1, *a), (a[0], *a_strides))
+    right = Layout(tuple(b), b_strides) if len(b) > 1 else Layout((*b, 1), (*b_strides, b[0]))
+    return torch.matmul if len(b) <= 2 and _matmul(left, right, itemsize) else None
 
 
 def _swapped(axes: Shape) -> Shape:
