@@ -31,6 +31,9 @@ Layouts = tuple[Shape, Shape]
 # Bytes of a whole product, and of its copies. A product in a chain counts as copied whole.
 _HOST_BYTES, _HOST_COPYING_BYTES = 4 << 20, 512 << 10
 _CUDA_BYTES, _CUDA_MATRICES = 8 << 20, 2048
+# Tensors of many axes come in too many layouts to compile for. A GPU copies and multiplies one of
+# so many times that size while Python launches the two.
+_COPIED_ROOM = 4
 # Matrices that fill cuBLAS's tiles leave a kernel little to gain.
 _FULL_TILE, _CUDA_TILED_BYTES = 32, 24 << 20
 # A plain layer stays with the library up to this size, even if it has few rows.
@@ -142,7 +145,8 @@ def _cuda(
     size, products = dtype.itemsize, number * m * n * k
     if max(left, right, m, n, k) * size > _INT32_MAX:
         return None
-    small = _is_small(number, number * (m * k + k * n + m * n) * size, products, room)
+    nbytes = number * (m * k + k * n + m * n) * size
+    small = _is_small(number, nbytes, products, room)
     stacked = None if pair.turn or number == 1 else copy_free(pair, a, b)
     if stacked and len(stacked.batch) == 2 and _is_near(stacked, size):
         (outer, *_), (_, *steps) = stacked.batch
@@ -152,7 +156,8 @@ def _cuda(
         elif small and outer <= _FEW_LAUNCHES and min(steps) >= 0:
             return stacked
     if not small:
-        return None
+        in_network = number == 1 and max(len(a[0]), len(b[0])) > 3 and not pair.is_matmul
+        return recipe if in_network and _is_small(1, nbytes // _COPIED_ROOM, products, 1) else None
     looped = batches and not (copies_left and copies_right) and copy_free(pair.looped, a, b)
     one_call = looped and len(looped.batch) == 1 and min(looped.batch[0]) >= 0
     if looped and one_call and _is_near(looped, size):

@@ -17,7 +17,7 @@ from traceback import walk_tb
 from typing import Any
 
 from layoutbridge.core.imports import load
-from layoutbridge.engines import kernel_cache, models
+from layoutbridge.engines import kernel_cache
 from layoutbridge.errors import LayoutBridgeError
 from layoutbridge.integrations.accelerate import background, miniature, verdict
 from layoutbridge.integrations.accelerate.budget import BUDGET, COMPILER_SECONDS
@@ -37,7 +37,7 @@ TOO_SHORT = "too short to gain"
 NOT_YET = "timed first, to see whether a plan is worth making"
 
 # Timing a call shorter than this slows it down.
-_BRIEF_SECONDS = 5e-4
+BRIEF_SECONDS = 5e-4
 # The framework's time on one kind of call that is worth a plan, and on all that is worth loading
 # the planner.
 _PLAN_SECONDS, _PLANNER_SECONDS = 2e-3, 3e-2
@@ -92,6 +92,10 @@ class Choice:
             return NOT_YET
         return "its values or addresses needed the framework's own treatment"
 
+    @property
+    def _backward_seconds(self) -> float:
+        return verdict.BACKWARD_SECONDS
+
     def serve(self, tensors: Tensors, out: Any) -> Any:
         """A hook's answer."""
         self.seen += 1 + self.unseen
@@ -141,7 +145,7 @@ class Choice:
 
     def _must_wait(self) -> bool:
         """While the budget allows nothing, brief calls are not worth the time that it takes to watch."""
-        if not 0 < self.theirs < _BRIEF_SECONDS:
+        if not 0 < self.theirs < BRIEF_SECONDS:
             return False
         if self.pending:
             return not BUDGET.may_compile(self.compiler_seconds)
@@ -231,7 +235,7 @@ class Choice:
             # Only a rehearsal shows what autograd saves.
             if self.outline is None or any(call.needs_gradients):
                 self.outline = miniature.outline_of(call, tensors, out)
-            self.backward = verdict.BACKWARD_SECONDS * any(call.needs_gradients)
+            self.backward = self._backward_seconds * any(call.needs_gradients)
             self._adopt(call, self.outline, work)
         finally:
             seconds = perf_counter() - start - (BUDGET.loading - loading)
@@ -248,7 +252,7 @@ class Choice:
     def _plan(self, call: Call, outline: Outline, work: Work, kernels: bool) -> Callable[[], Run]:
         replacement = _planner(call)
         steps = replacement.plan(call, outline.spec, work.copied_bytes, kernels)
-        ours = verdict.our_seconds(call, outline, steps.seconds)
+        ours = verdict.our_seconds(call, outline, steps.seconds) + self.backward
         if self.mode is not Mode.EVERYTHING:
             verdict.require_difference(call, work, steps)
             verdict.require_gain(call, self.theirs, ours, bool(self.samples))
@@ -307,6 +311,6 @@ def _planner(call: Call) -> Any:
     """Loading it happens once, and so is kept out of what limits further planning."""
     start = perf_counter()
     replacement = load(f"{__package__}.replacement")
-    models.model_of(call.specs[0].device)
+    replacement.model_for(call)
     BUDGET.loading += perf_counter() - start
     return replacement

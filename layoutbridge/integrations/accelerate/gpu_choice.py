@@ -10,7 +10,8 @@ from typing import Any
 from layoutbridge.core.imports import load
 from layoutbridge.integrations.accelerate.budget import BUDGET
 from layoutbridge.integrations.accelerate.calls import Function, Mode, Tensors
-from layoutbridge.integrations.accelerate.choice import Choice
+from layoutbridge.integrations.accelerate.choice import BRIEF_SECONDS, Choice
+from layoutbridge.integrations.accelerate.verdict import BACKWARD_SECONDS
 
 # Where the device has been waiting for the program, so much of its time passes unnoticed.
 _HIDDEN_SECONDS = 1e-4
@@ -21,12 +22,21 @@ _TIMING_SECONDS, _MOST_LAPS, _FEW_CALLS = 5e-5, 3, 16
 
 class GpuChoice(Choice):
     least_seconds, compiler_seconds = 5e-5, 0.5
+    # For how many of the timed calls the device had been waiting, less those for which it had not.
+    _idle = 0
 
     def __init__(self, function: Function, detail: Any, mode: Mode, index: int) -> None:
         super().__init__(function, detail, mode)
         self._index, self._laps = index, deque[tuple[Any, float, Callable[[float], None]]]()
 
+    @property
+    def _backward_seconds(self) -> float:
+        """A busy device hides the Python of our gradients."""
+        return 2 * BACKWARD_SECONDS * (self._idle >= 0)
+
     def serve(self, tensors: Tensors, out: Any) -> Any:
+        self.stake += (unseen := self.unseen * self.theirs)
+        BUDGET.watched += unseen
         if self._laps:
             self._attempt(self._read_laps)
         return super().serve(tensors, out)
@@ -41,10 +51,14 @@ class GpuChoice(Choice):
             if (seconds := lap.seconds()) is None:
                 self._laps.appendleft(entry)
                 return
+            self._idle += 1 if lap.was_idle else -1
             then(max(on_host, seconds - _HIDDEN_SECONDS * lap.was_idle))
 
     def _must_wait(self) -> bool:
-        return super()._must_wait() or not (self.samples or self._laps or BUDGET.may_time())
+        """Two timings tell what a brief call costs. From then on it is only counted."""
+        if self.pending or self.theirs >= BRIEF_SECONDS:
+            return super()._must_wait()
+        return len(self.samples) > 1 or not BUDGET.may_time()
 
     def _is_due(self, tensors: Tensors) -> bool:
         """A first call may have waited for its library to load kernels."""
@@ -56,7 +70,7 @@ class GpuChoice(Choice):
         is_known = self.served > _FEW_CALLS if self.run else self.pending and self.samples[2:]
         if len(self._laps) >= _MOST_LAPS or (is_known and self.seen % _FEW_CALLS):
             return None
-        BUDGET.timing += _TIMING_SECONDS * (not self.samples)
+        BUDGET.timing += _TIMING_SECONDS * (self.theirs < BRIEF_SECONDS and not self.run)
         stream = self.function.framework.adapter.current_stream(self._index)
         return load("layoutbridge.cuda.stopwatch").Lap(self._index, stream), perf_counter()
 

@@ -32,8 +32,14 @@ _TORCH_GRAIN = 1 << 15
 _TORCH_TERM_SECONDS = 1e-10
 
 
+def model_for(call: Call) -> Any:
+    """cuTENSOR is left out, as its start would hold a program up for half a second."""
+    model = models.hopeful_model(call.specs[0].device)
+    return model if call.on_host else model.without("cutensor", "Left out.")
+
+
 def seconds_of(call: Call, work: Work) -> float:
-    model: Any = models.model_of(call.specs[0].device)
+    model = model_for(call)
     if not call.on_host:
         return on_gpu(work, model, call.specs[0].device)
     on_torch = call.function.framework.adapter.rules == "torch"
@@ -87,7 +93,7 @@ def on_gpu(work: Work, model: Any, device: str) -> float:
     moved = [2 * copy.nbytes for copy in work.copies]
     moved += [loop.terms * work.dtype.itemsize for loop in work.loops]
     seconds = sum(LAUNCH_SECONDS + nbytes / model.device.bandwidth for nbytes in moved)
-    library = model.without("cutensor", "Left out.").without("kernel", "Left out.")
+    library = model.without("kernel", "Left out.")
     # cuBLAS has no integer products. The framework's own are taken to be as fast as its floats.
     dtype = work.dtype if work.dtype.kind in "fc" else FLOAT16.accumulator
     for count, m, n, k in work.gemms:

@@ -14,19 +14,19 @@ from layoutbridge.calls.running import Runner
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec
 from layoutbridge.core.memory import address_of
-from layoutbridge.engines import limits, models
+from layoutbridge.engines import limits
 from layoutbridge.engines.cpu.blas.steps import SERIAL_GEMM
 from layoutbridge.engines.cpu.symmetric.plan import plan_symmetric
 from layoutbridge.engines.cpu.symmetric.steps import Triangle
 from layoutbridge.errors import ExchangeError
 from layoutbridge.integrations.accelerate.calls import Call, Declined, Outline, Run, Tensors
-from layoutbridge.integrations.accelerate.prices import seconds_of
+from layoutbridge.integrations.accelerate.prices import model_for, seconds_of
 from layoutbridge.integrations.accelerate.work import Work
 from layoutbridge.planning.schedule import Schedule, schedule
 from layoutbridge.problem.problem import pose
 from layoutbridge.problem.settings import Settings
 
-__all__ = ["plan", "prepare", "seconds_of"]
+__all__ = ["model_for", "plan", "prepare", "seconds_of"]
 
 # Beyond this, scratch memory may be only twice what the call's tensors and the framework's copies
 # take. A loop over all labels at once needs none, so the program may have none to spare.
@@ -55,7 +55,7 @@ def plan(call: Call, result: TensorSpec | None, copied: int, kernels: bool = Tru
             raise Declined(f"{function.framework.title} gives this result the type {result.dtype}")
         out = problem.operands[-1]._replace(spec=problem.out._replace(strides=result.strides))
         problem = problem._replace(operands=(*problem.operands[:-1], out))
-    model = models.model_of(device)
+    model = model_for(call)
     model = model if kernels else model.without("kernel", "Not compiled yet.")
     usual = partial(schedule, model=model)
     # NumPy's x @ x.T is exactly symmetric, and so must ours be.

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 # Our time must be below the framework's by this factor. A prediction alone needs more room than one
 # that is checked against the clock, above all on a GPU, which may have had time to spare.
 _GAIN_IF_TIMED, _GAIN_IF_PREDICTED, _GAIN_ON_GPU = 1.1, 1.5, 2.0
+# A GPU's times hardly vary, so there the clock can confirm even a slight gain.
+_LEAST_GPU_GAIN_SECONDS = 3e-5
 # What a call costs in Python besides its steps, and what its backward pass does.
 _CALL_SECONDS, _GPU_CALL_SECONDS, BACKWARD_SECONDS = 8e-6, 4e-5, 1e-4
 _CHECKED_BYTES_PER_SECOND = 2e10
@@ -76,11 +78,14 @@ def require_difference(call: Call, work: Work, steps: Schedule) -> None:
 def our_seconds(call: Call, outline: Outline, steps: float) -> float:
     steps += call.function.framework.checked_bytes(call, outline) / _CHECKED_BYTES_PER_SECOND
     # A GPU works while Python does.
-    forward = steps + _CALL_SECONDS if call.on_host else max(steps, _GPU_CALL_SECONDS)
-    return forward + BACKWARD_SECONDS * any(call.needs_gradients)
+    python = _GPU_CALL_SECONDS + BACKWARD_SECONDS * any(call.needs_gradients)
+    return steps + _CALL_SECONDS if call.on_host else max(steps, python)
 
 
 def require_gain(call: Call, theirs: float, ours: float, is_timed: bool) -> None:
-    if_predicted = _GAIN_IF_PREDICTED if call.on_host else _GAIN_ON_GPU
-    if theirs < ours * (_GAIN_IF_TIMED if is_timed else if_predicted):
+    if call.on_host:
+        least = ours * (_GAIN_IF_TIMED if is_timed else _GAIN_IF_PREDICTED)
+    else:
+        least = ours + _LEAST_GPU_GAIN_SECONDS if is_timed else ours * _GAIN_ON_GPU
+    if theirs < least:
         raise Declined("our plan would not be clearly faster")
