@@ -90,7 +90,9 @@ class HostRule:
         size, room, lone, torchs_model = self._traits
         products = number * m * n * k
         nbytes = number * (m * k + k * n + m * n) * size // room
-        if (number > _HOST_MATRICES and nbytes >= TINY_BYTES) or k > _HOST_TERMS:
+        # torch shares out stacks and long sums of such matrices among its threads.
+        is_full = bool(torchs_model) and min(m, n, k) >= _FULL_TILE and m * n * k > _SERIAL_GEMM
+        if (number > _HOST_MATRICES and nbytes >= TINY_BYTES) or (k > _HOST_TERMS and not is_full):
             return None
         if (
             products >= _NARROW_PRODUCTS
@@ -104,9 +106,10 @@ class HostRule:
             return None
         # A stack of GEMMs would run on one thread.
         stackable = not lone or products < _STACKED_PRODUCTS
-        if number > 1 and not stackable:
-            return None
         left, right = whole.copies_left, whole.copies_right
+        if number > 1 and not stackable:
+            in_place = is_full and not (left or right or whole.pair.turn)
+            return whole if in_place and nbytes < _HOST_LAYER_BYTES else None
         if left or right or whole.pair.turn:
             pays = loops <= _FEW_MATRICES or products >= loops * _TINY_PRODUCT
             if looped and pays and not (left and right) and stackable and nbytes < _HOST_BYTES:
@@ -120,7 +123,7 @@ class HostRule:
             return whole if few_bytes and nbytes < _HOST_BYTES and not only_turns else None
         if nbytes < _HOST_BYTES:
             return whole
-        if number > 1 or k < _LAYER_WIDTH or n < _LAYER_WIDTH:
+        if number > 1 or k < _LAYER_WIDTH or n < _LAYER_WIDTH or k > _HOST_TERMS:
             return None
         return whole if m >= _LAYER_WIDTH or nbytes < _HOST_LAYER_BYTES else None
 
