@@ -109,7 +109,7 @@ class HostRule:
         left, right = whole.copies_left, whole.copies_right
         if number > 1 and not stackable:
             in_place = is_full and not (left or right or whole.pair.turn)
-            return whole if in_place and nbytes < _HOST_LAYER_BYTES else None
+            return whole if in_place and nbytes < _HOST_BYTES else None
         if left or right or whole.pair.turn:
             pays = loops <= _FEW_MATRICES or products >= loops * _TINY_PRODUCT
             if looped and pays and not (left and right) and stackable and nbytes < _HOST_BYTES:
