@@ -87,9 +87,9 @@ class CudaProduct(ByRule):
         self._gemm = described(*self._asked, True)
 
     def with_rows(self, key: tuple[Any, ...], recipe: Recipe) -> CudaProduct | None:
-        """This product for a recipe with no batch, in which only the rows of the left factor differ.
+        """This product for a recipe with no batch, in which only the number of rows differs.
 
-        That is the commonest new shape, and this takes a third of the time of the constructor's way.
+        That is the commonest new shape, and this is much quicker than starting from the specs.
         """
         maker = self._maker
         if not suits_cublas(recipe, maker.dtype) or _current_context()[1] != maker.place[2]:

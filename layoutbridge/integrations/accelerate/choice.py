@@ -144,7 +144,7 @@ class Choice:
             background.attempt(self._compile)
 
     def _must_wait(self) -> bool:
-        """While the budget allows nothing, brief calls are not worth the time that it takes to watch."""
+        """While the budget allows nothing, brief calls are not worth watching."""
         if not 0 < self.theirs < BRIEF_SECONDS:
             return False
         if self.pending:

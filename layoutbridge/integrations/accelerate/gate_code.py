@@ -17,7 +17,12 @@ from llvmlite import ir
 
 from layoutbridge.core.memory import DATA_FIELD
 from layoutbridge.engines.cpu.simd.kernels.words import WORD, Function, Variable, Word
-from layoutbridge.integrations.accelerate.gate_records import MEMO_BITS, PASSED_CALLS, Reader, Record
+from layoutbridge.integrations.accelerate.gate_records import (
+    MEMO_BITS,
+    PASSED_CALLS,
+    Reader,
+    Record,
+)
 from layoutbridge.problem.subscripts import MAX_OPERANDS
 
 # Positions of words in objects, which the C interfaces of Python and NumPy fix.
