@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_limits
 import layoutbridge as lb
 from layoutbridge.engines.cpu.blas.spread import spread
 from layoutbridge.engines.cpu.limits import thread_limit
+from layoutbridge.engines.cpu.simd.teams import BlasTeam, Team
 
 PRELUDE = """
 import os, sys, threading, numpy as np, layoutbridge as lb
@@ -89,15 +90,56 @@ print(right(), helpers())"""
 def test_torchs_threads_run_its_kernels_until_they_stall():
     code = """
 import torch
-from layoutbridge.engines.cpu.simd import threads
+from layoutbridge.engines.cpu.simd import teams, threads
 threads.thread_limit = int
 x = torch.rand(200_000, 3, 3)
-threads._STALL_SECONDS = float("inf")
-first, on_team = lb.matmul(x, x), threads._team() is not None
+teams._STALL_SECONDS = float("inf")
+first, on_team = lb.matmul(x, x), teams.torch_team() is not None
 print(helpers() == 0 or not on_team)
-threads._STALL_SECONDS, threads._REST_SECONDS = -1e9, 1e9
+teams._STALL_SECONDS, teams._REST_SECONDS = -1e9, 1e9
 print(all(torch.equal(lb.matmul(x, x), first) for _ in range(2)), helpers())"""
     assert run(code) == ["True", "True", "3"]
+
+
+def test_a_team_rests_only_once_its_stalls_add_up():
+    team = Team()
+    assert not team.has_stalled(10, 10.001, 0.001)
+    for start in range(10, 100):
+        assert team.has_stalled(start, start + 0.01, 0)
+    assert team.rests_until == 0
+    for start in np.arange(100, 100.1, 0.01):
+        team.has_stalled(start, start + 0.01, 0)
+    assert team.rests_until > 100.1
+
+
+def test_our_own_jobs_do_not_keep_numpys_threads_for_ever():
+    team = BlasTeam(None)
+    team.spins = lambda now: True
+    offers = [team.is_on_offer(now) for now in np.arange(1, 60, 0.05)]
+    assert offers[0] and not all(offers[:20]) and not all(offers[-300:])
+    assert sum(offers) > 0.9 * len(offers)
+    team.spins = lambda now: False
+    assert not team.is_on_offer(100)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the clocks of threads")
+def test_kernels_join_numpys_threads_only_while_those_spin():
+    code = """
+import time
+from layoutbridge.engines.cpu.simd import teams, threads
+team, square = teams.blas_team(), np.ones((500, 500))
+if team is None or threads.thread_limit(2) < 2: sys.exit(print(*[True] * 4))
+def spins_after(work):
+    team.spins(1e9), work()
+    return team.spins(1e9)
+square @ square, team.note_crowding(1, 0), time.sleep(1)
+print(not spins_after(right), spins_after(lambda: square @ square))
+team.is_on_offer = lambda now: True
+print(spins_after(right) and right())
+os.wait() if os.fork() else os._exit(0)
+time.sleep(0.1)
+print(not team.spins(1e9) and right())"""
+    assert run(code) == ["True"] * 4
 
 
 def test_omp_num_threads_is_obeyed():

@@ -274,7 +274,7 @@ def test_numpys_own_threads_run_the_kernels_that_replace_its_blas(run):
             if not (child := os.fork()):
                 os._exit(not right(0))
             assert right(0)
-        print(os.waitpid(child, 0)[1], not (threads._pool._last_seat and threads._blas_team()))
+        print(os.waitpid(child, 0)[1], not (threads._pool._last_seat and threads.blas_team()))
     """
     done = run(source, "program.py", accelerate=False)
     assert done.stdout == "0 True\n", done.stderr

@@ -16,7 +16,7 @@ from layoutbridge.engines import kernel_cache
 from layoutbridge.engines.cpu import costs, machine
 from layoutbridge.engines.cpu.groups import records, ways
 from layoutbridge.engines.cpu.groups.records import Listing, Trait
-from layoutbridge.engines.cpu.simd import native, threads
+from layoutbridge.engines.cpu.simd import helpers, native, threads
 from layoutbridge.engines.cpu.simd.records import SCALAR_WORDS, TENSORS
 from layoutbridge.engines.cpu.simd.steps import Access, Module, lane_type
 from layoutbridge.planning import groups
@@ -31,7 +31,7 @@ _start_listing: Any = Struct(f"{Listing.ZEROS:d}q").pack_into
 @cache
 def _driver() -> tuple[Any, int]:
     """The function ``survey``, and the address of ``run``."""
-    threads.runtime()
+    helpers.runtime()
     sources = Path(__file__).parent, Path(groups.__file__), Path(machine.__file__)
     module = Module(f"{__package__}.driver", kernel_cache.fingerprint("llvmlite", *sources))
     survey, run = native.functions(module, "survey", "run")

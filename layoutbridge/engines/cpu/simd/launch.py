@@ -14,6 +14,7 @@ from layoutbridge.engines.cpu.blocks import GROUPS, Cut, block_count
 from layoutbridge.engines.cpu.machine import LINE_BYTES
 from layoutbridge.engines.cpu.simd import threads
 from layoutbridge.engines.cpu.simd.dots import HALVED
+from layoutbridge.engines.cpu.simd.helpers import runtime
 from layoutbridge.engines.cpu.simd.native import kernel
 from layoutbridge.engines.cpu.simd.records import (
     SCALAR_WORDS,
@@ -53,7 +54,7 @@ class Ready(NamedTuple):
 
 def ready(step: Step) -> Ready:
     # If this cannot be built then nothing can, which is better learnt before any kernel is tried.
-    threads.runtime()
+    runtime()
     if isinstance(step, Fused):
         return _fused(step)
     job = _job(step)
@@ -121,7 +122,7 @@ def _fused(step: Fused) -> Ready:
             masks = [-(slot >= own) for slot in job.slots]
             stages.append((tables.record(*words, *masks, *unused), job, block.offsets))
             size += 8 * STAGE_JOB_WORDS + job.grid.work.workspace_bytes
-    chain = tables.record(threads.runtime().chain, prod(step.counts), len(stages), step.counts[-1])
+    chain = tables.record(runtime().chain, prod(step.counts), len(stages), step.counts[-1])
     work = threads.Work(chain, step.threads, size, step.seconds, step.on_torch)
     room, idle = 8 * (Job.WORDS - Job.SCALARS), [0] * (1 + TENSORS)
 
@@ -169,7 +170,7 @@ def _grid(
     *starts, size = accumulate([8 * Frame.WORDS, *[round_up(room, LINE_BYTES) for room in rooms]])
     tasks, first_axis = block_count(cuts, "batch", "m", "n") * shares, tables.record(*axes)
     address = tables.record(
-        threads.runtime().run,
+        runtime().run,
         *(tasks, block_count(cuts, "k"), shares, share_bytes, *starts),
         *(first_axis, first_axis + 8 * len(axes), tables.record(*programs)),
     )

@@ -29,7 +29,7 @@ _WAKES = 4
 
 
 def emit(module: Any) -> None:
-    for function in (_wake, _work, _member, _guest, _share, _serve):
+    for function in (_wake, _work, _member, _guest, _identify, _share, _serve):
         function(module)
 
 
@@ -146,6 +146,13 @@ def _guest(module: Any) -> None:
     f = Function(module, "guest", 1)
     seat = f.arguments[0] & POOL_ALIGNMENT - 1
     f.address_of("work")(f.arguments[0] - seat, seat)
+    f.give()
+
+
+def _identify(module: Any) -> None:
+    f = Function(module, "identify", 1)
+    (words,) = f.arguments
+    words[0] = words[1]()
     f.give()
 
 
