@@ -23,10 +23,7 @@ REVISITED_BY = ("n", "m", "k")
 _RUN_BYTES = 256
 # A tensor up to this size stays in cache, however it is walked.
 _CACHED_BYTES = 256 << 10
-# So many tasks for each thread even out by themselves. Twice as many blocks take this much longer.
-_MANY_TASKS = 16
-_FINER_SLOWDOWN = 0.08
-_UNCUT_GROWTH = 2.0
+_UNCUT_GROWTH, _GROWTH, _FEW_BLOCKS = 2.0, 1.25, 16
 
 
 class Cut(NamedTuple):
@@ -86,6 +83,14 @@ class Limits(NamedTuple):
     entries: dict[str, int]
     overhead: int
     tasks: int
+
+    def allow(self, volumes: dict[str, int], group: str) -> bool:
+        """Whether a group's blocks may have grown so far."""
+        return volumes[group] <= self.entries[group] and all(
+            volumes[x] * volumes[y] * volumes[z] <= most
+            for (x, y, z), most in zip(GROUPS_OF, self.elements, strict=True)
+            if group in (x, y, z)
+        )
 
 
 def cuts_of(product: Product) -> list[Cut]:
@@ -160,6 +165,10 @@ class _Grower:
             wastes.append((runs * (_RUN_BYTES / 16 if cached else _RUN_BYTES), cut))
         return wastes
 
+    def traffic(self, wastes: list[tuple[float, int | None]]) -> float:
+        starting = self.limits.overhead * prod(self.counts.values())
+        return self.least() + starting + sum(waste for waste, _ in wastes)
+
     def first_open(self, candidates: list[int]) -> int | None:
         for i in candidates:
             if i in self.open:
@@ -174,12 +183,7 @@ class _Grower:
         self.blocks[i] = min(max(round_up(size, cut.block), old + cut.block), cut.extent)
         volumes = self.volumes | {cut.group: self.volumes[cut.group] // old * self.blocks[i]}
         counts = self.counts | {cut.group: self._count(cut.group)}
-        fits = volumes[cut.group] <= limits.entries[cut.group] and all(
-            volumes[x] * volumes[y] * volumes[z] <= most
-            for (x, y, z), most in zip(GROUPS_OF, limits.elements, strict=True)
-            if cut.group in (x, y, z)
-        )
-        if fits and (
+        if limits.allow(volumes, cut.group) and (
             cut.group == "k" or counts["batch"] * counts["m"] * counts["n"] >= limits.tasks
         ):
             self.volumes, self.counts = volumes, counts
@@ -190,40 +194,21 @@ class _Grower:
 
 
 def resized(cuts: Sequence[Cut], pattern: Sequence[Cut]) -> tuple[Cut, ...]:
-    """Multiples of the given blocks, about as many as similar work has and no larger.
+    """Multiples of the given blocks, about as many as similar work has and hardly larger.
 
-    Only a sum that was not cut may grow, as a second block would have to carry its totals.
+    A few blocks keep their number, which suits the threads. A sum that was not cut may grow most,
+    as a second block would have to carry its totals.
     """
     blocks, room = [], _UNCUT_GROWTH
     for cut, like in zip(cuts, pattern, strict=True):
         count = max(like.count, ceil_div(cut.extent, like.block))
         if cut.group == "k" and like.count == 1 and like.block < cut.extent <= room * like.block:
             count, room = 1, room * like.block / cut.extent
+        elif cut.group != "k" and like.count <= _FEW_BLOCKS and cut.extent <= _GROWTH * like.extent:
+            count = like.count
         block = min(round_up(ceil_div(cut.extent, count), cut.block), cut.extent)
         blocks.append(Cut(cut.group, cut.extent, cut.strides, block, cut.lists))
     return tuple(blocks)
-
-
-def balanced(
-    seeds: Sequence[Cut], cuts: tuple[Cut, ...], threads: int, shares: int
-) -> tuple[tuple[Cut, ...], float]:
-    """Cut one axis a little finer if that evens out the threads' work. Also says how even it is."""
-    kept = [i for i, cut in enumerate(cuts) if cut.group != "k"]
-    tasks, block = shares * prod(cuts[i].count for i in kept), prod(cuts[i].block for i in kept)
-    ideal = shares * prod(cuts[i].extent for i in kept) / min(threads, tasks)
-    # The longest time is that of so many whole blocks, unless one thread does them all.
-    longest = least = ceil_div(tasks, threads) * block if threads > 1 else ideal
-    best = cuts
-    for i in kept if tasks < _MANY_TASKS * threads else ():
-        cut = cuts[i]
-        for count in range(cut.count, 2 * cut.count + 1):
-            size = min(round_up(ceil_div(cut.extent, count), seeds[i].block), cut.block)
-            growth = ceil_div(cut.extent, size) / cut.count
-            time = ceil_div(round(tasks * growth), threads) * block / cut.block * size
-            if (handicapped := time * (1 + _FINER_SLOWDOWN * (growth - 1))) < least:
-                best = (*cuts[:i], cut._replace(block=size), *cuts[i + 1 :])
-                longest, least = time, handicapped
-    return best, min(ideal / longest, 1)
 
 
 def grow(cuts: Sequence[Cut], limits: Limits) -> tuple[tuple[Cut, ...], float]:
@@ -241,5 +226,9 @@ def grow(cuts: Sequence[Cut], limits: Limits) -> tuple[tuple[Cut, ...], float]:
             break
         grower.double(i)
     grown = zip(cuts, grower.blocks, strict=True)
-    traffic = grower.least() + starting + sum(waste for waste, _ in wastes)
-    return tuple(cut._replace(block=block) for cut, block in grown), traffic
+    return tuple(cut._replace(block=block) for cut, block in grown), grower.traffic(wastes)
+
+
+def traffic_of(cuts: Sequence[Cut], limits: Limits) -> float:
+    grower = _Grower(cuts, limits)
+    return grower.traffic(grower.wastes())

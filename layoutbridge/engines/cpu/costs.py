@@ -72,9 +72,10 @@ KERNEL_SECONDS = 6.2e-6
 KERNEL_MOVING = 0.75
 # The share of the shorter of computing and moving that the longer does not hide.
 UNHIDDEN_SHARE = 0.55
-# Starting the helpers, and the work that is worth one of them.
+# Starting the helpers, and the work that is worth each few of them.
 WAKE_SECONDS = 6.5e-6
 THREAD_SECONDS = 1e-5
+THREADS_AT_ONCE = 3
 # What leaving some lanes out adds to a load or a store.
 MASKED_CYCLES = {"avx512": 0.1, "avx2": 1, "neon": 4, "plain": 4}
 MULTIPLY_CYCLES = 0.62
@@ -82,6 +83,7 @@ MULTIPLY_CYCLES = 0.62
 MULTIPLY_SLOWDOWN = {"int32": 1.5, "int64": 4, "complex64": 2, "complex128": 2}
 LOAD_CYCLES = 0.6
 CACHE_BYTES_PER_CYCLE = 60.0
+SHARED_BYTES_PER_CYCLE = 12.0
 WIDEN_CYCLES = 1.2
 STORE_CYCLES = 1.1
 TOTAL_CYCLES = 2.0

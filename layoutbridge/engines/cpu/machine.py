@@ -43,6 +43,11 @@ class Machine:
     def registers(self) -> int:
         return 32 if self.instructions in ("avx512", "neon") else 16
 
+    def threads_for(self, seconds: float) -> int:
+        """How many should share a kernel's work. Once one helper is called, more cost little."""
+        count = int(seconds / costs.THREAD_SECONDS)
+        return min(self.cores, count * costs.THREADS_AT_ONCE) if count > 1 else 1
+
     def streaming(self, traffic: float, threads: int = 1) -> float:
         """The seconds in which so many threads move so many bytes."""
         threads = min(threads, self.cores)

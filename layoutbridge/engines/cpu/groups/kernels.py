@@ -72,7 +72,7 @@ class Kernels:
             ways.room_bytes(cpu),
         )
         self._workspace = records.ROOMS_START + ways.workspace_bytes(cpu)
-        self._cores = cpu.cores
+        self._machine = cpu
         cycles = costs.MULTIPLY_CYCLES * costs.MULTIPLY_SLOWDOWN.get(self._work, 1)
         self._rate = cycles * costs.CYCLE_SECONDS * self._work.itemsize / cpu.vector_bytes
 
@@ -85,7 +85,7 @@ class Kernels:
             self._ways.add(missing - 1)
         if not (seconds := listing.item(Listing.COST) * self._rate):
             return
-        count = max(1, min(self._cores, int(seconds / costs.THREAD_SECONDS)))
+        count = self._machine.threads_for(seconds)
         listing[Listing.TASKS] = count * TASKS_PER_THREAD
         values = b""
         for scale in self._scales:

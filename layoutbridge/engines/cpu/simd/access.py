@@ -134,8 +134,7 @@ def pack_cycles(cuts: Sequence[Cut], position: int, pack: Pack) -> float:
 
 
 def threads_for(cycles: float, nbytes: float, machine: Machine) -> int:
-    seconds = cycles * costs.CYCLE_SECONDS + machine.streaming(nbytes)
-    return max(1, min(machine.cores, int(seconds / costs.THREAD_SECONDS)))
+    return machine.threads_for(cycles * costs.CYCLE_SECONDS + machine.streaming(nbytes))
 
 
 def kernel_seconds(phases: Sequence[tuple[float, float]], threads: int, machine: Machine) -> float:

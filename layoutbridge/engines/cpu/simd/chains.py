@@ -33,6 +33,6 @@ def _add(builder: PlanBuilder, step: Fused, machine: Machine) -> None:
             raise NotApplicable(f"the blocks of {p.c.name} do not lie like those of {p.out.name}")
     number = prod(step.counts)
     seconds = number * sum(x.seconds - costs.KERNEL_SECONDS for x in step.blocks[0].steps)
-    threads = max(min(machine.cores, number, int(seconds / costs.THREAD_SECONDS)), 1)
+    threads = max(min(number, machine.threads_for(seconds)), 1)
     seconds = seconds / threads + costs.KERNEL_SECONDS + costs.WAKE_SECONDS * (threads > 1)
     builder.steps.append(replace(step, engine=SIMD, seconds=seconds, threads=threads))

@@ -16,11 +16,11 @@ from layoutbridge.engines.cpu.blocks import (
     TWINS,
     Cut,
     Limits,
-    balanced,
     block_count,
     grow,
     resized,
     tensor_bytes,
+    traffic_of,
 )
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.simd import SIMD
@@ -33,6 +33,7 @@ from layoutbridge.engines.cpu.simd.access import (
 )
 from layoutbridge.engines.cpu.simd.dots import has_units
 from layoutbridge.engines.cpu.simd.prefetching import ahead, swept
+from layoutbridge.engines.cpu.simd.sharing import balanced, recut
 from layoutbridge.engines.cpu.simd.steps import (
     Access,
     Ahead,
@@ -71,8 +72,8 @@ _BLOCK_OVERHEAD = 4096
 # Blocks of the result for each thread, or shares of k. A late thread leaves its own to the others.
 _TASKS_PER_THREAD = 4
 SHARES_PER_THREAD = 2
-# The matrix units multiply a block sooner than it is packed, so theirs are as large as can be.
-_UNIT_TASKS = 1
+# Blocks are cut anew if their operands' further passes cost this share of the multiplying.
+_COSTLY_VISITS = 0.04
 # The most terms that a plain sum adds one after another. Those of a product may be ``K_ROWS``.
 _SUM_ROWS = 64
 # Similar work keeps its family's tile, and so its kernel, unless that pads it by more than this.
@@ -99,14 +100,13 @@ def tiled_product(task: Task, shape: Shape) -> TiledProduct:
     cuts = _seeded(p, shape.cuts, lane, lanes, (shape.rows, shape.columns), shape.packs)
     entries, used = dict.fromkeys(GROUPS, _TABLE_ROWS), min(lanes, cuts[lane].extent)
     entries["k"] = FAR_ROWS if shape.far else _SUM_ROWS if task.sums else K_ROWS
-    if units := cuts[0].group == TWINS and has_units(p, machine):
+    if cuts[0].group == TWINS and has_units(p, machine):
         entries["k"] = UNIT_ROWS
     entries[along] *= used
     entries["k"] = min(entries["k"], task.shares.length)
     # Spare lanes take room as well.
     room, most = work.itemsize * lanes // used, operand_bytes(machine)
     each = _TASKS_PER_THREAD if task.shares.number == 1 else SHARES_PER_THREAD
-    each = _UNIT_TASKS if units else each
     elements = [most // work.itemsize, most // room, _RESULT_BYTES // room]
     limits = Limits(
         itemsizes=tuple(buffer.dtype.itemsize for buffer in p.matrices),
@@ -119,11 +119,16 @@ def tiled_product(task: Task, shape: Shape) -> TiledProduct:
     if sweeps := swept(shape, blocks, sizes, machine):
         for i in sweeps:
             elements[i] = min(elements[i], most // _SWEPT_PARTS // p.matrices[i].dtype.itemsize)
-        smaller, more = grow(cuts, limits._replace(elements=tuple(elements)))
+        smaller, more = grow(cuts, tighter := limits._replace(elements=tuple(elements)))
         if more < _SWEPT_TRAFFIC * traffic:
-            blocks = smaller
+            blocks, limits = smaller, tighter
         else:
             sweeps = [i for i in sweeps if i != OUT]
+    visits = [_visit_cycles(shape, i, sizes[i], machine) / shape.cycles for i in (A, B)]
+    further = sum([x * (block_count(blocks, REVISITED_BY[i]) - 1) for i, x in enumerate(visits)])
+    if threads > 1 and further > _COSTLY_VISITS:
+        blocks = recut(cuts, blocks, limits, threads, task.shares.number, visits)
+        traffic = traffic_of(blocks, limits)
     blocks, busy = balanced(cuts, blocks, threads, task.shares.number)
     step = TiledProduct(
         *(p, blocks, lane, _tile(task, shape, blocks, sizes, sweeps), shape.packs, threads),
@@ -137,6 +142,12 @@ def tiled_product(task: Task, shape: Shape) -> TiledProduct:
     packed = min(traffic, sum(sizes[i] for i in (A, B) if shape.packs[i]))
     phases = (packing / busy, packed), (shape.cycles / busy, traffic - packed)
     return replace(step, seconds=kernel_seconds(phases, step.threads, machine))
+
+
+def _visit_cycles(shape: Shape, position: int, nbytes: int, machine: Machine) -> float:
+    """What one more pass over an operand costs. A small one stays in each thread's own cache."""
+    fetching = nbytes / costs.SHARED_BYTES_PER_CYCLE * (2 * nbytes > operand_bytes(machine))
+    return shape.pack_cycles[position] + fetching
 
 
 def product_like(task: Task, pattern: TiledProduct) -> TiledProduct | None:
@@ -158,7 +169,8 @@ def product_like(task: Task, pattern: TiledProduct) -> TiledProduct | None:
             pattern = replace(pattern, tile=tile)
     cuts = _seeded(p, cuts, pattern.lane, tile.lanes, (tile.rows, tile.columns), pattern.packs)
     seconds = pattern.seconds * volume(p.axes) / volume(pattern.product.axes)
-    return _fitted(task, pattern, p, resized(cuts, pattern.cuts), seconds)[0]
+    blocks, _ = balanced(cuts, resized(cuts, pattern.cuts), pattern.threads, pattern.shares)
+    return _fitted(task, pattern, p, blocks, seconds)[0]
 
 
 def _padding(cuts: Sequence[Cut], step: TiledProduct) -> float:

@@ -8,7 +8,8 @@ delays nothing.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -105,12 +106,20 @@ def _wake(module: Any) -> None:
     f.give()
 
 
+@contextmanager
+def _tally(f: Function, pool: Word) -> Iterator[Variable]:
+    """Units are reported together, as all threads must take turns at the one count."""
+    yield (done := f.variable(0))
+    with f.when(done.differs(0)):
+        pool.increase(Pool.DONE, done)
+
+
 def _work(module: Any) -> None:
     """``work(pool, seat)`` does units until none is left. A job is read only under a taken unit."""
     f = Function(module, "work", 2)
     (pool, seat), serial = f.arguments, f.variable(0)
     seats = _fields(pool.watch(_range(seat)))[2]
-    with f.range(0, seats) as distance, f.forever() as leave:
+    with f.range(0, seats) as distance, _tally(f, pool) as done, f.forever() as leave:
         place, own = _range((seat + distance) % seats), distance.equals(0)
         word = pool.watch(place)
         first, end, allowed = _fields(word)
@@ -127,7 +136,7 @@ def _work(module: Any) -> None:
             mode = _mode(f, pool[Pool.MODE])
             job[Job.GRID][Tasks.RUN](job, frame, *span, fresh)
             _mode(f, mode)
-            pool.increase(Pool.DONE, 1)
+            done.set(done + 1)
     f.give()
 
 
@@ -168,7 +177,8 @@ def _share(module: Any) -> None:
         pool[Pool.MODE] = _mode(f)
         with f.range(0, seats) as seat:
             first, end = seat * units // seats, (seat + 1) * units // seats
-            pool.swap(_range(seat), first | end << _FIELD_BITS | seats << 2 * _FIELD_BITS)
+            pool.publish(_range(seat), first | end << _FIELD_BITS | seats << 2 * _FIELD_BITS)
+        f.builder.fence("seq_cst")
         with f.builder.if_else(pool[Pool.PARALLEL].differs(0).value) as (on_team, on_helpers):
             with on_team:
                 # A team of any other size than the usual would make OpenMP end or start threads.

@@ -61,8 +61,12 @@ class Word:
         self.builder.store(raw(x), self._pointer(index))
 
     def watch(self, index: Word | int) -> Word:
-        """Read a word that other threads write. This and the next three are all in one order."""
+        """Read a word that other threads write. All such reads and updates are in one order."""
         return Word(self.builder, self.builder.load_atomic(self._pointer(index), "seq_cst", 8))
+
+    def publish(self, index: Word | int, x: Word | int) -> None:
+        """Write a word after all earlier ones. Later reads may pass it, up to a ``fence``."""
+        self.builder.store_atomic(raw(x), self._pointer(index), "release", 8)
 
     def swap(self, index: Word | int, x: Word | int) -> Word:
         return self._update("xchg", index, x)
