@@ -48,9 +48,12 @@ def interleaving(budget):
 
 
 def _alternating(first, second):
-    """The time of each of many calls of both, in turns."""
+    """The time of each of many calls of both, in turns, once their threads have settled."""
     time.sleep(IDLE_SECONDS["cpu"])
     first(), second()
+    settled = time.perf_counter() + IDLE_SECONDS["cpu"]
+    while time.perf_counter() < settled:
+        first(), second()
     marks = []
     for _ in range(REPEATS):
         start = time.perf_counter()

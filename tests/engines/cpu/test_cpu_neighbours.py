@@ -13,7 +13,8 @@ from threadpoolctl import threadpool_limits
 import layoutbridge as lb
 from layoutbridge.engines.cpu.blas.spread import spread
 from layoutbridge.engines.cpu.limits import thread_limit
-from layoutbridge.engines.cpu.simd.teams import BlasTeam, Team
+from layoutbridge.engines.cpu.simd import threads
+from layoutbridge.engines.cpu.simd.teams import Team
 
 PRELUDE = """
 import os, sys, threading, numpy as np, layoutbridge as lb
@@ -112,34 +113,55 @@ def test_a_team_rests_only_once_its_stalls_add_up():
     assert team.rests_until > 100.1
 
 
-def test_our_own_jobs_do_not_keep_numpys_threads_for_ever():
-    team = BlasTeam(None)
-    team.spins = lambda now: True
-    offers = [team.is_on_offer(now) for now in np.arange(1, 60, 0.05)]
-    assert offers[0] and not all(offers[:20]) and not all(offers[-300:])
+def test_our_own_jobs_do_not_keep_a_borrowed_team_spinning_for_ever():
+    team = Team()
+    offers = [team.may_be_borrowed(now) for now in np.arange(1, 100, 0.05)]
+    assert offers[0] and not all(offers[:20]) and not all(offers[-700:])
     assert sum(offers) > 0.9 * len(offers)
-    team.spins = lambda now: False
-    assert not team.is_on_offer(100)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs the clocks of threads")
-def test_kernels_join_numpys_threads_only_while_those_spin():
+def test_a_watch_sees_numpys_threads_spin_sleep_and_end():
     code = """
 import time
-from layoutbridge.engines.cpu.simd import teams, threads
+from layoutbridge.engines.cpu.simd import spinning, teams, threads
 team, square = teams.blas_team(), np.ones((500, 500))
-if team is None or threads.thread_limit(2) < 2: sys.exit(print(*[True] * 4))
+if team is None or threads.thread_limit(2) < 2 or not spinning.thread_namer():
+    sys.exit(print(*[True] * 4))
 def spins_after(work):
     team.spins(1e9), work()
     return team.spins(1e9)
-square @ square, team.note_crowding(1, 0), time.sleep(1)
+spinning.running_threads = lambda: {0}
+team.meet(1, 0, 0), time.sleep(1)
 print(not spins_after(right), spins_after(lambda: square @ square))
-team.is_on_offer = lambda now: True
-print(spins_after(right) and right())
+team.spins = team.may_be_borrowed = lambda now: True
+time.sleep(1), teams.Team.spins(team, 1e9)
+print(right() and teams.Team.spins(team, 1e9))
+del team.spins
 os.wait() if os.fork() else os._exit(0)
 time.sleep(0.1)
 print(not team.spins(1e9) and right())"""
     assert run(code) == ["True"] * 4
+
+
+@pytest.mark.parametrize(
+    ("spinning", "for_numpy", "for_torch"),
+    [
+        ("", None, "torch"),
+        ("torch", "torch", "torch"),
+        ("blas", "blas", "blas"),
+        ("torch blas", None, None),
+    ],
+)
+def test_a_job_goes_to_the_one_team_that_spins(monkeypatch, spinning, for_numpy, for_torch):
+    teams = {"torch": Team(), "blas": Team()}
+    for name, team in teams.items():
+        team.spins = lambda now, name=name: name in spinning
+    monkeypatch.setattr(threads, "blas_team", lambda: teams["blas"])
+    monkeypatch.setattr(threads._local, "torch", teams["torch"])
+    monkeypatch.setattr(threads, "_is_main", lambda: True)
+    assert threads._team_for(False, 2, 1) is teams.get(for_numpy)
+    assert threads._team_for(True, 2, 1) is teams.get(for_torch)
 
 
 def test_omp_num_threads_is_obeyed():

@@ -23,9 +23,13 @@ from layoutbridge.planning import groups
 from layoutbridge.planning.groups import Pairs
 
 # A late thread leaves its tasks to the others. More of them would pack more blocks twice.
-TASKS_PER_THREAD = 8
+_TASKS_PER_THREAD, _FEWEST_TASKS = 2, 16
 _NO_WORDS = (0,) * (1 + TENSORS)
 _start_listing: Any = Struct(f"{Listing.ZEROS:d}q").pack_into
+
+
+def tasks_for(threads: int) -> int:
+    return max(_TASKS_PER_THREAD * threads, _FEWEST_TASKS) if threads > 1 else 1
 
 
 @cache
@@ -86,7 +90,7 @@ class Kernels:
         if not (seconds := listing.item(Listing.COST) * self._rate):
             return
         count = self._machine.threads_for(seconds)
-        listing[Listing.TASKS] = count * TASKS_PER_THREAD
+        listing[Listing.TASKS] = tasks_for(count)
         values = b""
         for scale in self._scales:
             value = dtypes.scalar(scale.value(scalars), self._work)

@@ -56,7 +56,7 @@ def multiplier(
 
     def by_kernels(table: Any, scalars: tuple[complex, ...]) -> None:
         if may_share and table[Pair.K].max(initial=0) >= longest:
-            counts = shares.shares_of(table, kernels.TASKS_PER_THREAD * machine.cores)
+            counts = shares.shares_of(table, kernels.tasks_for(machine.cores))
             if (cut := counts > 0).any():
                 parts = partial(kernels.Kernels(step, bare), scalars=())
                 totals = shares.totals(table[:, cut], counts[cut], dtypes.to_numpy(wide), parts)

@@ -27,13 +27,13 @@ class Runtime(NamedTuple):
     # The addresses of the functions that run a grid of blocks, and a fused step.
     run: int
     chain: int
-    # That of one which calls the function at ``words[1]``, and writes the result to ``words[0]``.
-    identify: int
+    # That of one which has the second thread of a team give its number.
+    introduce: int
 
 
 @cache
 def runtime() -> Runtime:
-    share, serve, fill, run, chain, identify = native.functions(None, *Runtime._fields)
+    share, serve, fill, run, chain, introduce = native.functions(None, *Runtime._fields)
     return Runtime(
         share=ctypes.CFUNCTYPE(None, _WORD, ctypes.c_char_p)(share),
         serve=ctypes.CFUNCTYPE(None, _WORD, _WORD)(serve),
@@ -41,7 +41,7 @@ def runtime() -> Runtime:
         fill=ctypes.PYFUNCTYPE(None, _WORD, ctypes.c_char_p)(fill),
         run=run,
         chain=chain,
-        identify=identify,
+        introduce=introduce,
     )
 
 
@@ -86,6 +86,9 @@ class Helpers:
         self[Pool.YIELD] = function_address(give_way)
         self[Pool.ACQUIRE] = function_address(ctypes.pythonapi.PyThread_acquire_lock)
         self[Pool.RELEASE] = function_address(ctypes.pythonapi.PyThread_release_lock)
+
+    def __getitem__(self, index: int) -> int:
+        return WORDS[self.address // 8 + index]
 
     def __setitem__(self, index: int, value: int) -> None:
         WORDS[self.address // 8 + index] = value

@@ -16,9 +16,9 @@ from layoutbridge.planning.product import OUT, A, B
 
 # A run of addresses this long is worth prefetching as one stream.
 _STREAM_BYTES = 16 << 10
-# A tensor is swept if it is so many times the size of the cache, and each element of it has so many
-# multiplications to hide its fetching behind.
-_SWEPT_CACHES = 4
+# A tensor is swept if it is so many times the size of all the cores' caches, and each element of it
+# has so many multiplications to hide its fetching behind. Smaller ones are slowed by it.
+_SWEPT_CACHES = 2
 _SWEPT_USES = 4
 
 
@@ -47,5 +47,6 @@ def swept(shape: Shape, cuts: Sequence[Cut], sizes: Sequence[int], machine: Mach
         busy = getattr(shape.product.sizes, REVISITED_BY[position]) >= _SWEPT_USES
         return busy and ahead(shape, cuts, position, machine) not in (Ahead.STREAM, Ahead.ROWS)
 
-    large = [i for i in (A, B, OUT) if sizes[i] > _SWEPT_CACHES * machine.cache_bytes]
+    caches = max(machine.cores, 2) * machine.cache_bytes
+    large = [i for i in (A, B, OUT) if sizes[i] > _SWEPT_CACHES * caches]
     return [i for i in large if i == OUT or gains(i)]

@@ -150,6 +150,9 @@ class Pool(IntEnum):
     NUMBER = 4
     # OpenBLAS's, to run a function on its threads.
     SPREAD = 5
+    # The system's function for a thread's number, and that of a team's second thread once known.
+    NAMER = 6
+    MEMBER = 7
     TAKEN = 16
     JOB = 32
     SERIAL = 33

@@ -8,14 +8,11 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
-import threading
-import time
-from contextlib import suppress
 from functools import cache
-from typing import Any
 
 from layoutbridge.core.memory import FIRST_PROCESS
 from layoutbridge.engines.cpu.limits import libraries
+from layoutbridge.engines.cpu.simd import spinning
 from layoutbridge.engines.cpu.simd.helpers import Helpers, function_address, runtime
 from layoutbridge.engines.cpu.simd.records import Pool
 
@@ -26,12 +23,11 @@ _STALL_SECONDS, _STALL_FACTOR = 1e-3, 4
 _MOST_LOST_SECONDS, _FORGIVEN_SHARE = 0.06, 0.1
 # This is longer than any team spins.
 _REST_SECONDS = 0.3
-# Our own jobs keep OpenBLAS's threads spinning. After a lease, a rest shows whether NumPy still
+# Our own jobs keep a borrowed team spinning. After a lease, a rest shows whether its library still
 # does. If so, the next lease is twice as long.
-_FIRST_LEASE_SECONDS, _LONGEST_LEASE_SECONDS = 0.4, 10.0
-_RECENT_SECONDS = 0.01
-# So much threaded work repays a look at all the threads of the process.
-_FIRST_PATIENCE_SECONDS, _LONGEST_PATIENCE_SECONDS = 0.005, 0.2
+_FIRST_LEASE_SECONDS, _LONGEST_LEASE_SECONDS = 0.5, 30.0
+# So much threaded work repays a glance at the machine's load.
+_GLANCE_SECONDS, _RAREST_GLANCE_SECONDS = 0.002, 0.5
 
 
 class Team(Helpers):
@@ -39,7 +35,10 @@ class Team(Helpers):
 
     def __init__(self) -> None:
         super().__init__()
-        self.rests_until = self._lost = self._stalled_at = 0.0
+        self[Pool.NAMER] = spinning.thread_namer()
+        self._watch: spinning.Watch | None = None
+        self.rests_until = self._lost = self._stalled_at = self._trusted_from = 0.0
+        self._lease, self._leased_at = _FIRST_LEASE_SECONDS, 0.0
 
     def _start(self, seat: int) -> None:
         return
@@ -54,6 +53,32 @@ class Team(Helpers):
             self._lost, self.rests_until = _MOST_LOST_SECONDS, end + _REST_SECONDS
         return True
 
+    def spins(self, now: float) -> bool:
+        """As far as is known. That takes a member which has given its number."""
+        if (watch := self._watch) is None:
+            if not (member := self[Pool.MEMBER]):
+                return False
+            watch = self._watch = spinning.Watch(member)
+        try:
+            if now >= self._trusted_from and watch.spins(now):
+                return True
+        except OSError:
+            self._watch, self[Pool.MEMBER] = None, 0
+        if now >= self.rests_until:
+            self._lease, self._leased_at = _FIRST_LEASE_SECONDS, 0.0
+        return False
+
+    def may_be_borrowed(self, now: float) -> bool:
+        """By a job for another framework than its own, given that it spins."""
+        if now < self.rests_until:
+            return False
+        self._leased_at = self._leased_at or now
+        if now - self._leased_at < self._lease:
+            return True
+        self._lease, self._leased_at = min(2 * self._lease, _LONGEST_LEASE_SECONDS), 0.0
+        self.rests_until = now + _REST_SECONDS
+        return False
+
 
 @cache
 def torch_team() -> Team | None:
@@ -67,74 +92,33 @@ def torch_team() -> Team | None:
     return team
 
 
-def _running_threads() -> set[int]:
-    """Those that other libraries have started, if the system tells."""
-    running, own = set(), {thread.native_id for thread in threading.enumerate()}
-    with suppress(OSError):
-        for thread in {*map(int, os.listdir("/proc/self/task"))} - own:
-            with open(f"/proc/self/task/{thread}/stat", "rb", buffering=0) as file:
-                if file.read(256).rpartition(b") ")[2].startswith(b"R"):
-                    running.add(thread)
-    return running
-
-
 class BlasTeam(Team):
-    """The threads of NumPy's OpenBLAS. On Linux, the clock of one shows whether they spin."""
+    """The threads of NumPy's OpenBLAS."""
 
-    def __init__(self, spread: Any) -> None:
+    def __init__(self, spread: int) -> None:
         super().__init__()
-        self[Pool.SPREAD], self._spread = function_address(spread), spread
-        self._clock: int | None = None
-        self._suspect_seconds, self._patience = 0.0, _FIRST_PATIENCE_SECONDS
-        self._used, self._lease = 0, _FIRST_LEASE_SECONDS
-        self._looked_at = self._leased_at = self._trusted_from = 0.0
+        self[Pool.SPREAD] = spread
+        self._unwatched, self._patience = 0.0, _GLANCE_SECONDS
 
-    def note_crowding(self, seconds: float, now: float) -> None:
-        """Count time that spinning threads may have cost, and now and then look for that clock."""
-        self._suspect_seconds += seconds
-        if self._clock is None and self._suspect_seconds >= self._patience:
-            self._suspect_seconds = 0.0
-            self._patience = min(2 * self._patience, _LONGEST_PATIENCE_SECONDS)
-            # Asking wakes the thread, and in a forked child would start them all anew.
-            if os.getpid() == FIRST_PROCESS and (running := _running_threads()):
-                self._watch(running, now)
+    def meet(self, seconds: float, seats: int, now: float) -> None:
+        """After a job that these threads may have held up, perhaps ask one for its number.
 
-    def _watch(self, running: set[int], now: float) -> None:
-        if not hasattr(libc := ctypes.CDLL(None), "gettid"):
+        That wakes it, so it is done only when some threads are spinning anyway.
+        """
+        self._unwatched += seconds
+        if self._unwatched < self._patience or self[Pool.MEMBER]:
             return
-        words = (ctypes.c_int64 * 4)(*[0, function_address(libc.gettid)] * 2)
-        self._spread(2, ctypes.c_void_p(runtime().identify), words, ctypes.sizeof(words) // 2)
-        thread = ctypes.c_int(words[2]).value
-        # Linux numbers the clock of a thread's processor time so.
-        self._clock = ~thread << 3 | 6
-        self._trusted_from = now if thread in running else now + _REST_SECONDS
-
-    def spins(self, now: float) -> bool:
-        if (clock := self._clock) is None or now < self._trusted_from:
-            return False
-        try:
-            # The thread may be waiting for its core just now, so a recent reading tells more.
-            recent = now - self._looked_at < _RECENT_SECONDS
-            before = self._used if recent else time.clock_gettime_ns(clock)
-            self._used, self._looked_at = time.clock_gettime_ns(clock), now
-        except OSError:
-            # OpenBLAS ends its threads at each fork.
-            self._clock = None
-            return False
-        return self._used != before
-
-    def is_on_offer(self, now: float) -> bool:
-        if now < self.rests_until:
-            return False
-        if not self.spins(now):
-            self._lease, self._leased_at = _FIRST_LEASE_SECONDS, 0.0
-            return False
-        self._leased_at = self._leased_at or now
-        if now - self._leased_at < self._lease:
-            return True
-        self._lease, self._leased_at = min(2 * self._lease, _LONGEST_LEASE_SECONDS), 0.0
-        self.rests_until = now + _REST_SECONDS
-        return False
+        self._unwatched = 0.0
+        # In a forked child, OpenBLAS would start all its threads anew.
+        if not self[Pool.NAMER] or os.getpid() != FIRST_PROCESS:
+            return
+        if spinning.runnable_count() <= seats:
+            return
+        self._patience = min(2 * self._patience, _RAREST_GLANCE_SECONDS)
+        if running := spinning.running_threads():
+            spread = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(self[Pool.SPREAD])
+            spread(2, runtime().introduce, self.address, 1)
+            self._trusted_from = now if self[Pool.MEMBER] in running else now + _REST_SECONDS
 
 
 @cache
@@ -143,4 +127,4 @@ def blas_team() -> BlasTeam | None:
     # Only a library that ``thread_limit`` asks is sure to have a thread for each seat.
     spreads = [getattr(x, "gotoblas_pthread", 0) for x in (numpy, *[x.dynlib for x in libraries()])]
     own, *known = map(function_address, spreads)
-    return BlasTeam(spreads[0]) if own and own in known else None
+    return BlasTeam(own) if own and own in known else None

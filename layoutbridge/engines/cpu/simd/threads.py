@@ -27,6 +27,8 @@ pack_job = Struct(f"{Job.SCALARS:d}q").pack
 class _Local(threading.local):
     own = Spaces()
     joins_blas = False
+    # OpenMP has a team for each calling thread, which only torch's results may bring into being.
+    torch: Team | None = None
 
 
 def on_blas_team(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -61,15 +63,20 @@ def seated(work: Work) -> tuple[int, int, Spaces]:
 
 
 def _team_for(on_torch: bool, seats: int, now: float) -> Team | None:
-    """That of the result's framework, unless it rests or our helpers would do better."""
+    """The one team that spins, or if none does, torch's for its own results."""
     blas = blas_team() if seats <= POOL_ALIGNMENT else None
     if blas and _local.joins_blas:
         return blas
+    if on_torch and _local.torch is None and "torch" in sys.modules:
+        _local.torch = torch_team()
     # In a forked child, OpenMP would wait for the parent's threads.
-    if on_torch and "torch" in sys.modules and os.getpid() == FIRST_PROCESS:
-        team = torch_team()
-        return team if team and now >= team.rests_until and not (blas and blas.spins(now)) else None
-    return blas if blas and _is_main() and blas.is_on_offer(now) else None
+    torch = _local.torch if _local.torch and os.getpid() == FIRST_PROCESS else None
+    if blas and blas.spins(now):
+        alone = not (torch and torch.spins(now))
+        return blas if alone and _is_main() and blas.may_be_borrowed(now) else None
+    if on_torch:
+        return torch if torch and now >= torch.rests_until else None
+    return torch if torch and torch.spins(now) and torch.may_be_borrowed(now) else None
 
 
 def _is_main() -> bool:
@@ -92,4 +99,4 @@ def run(work: Work, words: Sequence[int], scalars: bytes) -> None:
         return
     end = perf_counter()
     if (not team or team.has_stalled(start, end, seconds)) and (blas := blas_team()) and _is_main():
-        blas.note_crowding(end - start, end)
+        blas.meet(end - start, seats, end)

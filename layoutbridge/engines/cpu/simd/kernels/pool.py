@@ -30,7 +30,7 @@ _WAKES = 4
 
 
 def emit(module: Any) -> None:
-    for function in (_wake, _work, _member, _guest, _identify, _share, _serve):
+    for function in (_wake, _work, _introduce, _member, _guest, _share, _serve):
         function(module)
 
 
@@ -140,11 +140,22 @@ def _work(module: Any) -> None:
     f.give()
 
 
+def _introduce(module: Any) -> None:
+    """It is given the pool's address plus a seat."""
+    f = Function(module, "introduce", 1)
+    seat = f.arguments[0] & POOL_ALIGNMENT - 1
+    pool = f.arguments[0] - seat
+    with f.when(seat.equals(1) & pool[Pool.MEMBER].equals(0) & pool[Pool.NAMER].differs(0)):
+        pool[Pool.MEMBER] = pool[Pool.NAMER]() & 0x7FFFFFFF
+    f.give()
+
+
 def _member(module: Any) -> None:
     """What each thread of an OpenMP team runs."""
     f = Function(module, "member", 1)
     (pool,) = f.arguments
     seat = pool[Pool.NUMBER]() & _FIELD
+    f.address_of("introduce")(pool + seat.at_most(2))
     with f.when(seat < pool[Pool.JOB][Job.SEATS]):
         f.address_of("work")(pool, seat)
     f.give()
@@ -155,13 +166,6 @@ def _guest(module: Any) -> None:
     f = Function(module, "guest", 1)
     seat = f.arguments[0] & POOL_ALIGNMENT - 1
     f.address_of("work")(f.arguments[0] - seat, seat)
-    f.give()
-
-
-def _identify(module: Any) -> None:
-    f = Function(module, "identify", 1)
-    (words,) = f.arguments
-    words[0] = words[1]()
     f.give()
 
 
