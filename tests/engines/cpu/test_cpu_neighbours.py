@@ -102,7 +102,8 @@ print(all(torch.equal(lb.matmul(x, x), first) for _ in range(2)), helpers())"""
     assert run(code) == ["True", "True", "3"]
 
 
-def test_a_team_rests_only_once_its_stalls_add_up():
+def test_a_team_rests_only_once_its_stalls_add_up(monkeypatch):
+    monkeypatch.setattr("layoutbridge.engines.cpu.simd.spinning.runnable_count", lambda: 1)
     team = Team()
     assert not team.has_stalled(10, 10.001, 0.001)
     for start in range(10, 100):

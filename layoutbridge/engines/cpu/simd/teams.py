@@ -21,6 +21,8 @@ _STALL_SECONDS, _STALL_FACTOR = 1e-3, 4
 # Threads that have just woken may share a core for a while, so some lost time is borne. Each second
 # without a stall makes up for a share of a second.
 _MOST_LOST_SECONDS, _FORGIVEN_SHARE = 0.06, 0.1
+# Stalls on a machine with more runnable threads than cores will not pass by themselves.
+_CORES, _OVERLOAD_WEIGHT = os.cpu_count() or 1, 5
 # This is longer than any team spins.
 _REST_SECONDS = 0.3
 # Our own jobs keep a borrowed team spinning. After a lease, a rest shows whether its library still
@@ -47,6 +49,8 @@ class Team(Helpers):
         """Take note of a job."""
         if (lost := end - start - _STALL_SECONDS - _STALL_FACTOR * estimate) <= 0:
             return False
+        if spinning.runnable_count() > _CORES:
+            lost *= _OVERLOAD_WEIGHT
         calm = max(start - max(self._stalled_at, self.rests_until), 0)
         self._lost, self._stalled_at = max(self._lost - _FORGIVEN_SHARE * calm, 0) + lost, end
         if self._lost >= _MOST_LOST_SECONDS:
