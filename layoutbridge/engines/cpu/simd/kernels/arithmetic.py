@@ -9,6 +9,7 @@ from typing import Any
 from llvmlite import binding, ir
 
 from layoutbridge.core.dtypes import BFLOAT16, BOOL, DType
+from layoutbridge.engines.cpu.machine import LINE_BYTES
 from layoutbridge.engines.cpu.simd.kernels.words import Function, Value
 from layoutbridge.engines.cpu.simd.steps import lane_type
 
@@ -65,6 +66,13 @@ class Arithmetic:
         slot = self.function.room(self.type)
         self.builder.store(self.zero, slot)
         return slot
+
+    def settled(self, value: Value) -> Value:
+        """The same vector, which on AVX-512 is computed before any later load is made."""
+        if self.lanes * self.work.itemsize != LINE_BYTES or not has_feature("avx512f"):
+            return value
+        kind = ir.FunctionType(self.type, [self.type])
+        return self.builder.asm(kind, "", "=v,0,~{memory}", [value], side_effect=True)
 
     def shuffle(self, x: Value, y: Value, lanes: Iterable[int]) -> Value:
         """These lanes of ``x`` followed by ``y``."""

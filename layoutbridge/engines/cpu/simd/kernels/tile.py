@@ -31,6 +31,8 @@ _COUNT, _OFFSETS = 0, 1
 _AHEAD_BYTES = 4096
 # The rows at a time of a tile that is meant for the matrix units, but cannot have them.
 _VECTOR_ROWS = 8
+# The most rows and columns whose addresses leave registers for prefetching.
+_MOST_LINES = 10
 _STRIDES = 2 * len(GROUPS)
 # The addresses of a tile's rows in the tables of batch, m and n.
 _Rows = dict[str, list[Value]]
@@ -202,10 +204,12 @@ def _sums(
 ) -> list[Value]:
     builder, (start, end), distances = v.builder, span, _distances(v, tile, rows)
     xs, ys = _lines(v, A, rows), _lines(v, B, rows)
-    first, ones = (xs[0], ys[0]), [use.access == Access.ONES for use in tile.operands]
+    ones = [use.access == Access.ONES for use in tile.operands]
     # The terms with the real and the imaginary part of x are summed apart, which takes no shuffle.
     apart = v.work.kind == "c" and not any(ones) and tile.real is None
     slots = [[[v.variable() for _ in ys] for _ in range(1 + apart)] for _ in xs]
+    # Short of registers for addresses, LLVM would load all the rows first and spill the sums.
+    crowded = any(tile.ahead) and len(xs) + len(ys) > _MOST_LINES and not tile.depth
     signed = [dtype.kind == "i" for dtype in tile.fours]
     # If a's top bits were flipped, each sum has gained what a row of flipped zeros gives.
     gains = [v.variable() for _ in ys if len({*signed}) == 1 and not tile.units]
@@ -220,6 +224,19 @@ def _sums(
         if any(ones):
             return v.add(y if ones[A] else x, total)
         return v.fused(x, y, total) if v.work.kind == "c" else v.multiply_add(x, y, total)
+
+    def prefetch(step: Value, number: int = 0) -> None:
+        """These come before a step's loads. Among them, they would make LLVM spill the sums."""
+        for position, bases in ((B, ys), (A, xs)):
+            use, distance = tile.operands[position], distances[position]
+            # The later terms of a stream lie between the first one's lanes.
+            if distance is None or (0 < number < use.step and tile.ahead[position] == Ahead.STREAM):
+                continue
+            pace = tile.rows if tile.ahead[position] == Ahead.ROWS else 1
+            offset = v.at(builder.mul(v.word(step, _OFFSETS + position), WORD(pace)), distance)
+            for base in bases[:1] if use.access == Access.BROADCAST else bases:
+                for skip in range(0, v.lanes * use.dtype.itemsize * use.step or 1, LINE_BYTES):
+                    v.prefetch(v.at(v.at(base, offset), skip))
 
     def visit(step: Value, flushing: bool) -> None:
         if not (tile.ragged and tile.along == "k"):
@@ -240,13 +257,7 @@ def _sums(
         offsets = [v.word(step, _OFFSETS + position) for position in (A, B)]
 
         def read(position: int, base: Value, count: Value) -> Value:
-            use, distance = tile.operands[position], distances[position]
-            address = v.at(base, offsets[position])
-            if distance is not None and (use.access != Access.BROADCAST or base is first[position]):
-                pace = tile.rows if tile.ahead[position] == Ahead.ROWS else 1
-                later = v.at(v.at(base, builder.mul(offsets[position], WORD(pace))), distance)
-                for skip in range(0, v.lanes * use.dtype.itemsize * use.step or 1, LINE_BYTES):
-                    v.prefetch(v.at(later, skip))
+            use, address = tile.operands[position], v.at(base, offsets[position])
             # Spare lanes of a sum must be zero in both factors, as zero times infinity is NaN.
             # Other spare lanes may hold anything that can be read.
             masked = tile.along == "k" or use.access in (Access.ADJACENT, Access.STEPPED)
@@ -260,16 +271,25 @@ def _sums(
             zeros = v.constant(dots.TOP_BITS)
             builder.store(add_term(zeros, column, builder.load(slot), flushing), slot)
         for base, row in zip(xs, slots, strict=True):
-            factor = read(A, base, counted[0])
-            for x, totals in zip(v.parts(factor) if apart else [factor], row, strict=True):
+            if apart and tile.operands[A].access == Access.BROADCAST and tile.along != "k":
+                parts = v.broadcast_parts(tile.operands[A], v.at(base, offsets[A]))
+            else:
+                factor = read(A, base, counted[0])
+                parts = v.parts(factor) if apart else [factor]
+            for x, totals in zip(parts, row, strict=True):
                 for column, slot in zip(columns, totals, strict=True):
-                    builder.store(add_term(x, column, builder.load(slot), flushing), slot)
+                    total = add_term(x, column, builder.load(slot), flushing)
+                    builder.store(v.settled(total) if crowded else total, slot)
 
     def walk(flushing: bool) -> None:
-        for i in range(tile.depth):
-            visit(v.at(start, i * _row_bytes(tile)), flushing)
+        steps = [v.at(start, i * _row_bytes(tile)) for i in range(tile.depth)]
+        for number, step in enumerate(steps):
+            prefetch(step, number)
+        for step in steps:
+            visit(step, flushing)
         if not tile.depth:
             with v.loop(start, end, _row_bytes(tile)) as step:
+                prefetch(step)
                 visit(step, flushing)
 
     if tile.dots and not (tile.units or v.work.is_exact) and has_feature("avx512bf16"):

@@ -133,6 +133,15 @@ class Vectors(Arithmetic):
             self._pick(number, number, [*range(parts_of(dtype))] * self.lanes), dtype
         )
 
+    def broadcast_parts(self, use: Use, address: Value) -> list[Value]:
+        """Like ``parts`` of a broadcast number. Loading each apart takes no shuffle."""
+        if use.dtype != self.work:
+            return self.parts(self.read(use, address, None))
+        part = self.work.component
+        each = Vectors(self.function, part, self.type.count)
+        real, imaginary = (each.broadcast(self.at(address, i), part) for i in (0, part.itemsize))
+        return [real, self.builder.fneg(imaginary) if use.conjugated else imaginary]
+
     def load(self, address: Value, dtype: DType, count: Value = None) -> Value:
         """Adjacent numbers. Lanes from ``count`` on are not read, and are zero."""
         vector = self._vector(dtype)
