@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import mode
 from typing import NamedTuple
 
-from layoutbridge.core.dtypes import BFLOAT16, INT32, DType
+from layoutbridge.core.dtypes import BFLOAT16, INT32, DType, named
 from layoutbridge.core.integers import ceil_div, round_up
 from layoutbridge.engines.cpu.groups.records import HEIGHTS, TABLE_ROWS, Lying, Trait
 from layoutbridge.engines.cpu.machine import LINE_BYTES, Machine
@@ -185,8 +185,7 @@ def choose(kind: Kind, traits: int) -> Choice:
     width = min(TABLE_ROWS * (1 if dots else lanes), _PARTIAL_BYTES // (tall * wide.itemsize))
     mirror = None
     if kind.mirror is not None:
-        source = Use(kind.out, Access.TRANSPOSED, kind.mirror)
-        mirror = Combiner((source,), Use(kind.out, Access.ADJACENT), wide, full)
+        mirror = _mirrorer(kind, full)
         width = min(width, TABLE_ROWS)
     if dots:
         # Each tile's sums take whole vectors, and b is not packed.
@@ -210,6 +209,14 @@ def _packer(source: Use, lying: Lying, wide: DType, lanes: int) -> Combiner:
     """A kernel that turns a matrix's rows into padded vectors."""
     access = (Access.ADJACENT, Access.TRANSPOSED, Access.STRIDED)[lying if lanes > 1 else 0]
     return Combiner((source._replace(access=access),), Use(wide, Access.PADDED), wide, lanes)
+
+
+def _mirrorer(kind: Kind, lanes: int) -> Combiner:
+    """Half types are moved as their bits, which spares their rounding."""
+    halves = kind.out.itemsize == 2 and kind.work.itemsize == INT32.itemsize
+    dtype, work = (named("uint16"), INT32) if halves else (kind.out, lane_type(kind.work))
+    source = Use(dtype, Access.TRANSPOSED, bool(kind.mirror) and not halves)
+    return Combiner((source,), Use(dtype, Access.ADJACENT), work, lanes)
 
 
 def _twinner(lying: Lying, along_k: Lying, lanes: int) -> Combiner:

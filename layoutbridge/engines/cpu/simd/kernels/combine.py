@@ -62,19 +62,33 @@ def _pass(v: Vectors, spec: Combiner, header: Value, load: Callable[..., Value])
             lanes, rows = (
                 builder.select(builder.icmp_signed("<", x, full), x, full) for x in (lanes, rows)
             )
-            read = partial(_read, v, load, lanes, rows if squares else None)
-            terms = list(map(read, spec.sources, heres, strides, aheads))
-            values = [_joined(v, spec.op, row, scales) for row in zip(*terms, strict=True)]
-            values = activated(v, values, spec.activation)
-            places = v.rows(there, target_stride, rows) if squares else [there]
-            # Spare rows land on the last row that is wanted, before that is stored.
-            for value, place in reversed(list(zip(values, places, strict=True))):
-                v.write(spec.target, value, place, lanes, None)
+
+            def move(lanes: Value, rows: Value) -> None:
+                read = partial(_read, v, load, squares, lanes, rows)
+                terms = list(map(read, spec.sources, heres, strides, aheads))
+                values = [_joined(v, spec.op, row, scales) for row in zip(*terms, strict=True)]
+                values = activated(v, values, spec.activation)
+                places = v.rows(there, target_stride, rows) if squares else [there]
+                # Spare rows land on the last row that is wanted, before that is stored.
+                for value, place in reversed(list(zip(values, places, strict=True))):
+                    v.write(spec.target, value, place, lanes, None)
+
+            if not squares or spec.activation or len(spec.sources) > 1:
+                move(lanes, rows)
+                return
+            # Limiting each row's address takes longer than turning a square.
+            whole = builder.icmp_signed("==", builder.add(lanes, rows), WORD(2 * spec.lanes))
+            with builder.if_else(whole, likely=True) as (inside, at_edge):
+                with inside:
+                    move(None, None)
+                with at_edge:
+                    move(lanes, rows)
 
 
 def _read(
     v: Vectors,
     load: Callable[..., Value],
+    squares: bool,
     lanes: Value,
     rows: Value,
     use: Use,
@@ -82,13 +96,13 @@ def _read(
     strides: tuple[Value, Value],
     ahead: Value,
 ) -> list[Value]:
-    """A source's vector, or with ``rows`` those of its square."""
+    """A source's vector, or with ``squares`` those of its square."""
     lane_stride, row_stride = strides
     turned = use.access == Access.TRANSPOSED
     if turned:
         places = v.places(use, here, lane_stride, lanes)
     else:
-        places = [here] if rows is None else list(v.rows(here, row_stride, rows))
+        places = list(v.rows(here, row_stride, rows)) if squares else [here]
     if use.access not in (Access.BROADCAST, Access.STRIDED):
         for place in places:
             v.prefetch(v.at(place, ahead))
