@@ -89,6 +89,7 @@ STORE_CYCLES = 1.1
 TOTAL_CYCLES = 2.0
 SCATTER_NEAR_CYCLES = 1.5
 SCATTER_FAR_CYCLES = 2.2
+SCATTER_ALIASED_CYCLES = 16.0
 TILE_CYCLES = 6.5
 # One multiplication of two squares on the matrix units, and fetching a vector of their sums.
 UNIT_CYCLES = 32.0

@@ -37,6 +37,8 @@ K_ROWS = 384
 # Rows this far apart compete for the same cache sets, and each needs a prefetch stream.
 _FAR_BYTES = 2048
 FAR_ROWS = 16
+# Stores a multiple of this apart drive one another's lines out of the first cache.
+_ALIASED_BYTES = 1024
 # So many twins in each of a tile's rows stay in the first cache while the matrix units work.
 UNIT_ROWS = 256
 _WIDE = 4
@@ -224,6 +226,8 @@ def shape_of(
     elif target.access == Access.STRIDED:
         near = max(map(abs, cuts[lane].listed(OUT)), default=abs(strides[OUT]) * lanes)
         each = costs.SCATTER_NEAR_CYCLES if near <= LINE_BYTES * lanes else costs.SCATTER_FAR_CYCLES
+        if strides[OUT] and not (strides[OUT] % _ALIASED_BYTES or cuts[lane].listed(OUT)):
+            each = costs.SCATTER_ALIASED_CYCLES
         store = 4 / (target.run or 1) + lanes / (target.run or 1) * each
     else:
         store = costs.STORE_CYCLES + masking
