@@ -39,10 +39,11 @@ def test_long_sums_with_few_results_are_shared():
     rng, sizes = np.random.default_rng(0), [40_001, 5, 0, 19_000]
     x, out = rng.integers(-9, 9, (60_000, 130)).astype("float32"), np.ones((4, 60, 70), "float32")
     a, b = x[:, :60].T, x[:, 60:]
-    with sixteen_cores(), patch.object(shares, "totals", wraps=shares.totals) as totals:
+    with sixteen_cores(), patch.object(shares, "Split", wraps=shares.Split) as split:
         lb.ragged_matmul(a, b, sizes, out, alpha=2, beta=3)
-        assert (lb.matmul(x.T, x) == x.T @ x).all()
-    assert totals.call_count == 2
+        for y in (x, x[::-1].copy() + 1):
+            assert (lb.matmul(y.T, y) == y.T @ y).all()
+    assert split.call_count == 2
     for result, start, size in zip(out, np.cumsum([0, *sizes]), sizes, strict=False):
         assert (result == 2 * a[:, start : start + size] @ b[start : start + size] + 3).all()
 

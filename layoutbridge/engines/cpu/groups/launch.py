@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from layoutbridge.core import dtypes
@@ -52,18 +52,26 @@ def multiplier(
     longest = shares.FEWEST_SHARES * shares.SHARE_TERMS
     may_share = not (wide.is_exact or 0 < terms < longest)
     bare = kind._replace(out=wide, scaled=False, adds=False, activation=None)
-    failed = False
+    plain, failed = cache(partial(kernels.Kernels, step, bare)), False
+    kept: shares.Split | None = None
+
+    def split_of(table: Any) -> shares.Split | None:
+        counts = shares.shares_of(table, kernels.tasks_for(machine.cores))
+        return shares.Split(table, counts, dtypes.to_numpy(wide)) if counts.any() else None
 
     def by_kernels(table: Any, scalars: tuple[complex, ...]) -> None:
-        if may_share and table[Pair.K].max(initial=0) >= longest:
-            counts = shares.shares_of(table, kernels.tasks_for(machine.cores))
-            if (cut := counts > 0).any():
-                parts = partial(kernels.Kernels(step, bare), scalars=())
-                totals = shares.totals(table[:, cut], counts[cut], dtypes.to_numpy(wide), parts)
-                whole(table.compress(~cut, 1), scalars)
-                loop.write(table[:, cut], totals, scalars)
-                return
-        whole(table, scalars)
+        nonlocal kept
+        if not may_share or table[Pair.K].max(initial=0) < longest:
+            return whole(table, scalars)
+        if (split := kept or split_of(table)) is None:
+            return whole(table, scalars)
+        # Only a triangle has the same pairs in each call.
+        kept = None if mirror is None else split
+        pairs = table.compress(split.cut, 1)
+        totals = split.totals(pairs, partial(plain(), scalars=()))
+        if pairs.shape != table.shape:
+            whole(table.compress(~split.cut, 1), scalars)
+        loop.write(pairs, totals, scalars)
 
     def multiply(table: Any, scalars: tuple[complex, ...]) -> None:
         nonlocal failed

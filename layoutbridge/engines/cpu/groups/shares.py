@@ -30,20 +30,32 @@ def shares_of(table: Any, tasks: int) -> Any:
     return shares * ((shares >= FEWEST_SHARES) & (table[Pair.NUMBERS] == 0))
 
 
-def totals(table: Any, shares: Any, dtype: Any, multiply: Callable[[Any], None]) -> list[Any]:
-    """Each pair's product, for a function that writes plain products of this type."""
-    shapes = zip(shares.tolist(), *table[Pair.M : Pair.K].tolist(), strict=True)
-    partials = [np.empty(shape, dtype) for shape in shapes]
-    table, triangle = table.copy(), table[Pair.MIRROR, 0]
-    table[Pair.OUT], table[Pair.MIRROR] = [*map(address_of, partials)], 0
-    table[Pair.OUT_M], table[Pair.OUT_N] = table[Pair.N] * dtype.itemsize, dtype.itemsize
-    parts, count = table.repeat(shares, 1), shares.repeat(shares)
-    number = np.arange(len(count)) - (shares.cumsum() - shares).repeat(shares)
-    first, end = (parts[Pair.K] * (number + i) // count for i in (0, 1))
-    parts[Pair.A] += first * parts[Pair.A_K]
-    parts[Pair.B] += first * parts[Pair.B_K]
-    parts[Pair.OUT] += number * parts[Pair.M] * parts[Pair.OUT_M]
-    parts[Pair.K] = end - first
-    # The blocks of a triangle read the same terms, which should still be in the cache.
-    multiply(parts.take(first.argsort(kind="stable"), 1) if triangle else parts)
-    return [np.add.reduce(x, 0) for x in partials]
+class Split:
+    """The shares of some pairs. It serves any table whose extents and strides are the same."""
+
+    def __init__(self, table: Any, shares: Any, dtype: Any) -> None:
+        self.cut = shares > 0
+        (numbers,), self._dtype = self.cut.nonzero(), dtype
+        table, shares, triangle = table[:, numbers], shares[numbers], table[Pair.MIRROR, 0]
+        self._shapes = [*zip(shares.tolist(), *table[Pair.M : Pair.K].tolist(), strict=True)]
+        table[: Pair.M], table[Pair.MIRROR] = 0, 0
+        table[Pair.OUT_M], table[Pair.OUT_N] = table[Pair.N] * dtype.itemsize, dtype.itemsize
+        parts, count = table.repeat(shares, 1), shares.repeat(shares)
+        number = np.arange(len(count)) - (shares.cumsum() - shares).repeat(shares)
+        first, end = (parts[Pair.K] * (number + i) // count for i in (0, 1))
+        parts[Pair.A], parts[Pair.B] = first * parts[Pair.A_K], first * parts[Pair.B_K]
+        parts[Pair.OUT] = number * parts[Pair.M] * parts[Pair.OUT_M]
+        parts[Pair.K] = end - first
+        # The blocks of a triangle read the same terms, which should still be in the cache.
+        order = first.argsort(kind="stable") if triangle else np.arange(len(first))
+        self._parts = parts.take(order, 1)
+        self._owners = np.arange(len(shares)).repeat(shares)[order]
+
+    def totals(self, table: Any, multiply: Callable[[Any], None]) -> list[Any]:
+        """The products of the pairs that are cut, for a function that writes plain products."""
+        partials = [np.empty(shape, self._dtype) for shape in self._shapes]
+        starts, parts = table[: Pair.M].copy(), self._parts.copy()
+        starts[Pair.OUT] = [*map(address_of, partials)]
+        parts[: Pair.M] += starts.take(self._owners, 1)
+        multiply(parts)
+        return [np.add.reduce(x, 0) for x in partials]

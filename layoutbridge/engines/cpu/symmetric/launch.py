@@ -62,11 +62,12 @@ def _table(p: Product, side: int) -> Any:
 def _triangle(step: Triangle) -> Launch:
     p, offsets = step.product, _table(step.product, step.side)
     multiply = multiplier(step, offsets[Pair.N].tolist(), p.sizes.k, step.hermitian)
+    slots = [*enumerate([x.slot for x in p.matrices]), (int(Pair.MIRROR), p.out.slot)]
 
     def run(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
-        table = offsets.copy()
-        table[: Pair.M] += [[pointers[buffer.slot]] for buffer in p.matrices]
-        table[Pair.MIRROR] += pointers[p.out.slot]
-        multiply(table, scalars)
+        starts = np.zeros((Pair.WORDS, 1), np.int64)
+        for field, slot in slots:
+            starts[field, 0] = pointers[slot]
+        multiply(offsets + starts, scalars)
 
     return Launch(run, nbytes=offsets.nbytes)

@@ -14,6 +14,7 @@ from layoutbridge.engines.cpu.blas import NUMPY
 from layoutbridge.engines.cpu.blas.library import Library
 from layoutbridge.engines.cpu.blas.steps import SERIAL_GEMM, has_blas
 from layoutbridge.engines.cpu.groups.plan import with_engine
+from layoutbridge.engines.cpu.simd.dots import has_units
 from layoutbridge.engines.cpu.simd.steps import TiledProduct
 from layoutbridge.engines.cpu.symmetric import KERNELS, LIBRARY
 from layoutbridge.engines.cpu.symmetric.steps import Mirror, Triangle
@@ -135,7 +136,9 @@ def _add_triangle(builder: PlanBuilder, problem: Problem, symmetry: Symmetry) ->
     step = with_engine(builder, Triangle(p, builder.model, builder.settings, symmetry.hermitian, m))
     by_kernels, wide = step.engine.compiles, p.work.accumulator
     if _repays_mirror(k, p.work) or not by_kernels:
-        step = replace(step, side=_KERNEL_SIDE if by_kernels else _LIBRARY_SIDE)
+        # The matrix units multiply a small block sooner than it is packed.
+        side = _KERNEL_SIDE * (1 + has_units(p, machine)) if by_kernels else _LIBRARY_SIDE
+        step = replace(step, side=side)
     seconds = Library(machine).seconds(p.sizes, wide) * (m + step.side) / (2 * m)
     engine = KERNELS if by_kernels else LIBRARY
     builder.steps.append(replace(step, engine=engine, seconds=seconds))
