@@ -75,7 +75,6 @@ class Ahead(IntEnum):
     NEXT_TILE = 2
     # The rows of a later tile along m, which lie end to end, in the order of their addresses.
     ROWS = 3
-    NEAR = 4
 
 
 class Carry(IntEnum):

@@ -14,8 +14,8 @@ from layoutbridge.core.memory import address_of
 from layoutbridge.engines.cpu.blocks import GROUPS, GROUPS_OF, Cut, by_stride
 from layoutbridge.engines.cpu.machine import LINE_BYTES
 from layoutbridge.engines.cpu.simd.dots import HALVED
-from layoutbridge.engines.cpu.simd.steps import UNIT_SIDE, Pack, TiledProduct, Use
 from layoutbridge.engines.cpu.simd.helpers import runtime
+from layoutbridge.engines.cpu.simd.steps import UNIT_SIDE, Pack, TiledProduct, Use
 from layoutbridge.planning.product import OUT, A, B
 
 # How many steps a loop takes, then what each adds to the words of a row.

@@ -99,7 +99,6 @@ def _distances(v: Vectors, tile: Tile, rows: _Rows) -> list[Value]:
     distances = {
         Ahead.STREAM: _AHEAD_BYTES,
         Ahead.NEXT_TILE: across,
-        Ahead.NEAR: 512,
         Ahead.ROWS: v.at(down, _AHEAD_BYTES),
     }
     return [distances.get(x) for x in tile.ahead]
