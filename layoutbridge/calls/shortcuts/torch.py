@@ -41,6 +41,8 @@ _ndarray, _grad_enabled, _autocast_type = (
 _FLOAT32, _BFLOAT16, _IN_FULL = torch.float32, torch.bfloat16, ("none", "ieee")
 _PATTERNS = Patterns(ADAPTER, lambda dtype: torch.empty(0, dtype=dtype, device="cpu"))
 _MOST_SHAPES, _MOST_VARIANTS = 256, 4
+# The address of a tensor whose storage was freed is only its offset, and so below this.
+_LOW = 1 << 44
 
 # By subscripts and shapes: a test that the tensors' metadata and torch's state are as they were,
 # torch's function, the size of an element, and perhaps a further condition.
@@ -71,23 +73,21 @@ def product(form: Form, a: Any, b: Any, bias: Any) -> Any:
     ):
         return None
     try:
-        # torch does not check that a storage has not been freed.
-        p, q = a.untyped_storage().data_ptr(), b.untyped_storage().data_ptr()
-        if not (p and q):
+        p, q, on_host = a.data_ptr(), b.data_ptr(), a.is_cpu
+        if (p < _LOW or q < _LOW) and not (_has_memory(a) and _has_memory(b)):
             return None
-        on_host = a.is_cpu
         if bias is not None and type(bias) not in PLAIN_TYPES:
             return None
         if not (on_host or autocast_active() or transforms_active()):
             needs = a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
             if not (needs and _grad_enabled()):
-                return _on_gpu(form, a, b, bias)
+                return _on_gpu(form, a, b, bias, p, q)
         if bias is None:
             if p == q and on_host and may_be_symmetric(form, a, b):
                 return None
             tensors: tuple[Any, ...] = a, b
             key: tuple[Any, ...] = form, a.shape, b.shape
-        elif r := bias.untyped_storage().data_ptr():
+        elif (r := bias.data_ptr()) >= _LOW or _has_memory(bias):
             # A nested tensor has no shape. In a test of metadata it would end the process.
             tensors, key, q = (bias, a, b), (form, a.shape, b.shape, bias.shape), q | r
         else:
@@ -104,6 +104,11 @@ def product(form: Form, a: Any, b: Any, bias: Any) -> Any:
     except (RuntimeError, ExchangeError):
         # The general path takes what torch refuses, or says in our words what is wrong.
         return None
+
+
+def _has_memory(x: Any) -> bool:
+    """torch does not check that a storage has not been freed."""
+    return bool(x.untyped_storage().data_ptr())
 
 
 def _new(key: tuple[Any, ...], a: Any, b: Any, tensors: tuple[Any, ...], addresses: int) -> Any:

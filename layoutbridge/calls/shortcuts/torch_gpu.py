@@ -52,9 +52,9 @@ _LAYERS: dict[Any, tuple[Any, Recipe]] = {}
 LESSER.extend([_CALLS, _LAYERS])
 
 
-def product(form: Form, a: Any, b: Any, bias: Any) -> Any:
-    """The caller has made sure that nothing watches the call, and that no storage was freed."""
-    p, q, dtype, index = a.data_ptr(), b.data_ptr(), a.dtype, a.get_device()
+def product(form: Form, a: Any, b: Any, bias: Any, p: int, q: int) -> Any:
+    """The caller has made sure that nothing watches the call, and that ``p`` and ``q`` are live."""
+    dtype, index = a.dtype, a.get_device()
     if (
         (p | q) & _MISALIGNMENT
         or b.dtype is not dtype

@@ -20,6 +20,7 @@ from layoutbridge.engines.cpu.simd.kernels.words import WORD, Function, Variable
 from layoutbridge.integrations.accelerate.gate_records import (
     MEMO_BITS,
     PASSED_CALLS,
+    PASSED_SHORT_CALLS,
     Reader,
     Record,
 )
@@ -34,8 +35,8 @@ _COUNT_BITS = 2**63 - 1
 _MARK, _ELEMENTS, _MATRICES = range(3)
 _MIXER = 0x1E37_79B9_7F4A_7C15
 _DEEPEST_LIST = 2
-# The strides and type of a smaller tensor are not worth asking for.
-_FEW_ELEMENTS = 1024
+# The type of a smaller tensor is not worth asking for, nor are the strides of one below the second.
+_FEW_ELEMENTS, _MANY_ELEMENTS = 1024, 1 << 14
 # One in so many new marks is offered anyway, lest two that share a place keep each other new.
 _NEW_MARKS = 251
 
@@ -99,9 +100,10 @@ def _emit_gate(f: _Writer, records: int, memo: int) -> None:
     answer = f.python("PyObject_Vectorcall", record[Record.HOOK], *call)
     with f.when(answer.equals(0)):
         f.give(0)
-    with f.when(answer.equals(id(False)) & place.differs(0)):
-        place[0], place[1] = facts[_MARK], PASSED_CALLS
-    with f.when(answer.equals(id(None)) | answer.equals(id(False))):
+    for word, calls in ((False, PASSED_CALLS), (..., PASSED_SHORT_CALLS)):
+        with f.when(answer.equals(id(word)) & place.differs(0)):
+            place[0], place[1] = facts[_MARK], calls
+    with f.when(answer.equals(id(None)) | answer.equals(id(False)) | answer.equals(id(...))):
         f.python("Py_DecRef", answer)
         f.give(original())
     with f.when(answer[_TYPE].differs(id(partial))):
@@ -160,6 +162,10 @@ def _emit_gather(f: _Writer) -> None:
     def mix(word: Word) -> None:
         facts[_MARK] = (facts[_MARK] + word) * _MIXER
 
+    def mix_answer(question: Reader) -> None:
+        mix(answer := f.ask(reader[question], x))
+        f.python("Py_DecRef", answer)
+
     def count(rank: Word) -> None:
         facts[_ELEMENTS] += size
         facts[_MATRICES] += (rank > 1).choose(1, 0)
@@ -206,9 +212,9 @@ def _emit_gather(f: _Writer) -> None:
     count(items(shape, "Tuple"))
     f.python("Py_DecRef", shape)
     with f.when(size >= _FEW_ELEMENTS):
-        for trait in (Reader.DTYPE, Reader.NEEDS_GRADIENT):
-            mix(answer := f.ask(reader[trait], x))
-            f.python("Py_DecRef", answer)
+        mix_answer(Reader.DTYPE)
+    with f.when(size >= _MANY_ELEMENTS):
+        mix_answer(Reader.NEEDS_GRADIENT)
         with (
             f.when(f.says(reader[Reader.DENSE], reader[Reader.LAYOUT], x)),
             f.when((strides := f.ask(reader[Reader.STRIDES], x)).differs(0)),

@@ -43,4 +43,5 @@ class Reader(IntEnum):
 MEMO_BITS = 13
 MEMO_WORDS = (2 << MEMO_BITS) + 1
 # The hook is asked again after so many calls, since the mark leaves out the framework's settings.
-PASSED_CALLS = 32
+# No setting makes a short call long.
+PASSED_CALLS, PASSED_SHORT_CALLS = 32, 512

@@ -6,8 +6,8 @@ also break whatever knows the function by identity: Numba, TorchScript, ``__arra
 (PEP 590) is changed.
 
 A hook takes the call's arguments. It returns the result; or ``None`` to leave the call to the
-framework; or ``False``, to leave the next calls like it as well; or a ``functools.partial``, to
-leave it and then be given the framework's result.
+framework; or ``False``, to leave the next calls like it as well, and ``...`` for many more; or a
+``functools.partial``, to leave it and then be given the framework's result.
 """
 
 from __future__ import annotations

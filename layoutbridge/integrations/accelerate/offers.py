@@ -46,7 +46,7 @@ def offer(key: Key, tensors: Tensors, out: Any = None) -> Any:
         return False
     choice = STATE.choices.get(key) or _new_choice(key, tensors[0])
     if choice.reason or function.framework.obstacle(tensors, out):
-        return False
+        return ... if choice.reason is TOO_SHORT else False
     answer = choice.serve(tensors, out)
     choice.unseen = PASSED_CALLS * (answer is False)
     return answer
