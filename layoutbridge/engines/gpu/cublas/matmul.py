@@ -17,6 +17,8 @@ from layoutbridge.engines.registry import Unavailable
 # The library's own choice takes up to 120 us. Below this many multiplications that would show,
 # so the choice for a class of sizes serves, and for tiny products a coarser class.
 _CLASSED, _COARSE = 1 << 33, 1 << 27
+# A lone matrix takes a whole tile, however small it is.
+_TILE = 32
 _MOST_CLASSES = 1 << 14
 _fine = lru_cache(maxsize=1 << 12)(partial(size_class, bits=3))
 _UNKNOWN: Any = object()
@@ -95,10 +97,11 @@ def _class_of(
     short = aligned // size if aligned < PLAN_ALIGNMENT else 0
     exact = 2 * short or 2
     if m * n * k * batch < _COARSE:
+        least = _TILE - 1 if batch == 1 else 0
         return (
-            m if m <= exact else (1 << (m - 1).bit_length()) - short,
-            n if n <= exact else (1 << (n - 1).bit_length()) - short,
-            k if k <= exact else (1 << (k - 1).bit_length()) - short,
+            m if m <= exact else (1 << (m - 1 | least).bit_length()) - short,
+            n if n <= exact else (1 << (n - 1 | least).bit_length()) - short,
+            k if k <= exact else (1 << (k - 1 | least).bit_length()) - short,
             1 << (batch - 1).bit_length(), strides is None, aligned,
         )  # fmt: skip
     return (
