@@ -116,7 +116,7 @@ def _new(key: tuple[Any, ...], a: Any, b: Any, tensors: tuple[Any, ...], address
         return None
     form, a_shape, b_shape, dtype, narrows = key[0], key[1], key[2], a.dtype, autocast_active()
     if narrows:
-        if form is not None or not _narrows_to_bfloat16():
+        if form is not None or not (torch.is_autocast_enabled("cpu") and _narrows_to_bfloat16()):
             return None
         dtype = _FLOAT32
     elif b.dtype is not dtype:
@@ -207,7 +207,7 @@ _FUNCTIONS = (torch.mm, torch.addmm), (torch.matmul, _stacked_layer)
 
 
 def _narrows_to_bfloat16() -> bool:
-    return torch.is_autocast_enabled("cpu") and _autocast_type("cpu") is _BFLOAT16 and _in_full()
+    return _autocast_type("cpu") is _BFLOAT16
 
 
 def _without_grad() -> bool:
