@@ -43,5 +43,5 @@ class Reader(IntEnum):
 MEMO_BITS = 13
 MEMO_WORDS = (2 << MEMO_BITS) + 1
 # The hook is asked again after so many calls, since the mark leaves out the framework's settings.
-# No setting makes a short call long.
+# Brief calls that are declined for good have less to lose by a longer wait.
 PASSED_CALLS, PASSED_SHORT_CALLS = 32, 512

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from layoutbridge.integrations.accelerate.calls import Function, Mode, Tensors
-from layoutbridge.integrations.accelerate.choice import TOO_SHORT, Choice
+from layoutbridge.integrations.accelerate.choice import BRIEF_SECONDS, TOO_SHORT, Choice
 from layoutbridge.integrations.accelerate.gate_records import PASSED_CALLS
 from layoutbridge.integrations.accelerate.gpu_choice import GpuChoice
 
@@ -46,7 +46,7 @@ def offer(key: Key, tensors: Tensors, out: Any = None) -> Any:
         return False
     choice = STATE.choices.get(key) or _new_choice(key, tensors[0])
     if choice.reason or function.framework.obstacle(tensors, out):
-        return ... if choice.reason is TOO_SHORT else False
+        return ... if choice.reason and 0 < choice.theirs < BRIEF_SECONDS else False
     answer = choice.serve(tensors, out)
     choice.unseen = PASSED_CALLS * (answer is False)
     return answer
