@@ -10,6 +10,7 @@ import torch
 
 import layoutbridge as lb
 from benchmarks.cases import field_cases
+from benchmarks.peers import exact_jax
 from benchmarks.race import IDLE_SECONDS
 from benchmarks.timing import finish_on, seconds_per_call
 
@@ -45,6 +46,14 @@ def peers_of(case, tensors):
 
         return on_arrays(cupy, steps)
 
+    def with_cutensor(layout):
+        from nvmath.tensor import BinaryContraction, TernaryContraction
+
+        kind = {2: BinaryContraction, 3: TernaryContraction}[len(tensors)]
+        operation = kind(subscripts, *tensors, options={"result_layout": layout})
+        operation.plan()
+        return lambda: operation.execute().contiguous()
+
     def with_tblis():
         import pytblis
 
@@ -57,9 +66,31 @@ def peers_of(case, tensors):
     if len(tensors) > 2:
         peers["opt_einsum"] = partial(on_torch, expression)
     if tensors[0].is_cuda:
-        return peers | {"cupy": with_cupy}
+        layouts = (
+            {"cutensor": "C", "cutensor, copied": "optimized"} if len(tensors) in (2, 3) else {}
+        )
+        planned = {name: partial(with_cutensor, layout) for name, layout in layouts.items()}
+        return peers | {"cupy": with_cupy} | planned
     numpy = partial(on_arrays, np, steps)
     return peers | {"numpy einsum": numpy, "pytblis": with_tblis}
+
+
+def compiled_peers_of(case, tensors):
+    common = reduce(torch.promote_types, [x.dtype for x in tensors])
+
+    def with_jax():
+        jax = exact_jax()
+        arrays = [jax.dlpack.from_dlpack(x) for x in tensors]
+        return partial(jax.jit(partial(jax.numpy.einsum, case.subscripts)), *arrays)
+
+    def with_inductor():
+        torch.compiler.reset()
+        compiled = torch.compile(
+            lambda *xs: torch.einsum(case.subscripts, *[x.to(common) for x in xs]).contiguous()
+        )
+        return partial(compiled, *tensors)
+
+    return {"jax.jit": with_jax} | ({"torch.compile": with_inductor} if tensors[0].is_cuda else {})
 
 
 def _is_right(result, reference, dtype):
@@ -80,7 +111,8 @@ def race(case, device, arguments):
     first = time.perf_counter() - start
     if not _is_right(result, reference, common):
         raise SystemExit(f"layoutbridge is wrong on {case}")
-    for name, prepare in peers_of(case, tensors).items():
+    compiled = compiled_peers_of(case, tensors) if arguments.compiled else {}
+    for name, prepare in (peers_of(case, tensors) | compiled).items():
         try:
             call = prepare()
             right = _is_right(call(), reference, common)
@@ -92,8 +124,9 @@ def race(case, device, arguments):
         time.sleep(IDLE_SECONDS[device])
         taken = 1e6 * seconds_per_call(calls[name], finish, arguments.seconds / 2)
         times[name] = min(taken, times.get(name, taken))
-    ours = times.pop("ours")
-    return {"name": case.name, "first ms": 1e3 * first, "ours": ours, "eager": times, "out": out}
+    row = {"name": case.name, "first ms": 1e3 * first, "ours": times.pop("ours"), "out": out}
+    row["compiled"] = {name: times.pop(name) for name in compiled if name in times}
+    return row | {"eager": times}
 
 
 def run(device, arguments):
@@ -102,18 +135,22 @@ def run(device, arguments):
     if not cases:
         return []
     print(f"\n{device} field: times in us; a ratio above 1 means that layoutbridge is faster\n")
-    print("| case | ours | first call ms | best eager | ratio | missing, failed or inaccurate |")
-    print("|---" * 6 + "|")
-    rows, ratios = [], []
+    rows, ratios = [], {"best eager": []} | ({"best of all": []} if arguments.compiled else {})
+    peers = "".join(f"{label} | ratio | " for label in ratios)
+    print(f"| case | ours | first call ms | {peers}missing, failed or inaccurate |")
+    print("|---" * (4 + 2 * len(ratios)) + "|")
     for case in cases:
         rows.append(row := race(case, device, arguments))
-        best = min(row["eager"], key=row["eager"].get)
-        ratios.append(row["eager"][best] / row["ours"])
+        cells = [case.name, f"{row['ours']:.0f}", f"{row['first ms']:.0f}"]
+        pools = row["eager"], row["eager"] | row["compiled"]
+        for values, times in zip(ratios.values(), pools, strict=False):
+            best = min(times, key=times.get)
+            values.append(times[best] / row["ours"])
+            cells += [f"{times[best]:.0f} {best}", f"{values[-1]:.2f}"]
+        print("|", " | ".join([*cells, ", ".join(row["out"])]), "|", flush=True)
+    print()
+    for label, values in ratios.items():
         print(
-            f"| {case.name} | {row['ours']:.0f} | {row['first ms']:.0f} | {row['eager'][best]:.0f} "
-            f"{best} | {ratios[-1]:.2f} | {', '.join(row['out'])} |",
-            flush=True,
+            f"against {label}: geometric mean {geometric_mean(values):.2f}, worst {min(values):.2f}"
         )
-    mean = geometric_mean(ratios)
-    print(f"\nagainst best eager: geometric mean {mean:.2f}, worst {min(ratios):.2f}")
     return rows

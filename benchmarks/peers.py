@@ -92,6 +92,14 @@ def _gpu_peers(case, a, b, subscripts, x, y):
     return peers if case.subscripts else peers | {"nvmath Matmul": with_cublaslt}
 
 
+def exact_jax():
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_default_matmul_precision", "highest")
+    return jax
+
+
 def compiled_peers(case, bases, device):
     """The view is taken inside the compiled function, so the compiler can fuse it."""
 
@@ -100,10 +108,7 @@ def compiled_peers(case, bases, device):
         return einsum(case.subscripts, a, b) if case.subscripts else matmul(a, b)
 
     def with_jax():
-        import jax
-
-        jax.config.update("jax_enable_x64", True)
-        jax.config.update("jax_default_matmul_precision", "highest")
+        jax = exact_jax()
         arrays = [jax.dlpack.from_dlpack(base) for base in bases]
         compiled = jax.jit(lambda p, q: product(jax.numpy.einsum, jax.numpy.matmul, p, q))
         return lambda: compiled(*arrays)

@@ -121,9 +121,27 @@ def allow_runtime_loop_bounds():
     interpreter._patch_lang_tensor = patch_further
 
 
+def multiply_bfloat16():
+    """The interpreter keeps bfloat16 as integers, and would multiply those."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    dot = InterpreterBuilder.create_dot
+
+    def widened(x):
+        if x.dtype != tl.bfloat16:
+            return x
+        return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(
+        self, widened(a), widened(b), *rest
+    )
+
+
 def main(name, count):
     os.environ["TRITON_INTERPRET"] = "1"
     allow_runtime_loop_bounds()
+    multiply_bfloat16()
     from tests.gpu_plans import CHAINS, KERNEL_NAMES, check_chains, check_kernel, check_triangles
     from tests.places import EXACT, NUMPY, TORCH
     from tests.products import check_einsums, check_matmuls

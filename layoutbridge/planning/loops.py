@@ -16,7 +16,8 @@ class Buffer(NamedTuple):
     ``unit`` is the bytes in one step of a stride. A ``conjugated`` buffer holds the conjugates
     of the values that are read from it or written to it. Each row of a ``padded`` one has
     spare room up to a multiple of 16 bytes. ``may_be_out`` marks an input that a call may pass as
-    ``out`` too. A ``streamed`` one is a block of a large tensor, and so not in cache.
+    ``out`` too. A ``streamed`` one is a block of a large tensor, and so not in cache. An
+    ``intermediate`` one holds the result of an earlier pair.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Buffer(NamedTuple):
     padded: bool = False
     may_be_out: bool = False
     streamed: bool = False
+    intermediate: bool = False
 
     @property
     def irregularity(self) -> str | None:

@@ -207,6 +207,7 @@ def _pairs(
             if (larger.fastest in (*m, *n)) == (larger is a):
                 modes = a.ordered(batch), b.ordered(n), a.ordered(m)
             result = builder.temporary(f"intermediate {number + 1}", wide, *modes)
+            result = result._replace(buffer=result.buffer._replace(intermediate=True))
             waiting[count + number], work = result, wide
             yield Contraction(a, b, result, wide)
         else:

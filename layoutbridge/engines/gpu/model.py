@@ -15,7 +15,6 @@ from layoutbridge.engines.gpu.memset import MEMSET
 from layoutbridge.engines.gpu.relay import add_relay
 from layoutbridge.engines.gpu.triton import fusion
 from layoutbridge.engines.gpu.triton.combine.plan import add_tiled_combine
-from layoutbridge.engines.gpu.triton.products import is_named
 from layoutbridge.engines.gpu.triton.routes import kernel_routes, sum_route
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.fusion import add_apart
@@ -104,7 +103,7 @@ class CudaModel:
         yield Route("two casts", add_relay)
 
     def add_pairs(self, builder: PlanBuilder, pairs: Iterable[Contraction]) -> None:
-        if is_named(builder):
+        if builder.allows("kernel") and builder.may_compile:
             fusion.add_pairs(builder, list(pairs), self.device)
         else:
             add_apart(builder, pairs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from math import gcd
 
 from layoutbridge.core.layout import PLAN_ALIGNMENT
 from layoutbridge.planning.loops import Axes, Buffer
@@ -10,22 +11,32 @@ from layoutbridge.planning.product import Product
 
 
 def vector_width(
-    buffer: Buffer, position: int, axes: Axes, along: Axes, side: int = 16, overrun: bool = False
+    buffer: Buffer,
+    position: int,
+    axes: Axes,
+    along: Axes,
+    side: int = 16,
+    overrun: bool = False,
+    least: int = 4,
 ) -> int:
     """How many elements of a buffer one instruction may move, in a tile's run of ``side``.
 
-    With ``overrun``, it is harmless to touch the spare end of a padded buffer's rows.
+    With ``overrun``, it is harmless to touch the spare end of a padded buffer's rows. A vector has
+    16 bytes or else the ``least``, since each width is a new kernel. Under 4, none is fetched ahead.
     """
-    width = PLAN_ALIGNMENT // buffer.dtype.itemsize
-    if buffer.dtype.kind == "c" or buffer.alignment < PLAN_ALIGNMENT:
+    if buffer.dtype.kind == "c":
         return 1
     run, start = 1, len(along)
     while start and along[start - 1].strides[position] == run:
         start -= 1
         run *= along[start].extent
-    whole = run % width == 0 or (overrun and buffer.padded and start == 0 and run > 1)
-    others = (axis.strides[position] for axis in Counter(axes) - Counter(along[start:]))
-    return min(width, side) if whole and not any(stride % width for stride in others) else 1
+    spare = overrun and buffer.padded and start == 0 and run > 1
+    others = [axis.strides[position] for axis in Counter(axes) - Counter(along[start:])]
+    common, size = gcd(0 if spare else run, *others), buffer.dtype.itemsize
+    for nbytes in (PLAN_ALIGNMENT, least):
+        if size < nbytes <= buffer.alignment and common * size % nbytes == 0:
+            return min(nbytes // size, side)
+    return 1
 
 
 def warp_cost(along: Axes, position: int, buffer: Buffer) -> float:

@@ -22,13 +22,17 @@ _FLOAT8_CODES = {"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
 
 
 class Kind(IntEnum):
-    """What a kernel must know of a buffer's elements, besides the type of their parts."""
+    """What a kernel must know of a buffer's elements, besides the type of their parts.
+
+    ``LOOSE`` is added for complex elements that are not aligned to their size.
+    """
 
     REAL = 0
     COMPLEX = 1
     CONJUGATED = 2
     BOOLEAN = 3
     FLOAT8_E4M3 = 4
+    LOOSE = 8
 
 
 class Formula(NamedTuple):
@@ -84,8 +88,10 @@ def formulas(activation: str | None) -> tuple[Formula, ...]:
 def kind_of(buffer: Buffer) -> int:
     if buffer.dtype == "float8_e4m3fn":
         return Kind.FLOAT8_E4M3.value
-    kinds = {"c": Kind.CONJUGATED if buffer.conjugated else Kind.COMPLEX, "b": Kind.BOOLEAN}
-    return kinds.get(buffer.dtype.kind, Kind.REAL).value
+    if buffer.dtype.kind == "c":
+        kind = Kind.CONJUGATED if buffer.conjugated else Kind.COMPLEX
+        return kind + Kind.LOOSE * bool(buffer.irregularity)
+    return (Kind.BOOLEAN if buffer.dtype.kind == "b" else Kind.REAL).value
 
 
 def scale_arguments(scale: Scale, work: DType) -> tuple[Any, ...]:
@@ -139,8 +145,9 @@ class Indexing:
 
     def result_vector(self, p: Product, along: Axes, side: int) -> int:
         """The same for a product's ``out`` and ``c``."""
-        aligned = p.c is None or p.c.alignment == PLAN_ALIGNMENT
-        return self.vector(OUT, along, side) if aligned else 1
+        if p.c is not None and p.c.alignment < PLAN_ALIGNMENT:
+            return 1
+        return vector_width(p.out, OUT, self._axes, along, side, least=PLAN_ALIGNMENT)
 
 
 def leaves(

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from layoutbridge.engines.gpu.triton.call import Kind
 
-REAL, COMPLEX, CONJUGATED, BOOLEAN, FLOAT8_E4M3 = (tl.constexpr(kind.value) for kind in Kind)
+REAL, COMPLEX, CONJUGATED, BOOLEAN, FLOAT8_E4M3, LOOSE = (tl.constexpr(x.value) for x in Kind)
 
 
 @triton.jit
@@ -100,7 +100,7 @@ def gather(
     at, mask = vectors(
         base, rows[:, None], in_rows[:, None], columns[None, :], in_columns[None, :], WAY
     )
-    return load(at, mask, KIND, DTYPE)
+    return load(at, mask, KIND, DTYPE, WAY[0])
 
 
 @triton.jit
@@ -112,7 +112,22 @@ def decode_e4m3(byte: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load(at: tl.tensor, mask: tl.tensor, KIND: tl.constexpr, WORK: tl.constexpr) -> tl.tuple:
+def _parts(at: tl.tensor, KIND: tl.constexpr, BY_ROWS: tl.constexpr) -> tl.tensor:
+    """The addresses of both parts of complex elements, which one instruction can then move."""
+    at = tl.expand_dims(at, -1) + tl.arange(0, 2)
+    if KIND < LOOSE:
+        BYTES: tl.constexpr = at.dtype.element_ty.primitive_bitwidth // 4
+        if len(at.shape) == 2:
+            at = tl.multiple_of(tl.max_contiguous(at, (1, 2)), (1, BYTES))
+        else:
+            # Threads go first the way of the longest run, even if it is longer than the tile.
+            at = tl.max_contiguous(at, (1, 2, 4) if BY_ROWS else (2, 1, 4))
+            at = tl.multiple_of(at, (1, 1, BYTES))
+    return at
+
+
+@triton.jit
+def _load_real(at: tl.tensor, mask: tl.tensor, KIND: tl.constexpr, WORK: tl.constexpr) -> tl.tensor:
     real = tl.load(at, mask, 0.0)
     if KIND == BOOLEAN:
         real = real != 0
@@ -123,27 +138,49 @@ def load(at: tl.tensor, mask: tl.tensor, KIND: tl.constexpr, WORK: tl.constexpr)
         real = (real.to(tl.uint8, bitcast=True).to(tl.uint16) << 8).to(tl.float16, bitcast=True)
     elif KIND == FLOAT8_E4M3:
         real = real.to(tl.float16)
-    real = real.to(WORK)
-    if KIND == COMPLEX:
-        imaginary = tl.load(at + 1, mask, 0.0).to(WORK)
-    elif KIND == CONJUGATED:
-        imaginary = -tl.load(at + 1, mask, 0.0).to(WORK)
+    return real.to(WORK)
+
+
+@triton.jit
+def load(
+    at: tl.tensor,
+    mask: tl.tensor,
+    KIND: tl.constexpr,
+    WORK: tl.constexpr,
+    BY_ROWS: tl.constexpr = True,
+) -> tl.tuple:
+    if KIND % LOOSE == COMPLEX or KIND % LOOSE == CONJUGATED:
+        real, imaginary = tl.split(
+            tl.load(_parts(at, KIND, BY_ROWS), tl.expand_dims(mask, -1), 0.0)
+        )
+        real, imaginary = real.to(WORK), imaginary.to(WORK)
+        if KIND % LOOSE == CONJUGATED:
+            imaginary = -imaginary
     else:
+        real = _load_real(at, mask, KIND, WORK)
         imaginary = tl.zeros_like(real)
     return real, imaginary
 
 
 @triton.jit
 def store(
-    at: tl.tensor, mask: tl.tensor, real: tl.tensor, imaginary: tl.tensor, KIND: tl.constexpr
+    at: tl.tensor,
+    mask: tl.tensor,
+    real: tl.tensor,
+    imaginary: tl.tensor,
+    KIND: tl.constexpr,
+    BY_ROWS: tl.constexpr = True,
 ) -> None:
     if KIND == BOOLEAN:
         real = real != 0
-    tl.store(at, real.to(at.dtype.element_ty), mask)
-    if KIND == COMPLEX:
-        tl.store(at + 1, imaginary.to(at.dtype.element_ty), mask)
-    elif KIND == CONJUGATED:
-        tl.store(at + 1, (-imaginary).to(at.dtype.element_ty), mask)
+    real = real.to(at.dtype.element_ty)
+    if KIND % LOOSE == CONJUGATED:
+        imaginary = -imaginary
+    if KIND % LOOSE == COMPLEX or KIND % LOOSE == CONJUGATED:
+        both = tl.join(real, imaginary.to(real.dtype))
+        tl.store(_parts(at, KIND, BY_ROWS), both, tl.expand_dims(mask, -1))
+    else:
+        tl.store(at, real, mask)
 
 
 @triton.jit
@@ -160,13 +197,28 @@ def multiply(
 
 
 @triton.jit
+def _pieces(x: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """bfloat16 tiles that add up to a float32 one, the smallest first."""
+    found = ()
+    for _ in tl.static_range(COUNT - 1):
+        top = (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+        found, x = (top.to(tl.bfloat16),) + found, x - top  # type: ignore[assignment]  # noqa: RUF005
+    return (x.to(tl.bfloat16),) + found  # noqa: RUF005
+
+
+@triton.jit
 def _plus_product(
     x: tl.tensor, y: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr
 ) -> tl.tensor:
     if x.shape[1] == 1:
         total += x * y
+    elif PRECISION[1] > 0:
+        xs, ys = _pieces(x, PRECISION[1]), _pieces(y, PRECISION[2])
+        for i in tl.static_range(len(xs)):
+            for j in tl.static_range(len(ys)):
+                total = tl.dot(xs[i], ys[j], total)
     else:
-        total = tl.dot(x, y, total, input_precision=PRECISION, out_dtype=total.dtype)
+        total = tl.dot(x, y, total, input_precision=PRECISION[0], out_dtype=total.dtype)
     return total
 
 

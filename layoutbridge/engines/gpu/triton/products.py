@@ -58,16 +58,6 @@ def in_place(add: AddProduct) -> Callable[[PlanBuilder, Contraction, CudaDevice]
     return route
 
 
-def is_named(builder: PlanBuilder) -> bool:
-    """Whether to offer the routes whose costs have not been fitted on a GPU."""
-    return builder.settings.backend == "kernel"
-
-
-def require_fitted(builder: PlanBuilder, product: Product) -> None:
-    if product.work.kind == "c" and not is_named(builder):
-        raise NotApplicable("it takes complex types only with backend='kernel'")
-
-
 def require_plain(terms: Iterable[Term], work: DType) -> None:
     if work.is_exact or any(term.buffer.irregularity for term in terms):
         raise NotApplicable("it takes only aligned tensors, and sums in floating point")

@@ -103,7 +103,7 @@ def finish(
         real, imaginary = multiply(real, imaginary, x, xi, IS_COMPLEX)
     if ADDS_C:
         at, mask = vectors(tensors[C], rows, in_down, across[0], in_across, WAY)
-        c, ci = load(at, mask, KINDS[C], real.dtype)
+        c, ci = load(at, mask, KINDS[C], real.dtype, WAY[0])
         c, ci = scaled(c, ci, factors[1], IS_COMPLEX)
         real, imaginary = real + c, imaginary + ci
     if ADDS_BIAS:
@@ -113,7 +113,7 @@ def finish(
         real, imaginary = real + y, imaginary + yi
     real = activated(real, STEPS[3])
     at, mask = vectors(tensors[OUT], rows, in_down, across[0], in_across, WAY)
-    store(at, mask, real, imaginary, KINDS[OUT])
+    store(at, mask, real, imaginary, KINDS[OUT], WAY[0])
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from layoutbridge.core.layout import PLAN_ALIGNMENT, alignment_of
 from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.triton.direct.plan import DIRECT, add_direct
 from layoutbridge.engines.gpu.triton.matvec.plan import MATVEC
-from layoutbridge.engines.gpu.triton.products import Kernel, in_place, is_named
+from layoutbridge.engines.gpu.triton.products import Kernel, in_place
 from layoutbridge.engines.gpu.triton.short_k.plan import SHORT_K
 from layoutbridge.engines.gpu.triton.split.plan import SPLIT
 from layoutbridge.engines.gpu.triton.tiled.plan import TILED
@@ -34,7 +34,7 @@ def kernel_routes(builder: PlanBuilder, work: Contraction, device: CudaDevice) -
     for kernel in KERNELS:
         if kernel.precision in (None, builder.settings.precision):
             yield _route(kernel, device)
-    if builder.settings.copy and (work.work.kind != "c" or is_named(builder)):
+    if builder.settings.copy:
         yield from _packing_routes(builder, work)
 
 

@@ -56,10 +56,10 @@ def _tile(
 ) -> tl.tuple:
     """The elementwise product of a tile of each of some tensors."""
     at, mask = _addresses(tensors, start, down, across, USES[0])
-    x, xi = load(at, mask, USES[0][1], DTYPE)
+    x, xi = load(at, mask, USES[0][1], DTYPE, USES[0][3][0])
     for i in tl.static_range(1, len(USES)):
         at, mask = _addresses(tensors, start, down, across, USES[i])
-        y, yi = load(at, mask, USES[i][1], DTYPE)
+        y, yi = load(at, mask, USES[i][1], DTYPE, USES[i][3][0])
         x, xi = multiply(x, xi, y, yi, IS_COMPLEX)
     return x, xi
 
@@ -119,7 +119,7 @@ def fused(
     total, totali = scaled(total, totali, alpha, PHASED[OUT])
     kept = column * COLUMNS + tl.arange(0, COLUMNS)
     at, mask = _addresses(tensors, start, down, (kept < n[0], kept, n), USES[OUT][0])
-    store(at + share * shares[1], mask, total, totali, USES[OUT][0][1])
+    store(at + share * shares[1], mask, total, totali, USES[OUT][0][1], USES[OUT][0][3][0])
 
 
 @triton.jit

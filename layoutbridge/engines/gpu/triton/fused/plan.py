@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
 
+from layoutbridge.core.dtypes import FLOAT64
 from layoutbridge.core.integers import ceil_div, power_of_two
 from layoutbridge.engines.gpu.device import CudaDevice, overlapped
 from layoutbridge.engines.gpu.triton import TRITON
@@ -15,6 +16,7 @@ from layoutbridge.engines.gpu.triton.tiled.plan import (
     Tile,
     Tiled,
     choose_tile,
+    pieces_for,
     tile_shares,
     tiled_seconds,
 )
@@ -116,8 +118,6 @@ def add_fused(builder: PlanBuilder, work: Joined, device: CudaDevice) -> None:
     whole, wide = work.whole, work.whole.work.accumulator
     terms = [term for side in work.sides for term in side]
     require_plain((*terms, *work.weights, whole.out), wide)
-    if len(terms) > 2 and min(term.buffer.dtype.itemsize for term in terms) < 4:
-        raise NotApplicable("products of narrow types are too wide for their tensor cores")
     if builder.volume(work.summed) > _MOST_SUMMED:
         raise NotApplicable("the second sum is too long")
     step = _step(builder, work := _oriented(builder, work), device)
@@ -165,7 +165,10 @@ def _step(builder: PlanBuilder, work: Joined, device: CudaDevice) -> Fused:
     wide_a, wide_b = (
         x.buffer._replace(dtype=p.work) if rest else x.buffer for x, rest in ((a, left), (b, right))
     )
-    tile = choose_tile(core._replace(a=wide_a, b=wide_b), device, widens_bytes=True)
+    first, second = (pieces_for(*(x.buffer.dtype for x in side)) for side in work.sides)
+    tile = choose_tile(core._replace(a=wide_a, b=wide_b), device, (first, second))
+    if tile.dtype == FLOAT64 and min(x.dtype.itemsize for x in p.strided) < 4 < tile.depth:
+        raise NotApplicable("Triton cannot feed float64 tensor cores from narrow types")
     if tile.dtype.itemsize <= 2:
         # The largest tiles leave no registers for the weights.
         tile = tile._replace(rows=min(tile.rows, 64), columns=min(tile.columns, 64), warps=4)

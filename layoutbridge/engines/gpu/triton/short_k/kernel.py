@@ -49,7 +49,7 @@ def short_k(
             terms = i * DEPTH + tl.arange(0, DEPTH).to(column.dtype)
             steps, present = offsets(terms, k, A), terms < k[0]
             x = gather(a, a_rows, in_rows, steps, present, KINDS[A], tl.float64, WAYS[A])
-            real, imaginary = plus_product(x, kept[i], real, imaginary, PHASED, "ieee")
+            real, imaginary = plus_product(x, kept[i], real, imaginary, PHASED, ("ieee", 0, 0))
         finish_tile(
             tensors, factors, KINDS, STEPS, 0, start, place(rows, m), in_rows, across, in_columns,
             real.to(WORK), imaginary.to(WORK), PHASED[OUT], WAYS[OUT],

@@ -18,7 +18,6 @@ from layoutbridge.engines.gpu.triton.products import (
     indexing_of,
     phased,
     real_products,
-    require_fitted,
     result_arguments,
     ways_of,
 )
@@ -74,7 +73,6 @@ def add_short_k(builder: PlanBuilder, product: Product, device: CudaDevice) -> N
     count, m, n, k = p.sizes
     if not sums_in_float64(p, device) or k > _MAX_K.get(p.work, _MAX_K[FLOAT64]):
         raise NotApplicable("this is no short sum for float64 tensor cores")
-    require_fitted(builder, p)
     p = p._replace(m=ordered_for(p.m, OUT), n=ordered_for(p.n, OUT), k=ordered_for(p.k, A))
     tile = Tile(32, 128 if k <= 32 and -n % 128 <= n // 16 else 64, 16, FLOAT64)
     if p.work.kind == "c":

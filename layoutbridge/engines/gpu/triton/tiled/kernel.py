@@ -47,10 +47,10 @@ def tiled(
     WIDE: tl.constexpr,
 ) -> None:
     """A tile has ``ROWS`` indices of ``m`` for each of ``RUN`` indices of ``run``."""
-    row, column, band, matrix, share = digits(program(WIDE), grid[:4])
-    top, side = band * grid[0][0] + row, 0
+    near, row, column, band, far, share = digits(program(WIDE), grid[:5])
+    matrix, top, side = far * grid[0][0] + near, band * grid[1][0] + row, 0
     if RUN > 1:
-        top, side = divide(top, grid[4])
+        top, side = divide(top, grid[5])
     top, side = top * ROWS, side * RUN
     if top >= m[0]:
         return

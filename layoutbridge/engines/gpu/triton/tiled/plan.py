@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
-from layoutbridge.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT8, INT32, DType, promote
+from layoutbridge.core.dtypes import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT32,
+    DType,
+    promote,
+)
 from layoutbridge.core.integers import ceil_div, round_up
 from layoutbridge.engines.gpu import costs
 from layoutbridge.engines.gpu.device import CudaDevice, overlapped
@@ -19,24 +28,25 @@ from layoutbridge.engines.gpu.triton.products import (
     banded,
     in_place,
     indexing_of,
-    is_named,
     phased,
     real_products,
-    require_fitted,
     result_arguments,
     share_arguments,
     share_for,
     ways_of,
 )
 from layoutbridge.planning.builder import PlanBuilder
-from layoutbridge.planning.loops import ordered_for, volume
+from layoutbridge.planning.loops import fastest_stride, ordered_for, volume
 from layoutbridge.planning.product import OUT, A, B, Product
 from layoutbridge.planning.split_k import Shares, into_partials
 from layoutbridge.planning.step import ProductStep
 
 
 class Tile(NamedTuple):
-    """Operands are multiplied as ``dtype``. A ``depth`` of 1 uses outer products, for any type."""
+    """Operands are multiplied as ``dtype``. A ``depth`` of 1 uses outer products, for any type.
+
+    With ``pieces``, float32 operands are cut into so many bfloat16 tiles each.
+    """
 
     rows: int
     columns: int
@@ -44,6 +54,7 @@ class Tile(NamedTuple):
     dtype: DType
     warps: int = 4
     stages: int = 3
+    pieces: tuple[int, int] = (0, 0)
 
     @property
     def run(self) -> int:
@@ -53,8 +64,8 @@ class Tile(NamedTuple):
     def sum_type(self, p: Product) -> DType:
         return max(self.dtype, p.work.component, key=lambda dtype: dtype.itemsize)
 
-    def precision(self, p: Product) -> str:
-        return "tf32" if p.precision == "tf32" and self.dtype == FLOAT32 else "ieee"
+    def precision(self, p: Product) -> tuple[str, int, int]:
+        return "tf32" if p.precision == "tf32" and self.dtype == FLOAT32 else "ieee", *self.pieces
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,9 +88,12 @@ class Tiled(ProductStep):
         side = min(tile.run, tile.rows // 4) if run else 1
         rows = tile.rows // side
         runs = ceil_div(volume(run), side)
+        # Matrices that share sectors are multiplied at the same time.
+        near = volume(p.batch[-1:]) if interleaves(p) else 1
         grid = (
+            near,
             *banded(ceil_div(volume(m), rows) * runs, ceil_div(volume(p.n), tile.columns)),
-            volume(p.batch),
+            volume(p.batch) // near,
         )
         arguments = (
             *result_arguments(p, p.m, p.n),
@@ -110,6 +124,13 @@ class Tiled(ProductStep):
         return f"{ProductStep.__str__(self)}, in tiles of {self.tile.rows}x{self.tile.columns}"
 
 
+def interleaves(p: Product) -> bool:
+    """Whether the batch's last axis is the fastest of any tensor."""
+    return bool(p.batch) and any(
+        abs(p.batch[-1].strides[i]) == fastest_stride(p.axes, i) for i in (A, B, OUT)
+    )
+
+
 def arranged(product: Product) -> tuple[Product, int]:
     """Order each group for the tensor that gains most, and count the axes that follow ``out``."""
     p = product.swapped() if volume(product.n) > volume(product.m) else product
@@ -119,7 +140,10 @@ def arranged(product: Product) -> tuple[Product, int]:
         p.n, B if not p.along_k(B) and (p.out_along_m or b > 4 * out) and 4 * b > out else OUT
     )
     m, following = ordered_for(p.m, OUT), 0
-    if len(m) > 1 and not p.along_k(A) and 16 * a > out:
+    if len(m) > 2 and max(axis.extent for axis in (*m[-2:], *ordered_for(m, A)[-2:])) < 8:
+        # Short axes take turns, so that a tile holds the fastest of both tensors.
+        m = tuple(sorted(m, key=lambda x: -min(abs(x.strides[A]) or inf, abs(x.strides[OUT]))))
+    elif len(m) > 1 and not p.along_k(A) and 16 * a > out:
         by_a = ordered_for(p.m, A)
         if not p.out_along_m:
             m = by_a
@@ -129,10 +153,10 @@ def arranged(product: Product) -> tuple[Product, int]:
     return p._replace(m=m, n=n, k=k), following
 
 
-def multiplied_as(product: Product, widens_bytes: bool) -> DType:
+def multiplied_as(product: Product) -> DType:
     """The narrowest type that holds both operands' parts and that tensor cores sum in ``work``."""
     a, b, work = (x.component for x in (product.a.dtype, product.b.dtype, product.work))
-    if widens_bytes and work == FLOAT32:
+    if work == FLOAT32:
         # Both half types hold every 8-bit integer.
         a, b = (y if x.is_exact and x.itemsize == 1 else x for x, y in ((a, b), (b, a)))
     if work == FLOAT32 and a.kind == b.kind == "f":
@@ -152,9 +176,24 @@ def sums_in_float64(product: Product, device: CudaDevice) -> bool:
     return _has_wide_operands(product) and wanted and device.has_float64_cores
 
 
-def choose_tile(product: Product, device: CudaDevice, widens_bytes: bool = False) -> Tile:
-    """For a product with m >= n. With ``widens_bytes``, 8-bit integers may become halves."""
-    tile = _real_tile(product, device, multiplied_as(product, widens_bytes))
+def pieces_for(*dtypes: DType) -> int:
+    """How many bfloat16 numbers hold a float32 product of these types."""
+    return min(sum(1 if x.itemsize == 1 or x == BFLOAT16 else x.itemsize for x in dtypes), 3)
+
+
+def choose_tile(
+    product: Product, device: CudaDevice, pieces: tuple[int, int] | None = None
+) -> Tile:
+    """For a product with m >= n. ``pieces`` are those of operands that are products themselves."""
+    dtype, (a, b) = multiplied_as(product), product.factors
+    # Cutting turns an infinity into NaN, as only a change of order may.
+    if pieces is None and (a.intermediate or b.intermediate):
+        pieces = pieces_for(a.dtype), pieces_for(b.dtype)
+    if pieces and prod(pieces) <= 6 and product.work == dtype == FLOAT32:
+        _, m, n, k = product.sizes
+        rows, columns = 64 if m <= 64 else 128, 16 if n <= 16 else 64
+        return Tile(rows, columns, 16 if k <= 16 else 32, dtype, pieces=pieces)
+    tile = _real_tile(product, device, dtype)
     if product.work.kind != "c":
         return tile
     # Each result and each term takes twice the registers.
@@ -186,9 +225,8 @@ def _real_tile(product: Product, device: CudaDevice, dtype: DType) -> Tile:
 
 
 def add_tiled(builder: PlanBuilder, product: Product, device: CudaDevice) -> None:
-    require_fitted(builder, product)
     product, following = arranged(product)
-    tile = choose_tile(product, device, is_named(builder))
+    tile = choose_tile(product, device)
     count, m, n, _ = product.sizes
     programs = count * ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
     shares = tile_shares(product, tile, programs, device)
@@ -209,6 +247,8 @@ def tile_shares(product: Product, tile: Tile, programs: int, device: CudaDevice)
 
 def _rate(step: Tiled, device: CudaDevice) -> float:
     p, tile = step.product, step.tile
+    if tile.pieces[0]:
+        return costs.TILED_PIECES_EFFICIENCY * device.flop_rate(BFLOAT16) / prod(tile.pieces)
     if tile.depth == 1 or (tile.dtype == FLOAT32 and p.precision != "tf32"):
         return device.scalar_rate(tile.dtype) * (
             costs.TILED_OUTER_EFFICIENCY if tile.depth == 1 else costs.TILED_SINGLE_EFFICIENCY

@@ -14,7 +14,6 @@ from layoutbridge.engines.gpu.triton.products import (
     Kernel,
     in_place,
     indexing_of,
-    require_fitted,
     result_arguments,
 )
 from layoutbridge.planning.builder import PlanBuilder
@@ -69,7 +68,6 @@ def certain_depth(step: TinyBatch) -> int:
 
 
 def add_tiny_batch(builder: PlanBuilder, product: Product, device: CudaDevice) -> None:
-    require_fitted(builder, product)
     k = volume(product.k)
     if not product.batch or len(product.k) > 1 or k > DEPTHS[-1]:
         raise NotApplicable("this is no batch of matrices that fit in registers")
