@@ -12,6 +12,7 @@ from layoutbridge.core.layout import TensorSpec, compact_strides
 from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.model import CudaModel
 from layoutbridge.engines.gpu.triton import fusion, routes
+from layoutbridge.engines.gpu.triton.triangle import plan as triangle
 from layoutbridge.planning.routes import NotApplicable, Route
 from layoutbridge.planning.schedule import schedule
 from layoutbridge.problem.problem import pose
@@ -147,7 +148,16 @@ def check_chains(name, count, places):
     assert 2 * reached > count
 
 
+def _triangle_route(builder, work, packed):
+    if packed and not work.a.negated and all(work.a.strides.values()):
+        return [Route("packed", triangle._add_packed)]
+    return [Route("in place", triangle._add_triangle)]
+
+
 def check_triangles(count, places, types):
     for case in range(count):
         rng, dtype = np.random.default_rng(case), types[case % len(types)]
-        check_symmetric(rng, places, [dtype], pick(rng, [20, 150, 300]), backend="kernel")
+        with patch.object(triangle, "_routes", partial(_triangle_route, packed=case % 3 == 0)):
+            forget_plans()
+            check_symmetric(rng, places, [dtype], pick(rng, [20, 150, 300]), backend="kernel")
+    forget_plans()

@@ -53,8 +53,7 @@ def links_for(problem: Problem, model: Model) -> list[Link] | None:
 
 def plan(problem: Problem, model: Model, rank: int = 0) -> Schedule:
     on_host = "blas" in model.backends
-    # The GPU's triangle has no fitted costs, so it must be asked for.
-    if problem.factors[-1].same_as and (on_host or problem.settings.backend == "kernel"):
+    if problem.factors[-1].same_as:
         folder = "cpu.symmetric" if on_host else "gpu.triton.triangle"
         plan_symmetric = load(f"layoutbridge.engines.{folder}.plan").plan_symmetric
         return plan_symmetric(problem, model, partial(_plan, model=model, rank=rank))

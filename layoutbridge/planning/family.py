@@ -6,9 +6,10 @@ no earlier call, and a new member only repeats the arithmetic of the route that 
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from math import log2
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from layoutbridge.core.integers import power_of_two, round_up, size_class
 from layoutbridge.core.layout import PLAN_ALIGNMENT
@@ -19,6 +20,8 @@ from layoutbridge.planning.modes import Contraction, Term
 from layoutbridge.planning.routes import Model, NotApplicable
 from layoutbridge.planning.sizes import SMALL_BYTES, SMALL_FLOPS
 from layoutbridge.problem.settings import Settings
+
+Decision = TypeVar("Decision")
 
 
 class _Grain(NamedTuple):
@@ -37,14 +40,8 @@ _COARSE, _MIDDLING, _FINE = _Grain(0, 2, False), _Grain(0, 16, False), _Grain(3,
 _MIDDLING_ROOM = 8
 
 
-def add_by_family(builder: PlanBuilder, add: Add, work: Contraction) -> None:
-    """Append what ``add`` would, taking the routes that it chose for the representative."""
-    nbytes = sum(
-        builder.volume(x.strides) * x.buffer.dtype.itemsize
-        for x in {id(x): x for x in work.matrices}.values()
-    )
-    flops = 2 * builder.volume(work.a.strides | work.b.strides)
-    builder.weigh(nbytes, flops)
+def _grain_for(builder: PlanBuilder, work: Contraction) -> _Grain:
+    nbytes, flops = size_of_pair(builder, work)
     size = max(nbytes / SMALL_BYTES, flops / SMALL_FLOPS)
     fine = size >= _MIDDLING_ROOM or builder.settings.backend == "kernel"
     grain = _FINE if fine else _MIDDLING if size >= 1 else _COARSE
@@ -52,7 +49,34 @@ def add_by_family(builder: PlanBuilder, add: Add, work: Contraction) -> None:
     if grain is _MIDDLING and (long > 2 or flops >= SMALL_FLOPS):
         # Many extents, all rounded up, would make the representative far larger than the work.
         grain = grain._replace(bits=_FINE.bits)
-    if not builder.settings.reused and (found := _family_of(builder, add, work, grain)) is not None:
+    return grain
+
+
+def size_of_pair(builder: PlanBuilder, work: Contraction) -> tuple[int, int]:
+    """Its bytes and its flops."""
+    nbytes = sum(
+        builder.volume(x.strides) * x.buffer.dtype.itemsize
+        for x in {id(x): x for x in work.matrices}.values()
+    )
+    return nbytes, 2 * builder.volume(work.a.strides | work.b.strides)
+
+
+def decide_by_family(
+    builder: PlanBuilder, decide: Callable[..., Decision], pairs: Sequence[Contraction]
+) -> Decision:
+    """What ``decide(builder, *pairs)`` gives for the representative of these pairs."""
+    grain = max(_grain_for(builder, pair) for pair in pairs)
+    key = None if builder.settings.reused else _family_of(builder, pairs, grain)
+    return decide(builder.branch(), *pairs) if key is None else _search(decide, *key)  # type: ignore[no-any-return]
+
+
+def add_by_family(builder: PlanBuilder, add: Add, work: Contraction) -> None:
+    """Append what ``add`` would, taking the routes that it chose for the representative."""
+    builder.weigh(*size_of_pair(builder, work))
+    key = (
+        None if builder.settings.reused else _family_of(builder, [work], _grain_for(builder, work))
+    )
+    if key is not None and (found := _search(_Chooser(add), *key)) is not None:
         choices, notes = found
         trial = builder.branch()
         trial.script = list(reversed(choices))
@@ -97,9 +121,10 @@ def _in_proportion(extents: dict[int, int], work: Contraction) -> dict[int, int]
 
 
 def _family_of(
-    builder: PlanBuilder, add: Add, work: Contraction, grain: _Grain
-) -> tuple[list[Choice], list[str]] | None:
-    actual, extents = builder.extents, dict[int, int]()
+    builder: PlanBuilder, pairs: Sequence[Contraction], grain: _Grain
+) -> tuple[Any, ...] | None:
+    """What ``_search`` takes after its function."""
+    actual, extents, work = builder.extents, dict[int, int](), pairs[0]
 
     alike = _in_proportion(actual, work) if builder.model.forgives_sizes and not grain.twos else {}
     vector = PLAN_ALIGNMENT // min(term.buffer.dtype.itemsize for term in work.factors)
@@ -125,39 +150,39 @@ def _family_of(
         return term._replace(strides=tuple(strides.items()))  # type: ignore[arg-type]
 
     try:
-        frozen = work.map(representative)
+        frozen = tuple([pair.map(representative) for pair in pairs])
     except NotApplicable:
         return None
     slots = builder.first_scratch_slot + len(builder.scratch)
-    key: Any = (
-        builder.model,
-        builder.settings,
-        builder.may_compile,
-        slots,
-        (*extents.items(),),
-        add,
-        frozen,
-    )
-    return _search(*key)
+    return builder.model, builder.settings, builder.may_compile, slots, (*extents.items(),), frozen
+
+
+class _Chooser(NamedTuple):
+    add: Add
+
+    def __call__(
+        self, builder: PlanBuilder, work: Contraction
+    ) -> tuple[list[Choice], list[str]] | None:
+        try:
+            self.add(builder, work)
+        except (NotApplicable, CopyRequiredError):
+            # The member's own search words the refusal with the right numbers.
+            return None
+        return builder.choices, builder.notes
 
 
 @lru_cache(maxsize=1024)
 def _search(
+    decide: Callable[..., Any],
     model: Model,
     settings: Settings,
     may_compile: bool,
     slots: int,
     extents: tuple[tuple[int, int], ...],
-    add: Add,
-    frozen: Contraction,
-) -> tuple[list[Choice], list[str]] | None:
-    builder = PlanBuilder(model, settings, dict(extents), slots, may_compile)
-    try:
-        add(builder, frozen.map(lambda term: term._replace(strides=dict(term.strides))))
-    except (NotApplicable, CopyRequiredError):
-        # The member's own search words the refusal with the right numbers.
-        return None
-    return builder.choices, builder.notes
+    frozen: tuple[Contraction, ...],
+) -> Any:
+    pairs = (x.map(lambda term: term._replace(strides=dict(term.strides))) for x in frozen)
+    return decide(PlanBuilder(model, settings, dict(extents), slots, may_compile), *pairs)
 
 
 forget = _search.cache_clear

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from layoutbridge.planning.modes import terms_of
+from layoutbridge.planning.modes import Term, terms_of
 from layoutbridge.problem.problem import Problem
 from layoutbridge.problem.settings import Factor
 
@@ -17,6 +18,12 @@ class Symmetry(NamedTuple):
     n: list[int]
     k: list[int]
     hermitian: bool
+
+
+def own_modes(term: Term, other: Term, extents: Mapping[int, int] | Sequence[int]) -> list[int]:
+    """Those that the other operand lacks, slowest first, in an order that their twins share."""
+    own = {mode: step for mode, step in term.strides.items() if mode not in other.strides}
+    return sorted(own, key=lambda mode: (abs(own[mode]), own[mode], extents[mode], mode))[::-1]
 
 
 def symmetry_of(problem: Problem) -> Symmetry | None:
@@ -34,22 +41,14 @@ def symmetry_of(problem: Problem) -> Symmetry | None:
     if settings.beta != Factor.ZERO or not Factor.ZERO < settings.alpha <= widest:
         return None
     shared = [mode for mode in a.modes if mode in b.strides]
-    # What tells each operand's own modes apart, slowest first.
-    m, n = (
-        sorted(
-            ((abs(step), step, extents[mode]), mode)
-            for mode, step in term.strides.items()
-            if mode not in shared
-        )[::-1]
-        for term in (a, b)
-    )
-    if not m or [key for key, _ in m] != [key for key, _ in n]:
+    m, n = own_modes(a, b, extents), own_modes(b, a, extents)
+    if not m or [(a.strides[i], extents[i]) for i in m] != [(b.strides[j], extents[j]) for j in n]:
         return None
     if any(a.strides[mode] != b.strides[mode] for mode in shared):
         return None
-    if any(mode not in out.strides for _, mode in m + n):
+    if any(mode not in out.strides for mode in m + n):
         return None
     batch, k = (
         [mode for mode in shared if (mode in out.strides) == kept] for kept in (True, False)
     )
-    return Symmetry(batch, [mode for _, mode in m], [mode for _, mode in n], k, hermitian)
+    return Symmetry(batch, m, n, k, hermitian)

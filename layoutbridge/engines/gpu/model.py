@@ -17,7 +17,6 @@ from layoutbridge.engines.gpu.triton import fusion
 from layoutbridge.engines.gpu.triton.combine.plan import add_tiled_combine
 from layoutbridge.engines.gpu.triton.routes import kernel_routes, sum_route
 from layoutbridge.planning.builder import PlanBuilder
-from layoutbridge.planning.fusion import add_apart
 from layoutbridge.planning.loops import Axis, forwards, volume
 from layoutbridge.planning.modes import Contraction
 from layoutbridge.planning.routes import Route
@@ -103,10 +102,7 @@ class CudaModel:
         yield Route("two casts", add_relay)
 
     def add_pairs(self, builder: PlanBuilder, pairs: Iterable[Contraction]) -> None:
-        if builder.allows("kernel") and builder.may_compile:
-            fusion.add_pairs(builder, list(pairs), self.device)
-        else:
-            add_apart(builder, pairs)
+        fusion.add_pairs(builder, list(pairs))
 
     def add_fill(self, builder: PlanBuilder, step: Fill) -> None:
         """The driver's memset takes one run of elements and one pitch. A loop covers the rest."""

@@ -22,7 +22,7 @@ def vector_width(
     """How many elements of a buffer one instruction may move, in a tile's run of ``side``.
 
     With ``overrun``, it is harmless to touch the spare end of a padded buffer's rows. A vector has
-    16 bytes or else the ``least``, since each width is a new kernel. Under 4, none is fetched ahead.
+    16 bytes or else the ``least``, as each width is a new kernel. Under 4 none is fetched ahead.
     """
     if buffer.dtype.kind == "c":
         return 1

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import islice
+from math import inf, prod
 from typing import NamedTuple
 
-from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.triton.fused.plan import Joined, add_fused
 from layoutbridge.engines.gpu.triton.unrolled.plan import add_unrolled
 from layoutbridge.errors import CopyRequiredError
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.chains import Chain
+from layoutbridge.planning.family import decide_by_family, size_of_pair
 from layoutbridge.planning.fusion import add_apart
 from layoutbridge.planning.modes import Contraction, Term
 from layoutbridge.planning.routes import NotApplicable
@@ -33,40 +35,63 @@ class _Way(NamedTuple):
         return [term.buffer.slot for term in Chain(self.pairs, {}).outside]
 
 
-def add_pairs(builder: PlanBuilder, pairs: Sequence[Contraction], device: CudaDevice) -> None:
-    """Find the quickest way to each result in turn, from those to the results before it."""
+def add_pairs(builder: PlanBuilder, pairs: Sequence[Contraction]) -> None:
+    builder.weigh(max(size_of_pair(builder, pair)[0] for pair in pairs), 0)
+    if len(pairs) > 1 and builder.may_compile and builder.allows("kernel"):
+        makers, trial = {pair.out.buffer.slot: pair for pair in pairs}, builder.branch()
+        with suppress(NotApplicable, CopyRequiredError):
+            for number, choice in decide_by_family(builder, _quickest, pairs):
+                ways = _ways(pairs[number], makers, builder.extents)
+                if (way := next(islice(ways, choice, None), None)) is None:
+                    raise NotApplicable("this size has other ways than its family")
+                way.add(trial)
+            builder.adopt(trial)
+            return
+    add_apart(builder, pairs)
+
+
+def _quickest(builder: PlanBuilder, *pairs: Contraction) -> list[tuple[int, int]]:
+    """The pairs whose results are kept, each with the number of the way to it.
+
+    The quickest way to each result follows from those to the results before it.
+    """
     makers = {pair.out.buffer.slot: pair for pair in pairs}
-    seconds, best = dict[int, float](), dict[int, _Way]()
+    best = dict[int, tuple[float, int, list[int]]]()
     for slot, pair in makers.items():
         # A pair that has no way at all says why when it is added.
-        seconds[slot], best[slot] = float("inf"), _Way((pair,), partial(add_apart, pairs=[pair]))
-        for way in (best[slot], *fused_ways(builder, pair, makers, device)) * (len(pairs) > 1):
+        found = [(inf, 0, [term.buffer.slot for term in pair.factors])]
+        for choice, way in enumerate(_ways(pair, makers, builder.extents)):
+            trial = builder.branch()
+            # Fusing spares the traffic of intermediates, which must be large to repay a compiler.
+            trial.weigh(max(size_of_pair(builder, x)[0] for x in way.pairs), 0)
             with suppress(NotApplicable, CopyRequiredError):
-                way.add(trial := builder.branch())
-                if (total := trial.seconds + sum(seconds.get(x, 0) for x in way.inputs)) < seconds[
-                    slot
-                ]:
-                    seconds[slot], best[slot] = total, way
+                if trial.may_compile or not choice:
+                    way.add(trial)
+                    earlier = sum(best[x][0] for x in way.inputs if x in best)
+                    found.append((builder.model.handicapped(trial) + earlier, choice, way.inputs))
+        best[slot] = min(found)
     needed = {pairs[-1].out.buffer.slot}
     for slot in reversed(makers):
-        needed.update(best[slot].inputs if slot in needed else ())
-    for slot in filter(needed.__contains__, makers):
-        best[slot].add(builder)
+        needed.update(best[slot][2] if slot in needed else ())
+    return [(number, best[slot][1]) for number, slot in enumerate(makers) if slot in needed]
 
 
-def fused_ways(
-    builder: PlanBuilder, last: Contraction, makers: _Makers, device: CudaDevice
-) -> Iterator[_Way]:
+def _ways(last: Contraction, makers: _Makers, extents: Mapping[int, int]) -> Iterator[_Way]:
+    yield _Way((last,), partial(add_apart, pairs=[last]))
+    yield from fused_ways(last, makers, extents)
+
+
+def fused_ways(last: Contraction, makers: _Makers, extents: Mapping[int, int]) -> Iterator[_Way]:
     for work, pairs in _products(last, makers):
         if len(pairs) > 1:
-            yield _Way(pairs, partial(add_fused, work=work, device=device))
+            yield _Way(pairs, partial(add_fused, work=work))
     chain = Chain((last,), {})
     while len(chain.pairs) < _LONGEST and (
         made := [term for term in chain.outside if term.buffer.slot in makers]
     ):
-        largest = max(made, key=lambda term: builder.volume(term.strides))
+        largest = max(made, key=lambda term: prod([extents[mode] for mode in term.strides]))
         chain = Chain((makers[largest.buffer.slot], *chain.pairs), {})
-        yield _Way(chain.pairs, partial(add_unrolled, pairs=chain.pairs, device=device))
+        yield _Way(chain.pairs, partial(add_unrolled, pairs=chain.pairs))
 
 
 def _products(

@@ -114,7 +114,8 @@ class Fused(ProductStep):
         return f"fuse {p.out.name} = {value}: {sizes}, in tiles of {tile}"
 
 
-def add_fused(builder: PlanBuilder, work: Joined, device: CudaDevice) -> None:
+def add_fused(builder: PlanBuilder, work: Joined) -> None:
+    device: CudaDevice = builder.model.device  # type: ignore[attr-defined]
     whole, wide = work.whole, work.whole.work.accumulator
     terms = [term for side in work.sides for term in side]
     require_plain((*terms, *work.weights, whole.out), wide)

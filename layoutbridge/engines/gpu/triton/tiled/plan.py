@@ -261,7 +261,8 @@ def _rate(step: Tiled, device: CudaDevice) -> float:
     return share * device.flop_rate(tile.dtype, p.precision)
 
 
-def tiled_seconds(step: Tiled, device: CudaDevice) -> float:
+def tiled_seconds(step: Tiled, device: CudaDevice, tiles: int | None = None) -> float:
+    """``tiles`` are those of each matrix, if not all are computed."""
     p, tile, rate = step.product, step.tile, _rate(step, device) / real_products(step.product)
     count, m, n, k = p.sizes
     cut = len(p.m) - step.following_out
@@ -290,7 +291,8 @@ def tiled_seconds(step: Tiled, device: CudaDevice) -> float:
     each = costs.TILED_NARROW_TILE_SHARE * each if tile.columns <= 16 else each + starting
     rounds = ceil_div(min(step.shares.length, k), tile.depth)
     each += 2 * rounds * tile.depth / rate * device.multiprocessors
-    programs = count * step.shares.number * ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
+    tiles = tiles or ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
+    programs = count * step.shares.number * tiles
     working = ceil_div(programs, device.multiprocessors) * (
         tile.rows * tile.columns * each + costs.TILED_PROGRAM_SECONDS
     )

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from math import prod
+from typing import Any
 
 from layoutbridge.core.integers import ceil_div
+from layoutbridge.core.layout import PLAN_ALIGNMENT
 from layoutbridge.engines.gpu.triton import TRITON
 from layoutbridge.engines.gpu.triton.call import KernelCall
 from layoutbridge.engines.gpu.triton.direct.plan import add_direct
@@ -29,14 +30,16 @@ from layoutbridge.engines.gpu.triton.tiled.plan import (
 )
 from layoutbridge.errors import BackendError
 from layoutbridge.planning.builder import PlanBuilder
+from layoutbridge.planning.contraction import add_product
+from layoutbridge.planning.family import add_by_family
 from layoutbridge.planning.loops import Axis, fold, ordered_for, volume
 from layoutbridge.planning.modes import Contraction, axes_of, terms_of
 from layoutbridge.planning.product import A
-from layoutbridge.planning.routes import Model
-from layoutbridge.planning.schedule import Schedule, scale_of, schedule
+from layoutbridge.planning.routes import Model, NotApplicable, Route
+from layoutbridge.planning.schedule import Schedule, scale_of, schedule, size_of
 from layoutbridge.planning.split_k import Shares, into_partials
 from layoutbridge.planning.step import ProductStep
-from layoutbridge.planning.symmetry import Symmetry, symmetry_of
+from layoutbridge.planning.symmetry import own_modes, symmetry_of
 from layoutbridge.problem.problem import Problem
 
 
@@ -75,23 +78,72 @@ class Triangle(ProductStep):
 def plan_symmetric(
     problem: Problem, model: Model, usual: Callable[[Problem], Schedule]
 ) -> Schedule:
-    """``usual`` gives the plan that takes no notice of the symmetry."""
-    if symmetry := symmetry_of(problem):
+    """``usual`` gives the plan that takes no notice of the symmetry.
+
+    It sums the same terms in the same order on both sides. That is exact for real numbers, but
+    the two products in an imaginary part are rounded differently.
+    """
+    wanted = problem.work.kind == "c" or problem.settings.backend == "kernel"
+    if (wanted or model.worth_compiling(0, size_of(problem)[1])) and symmetry_of(problem):
         with suppress(BackendError):
-            return schedule(problem, model, add=partial(_add, symmetry=symmetry))
+            return schedule(problem, model, add=_add)
     return usual(problem)
 
 
-def _add(builder: PlanBuilder, problem: Problem, symmetry: Symmetry) -> None:
-    (a, b, out), device = terms_of(problem).values(), builder.model.device  # type: ignore[attr-defined]
+def _add(builder: PlanBuilder, problem: Problem) -> None:
+    a, b, out = terms_of(problem).values()
     require_plain((a, b, out), problem.work)
-    work = Contraction(a, b, out, problem.work.accumulator, scale_of(problem, 0))
-    p = builder.product(work._replace(epilogue=problem.epilogue))  # type: ignore[arg-type]
-    sides = fold(
-        Axis(builder.extents[i], (out.strides[i], out.strides[j], a.strides[i]))
-        for i, j in zip(symmetry.m, symmetry.n, strict=True)
+    if not builder.allows("kernel"):
+        raise NotApplicable("only our kernel has triangles")
+    epilogue: Any = problem.epilogue
+    work = Contraction(a, b, out, problem.work, scale_of(problem, 0), epilogue=epilogue)
+    add_by_family(builder, _choose, work)
+
+
+def _choose(builder: PlanBuilder, work: Contraction) -> None:
+    builder.choose(_routes, work)
+
+
+def _routes(builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
+    yield Route("one triangle", _add_triangle)
+    if builder.settings.copy:
+        yield Route("one triangle after repacking", _add_packed)
+    if work.work.kind != "c" and builder.settings.backend is None:
+        yield Route("the whole product", add_product)
+
+
+def _add_packed(builder: PlanBuilder, work: Contraction) -> None:
+    """One copy serves as both operands."""
+    (a, b), groups = work.factors, work.groups
+    m, n = own_modes(a, b, builder.extents), own_modes(b, a, builder.extents)
+    if a.negated or b.negated or {*m} != {*groups.m}:
+        raise NotApplicable("the operands are negated or broadcast")
+    dtype, k = a.buffer.dtype, a.ordered(groups.k)
+    width = PLAN_ALIGNMENT // dtype.itemsize
+    order = (k, m) if builder.volume(k) % width else (m, k)
+    reason = "the kernel reads it faster aligned"
+    x = builder.pack(a, dtype, reason, a.ordered(groups.batch), *order, padded=[width])
+    twins = dict(zip(m, n, strict=True))
+    y = x._replace(
+        buffer=x.buffer._replace(conjugated=a.buffer.conjugated != b.buffer.conjugated),
+        strides={twins.get(mode, mode): step for mode, step in x.strides.items()},
     )
-    batch, k = (axes_of(modes, (a, b, out), builder.extents) for modes in symmetry[:4:3])
+    _add_triangle(builder, work._replace(a=x, b=y))
+
+
+def _add_triangle(builder: PlanBuilder, work: Contraction) -> None:
+    (a, b, out), extents = work.matrices, builder.extents
+    device = builder.model.device  # type: ignore[attr-defined]
+    p = builder.product(work._replace(work=work.work.accumulator))
+    sides = fold(
+        Axis(extents[i], (out.strides[i], out.strides[j], a.strides[i]))
+        for i, j in zip(own_modes(a, b, extents), own_modes(b, a, extents), strict=True)
+    )
+    shared = a.strides.keys() & b.strides.keys()
+    batch, k = (
+        axes_of(sorted(modes), work.matrices, extents)
+        for modes in (shared & out.strides.keys(), shared - out.strides.keys())
+    )
     p = p._replace(
         batch=batch,
         m=tuple(Axis(extent, (step, 0, down)) for extent, (down, _, step) in sides),
@@ -101,9 +153,11 @@ def _add(builder: PlanBuilder, problem: Problem, symmetry: Symmetry) -> None:
     tile = choose_tile(p, device)
     side = min(tile.rows, tile.columns)
     tile = tile._replace(rows=side, columns=side, warps=8 if side > 64 else tile.warps)
-    step = Triangle(p, tile, Shares(1, 1), symmetry.hermitian, engine=TRITON)
+    step = Triangle(
+        p, tile, Shares(1, 1), a.buffer.conjugated != b.buffer.conjugated, engine=TRITON
+    )
     shares = tile_shares(p, tile, prod(step.grid), device)
-    seconds = tiled_seconds(Tiled(p, tile, shares), device) * step.grid[0] / (step.grid[0] - 1) / 2
+    seconds = tiled_seconds(Tiled(p, tile, shares), device, prod(step.grid[:2]))
     p, summation = into_partials(builder, p, shares)
     builder.steps.append(replace(step, product=p, shares=shares, seconds=seconds))
     if summation is not None:

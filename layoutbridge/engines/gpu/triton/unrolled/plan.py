@@ -70,8 +70,9 @@ class Unrolled(Compound):
         return f"fuse {out} = {values[-1][1:-1]}: in registers, on {spelled(self.lanes)} threads"
 
 
-def add_unrolled(builder: PlanBuilder, pairs: Sequence[Contraction], device: CudaDevice) -> None:
+def add_unrolled(builder: PlanBuilder, pairs: Sequence[Contraction]) -> None:
     """Only the last pair's result is kept."""
+    device: CudaDevice = builder.model.device  # type: ignore[attr-defined]
     whole, terms = pairs[-1], [*Chain(tuple(pairs), {}).outside, pairs[-1].out]
     require_plain(terms, whole.work)
     if whole.c is not None or whole.epilogue:
