@@ -40,10 +40,19 @@ def _contracted(
 
 
 @triton.jit
+def _added(totals: tl.tuple, terms: tl.tuple) -> tl.tuple:
+    found = ()
+    for i in tl.static_range(len(terms)):
+        found += (totals[2 * i] + terms[i][0], totals[2 * i + 1] + terms[i][1])  # type: ignore[assignment]
+    return found
+
+
+@triton.jit
 def unrolled(
     tensors: tl.tuple,
     alpha: tl.tuple,
     lanes: tl.tuple,
+    loop: tl.tuple,
     steps: tl.tuple,
     SHAPES: tl.tuple,
     KINDS: tl.tuple,
@@ -56,21 +65,27 @@ def unrolled(
     """The last of ``tensors`` is out. ``PAIRS`` number the others, and then their own results."""
     OUT: tl.constexpr = len(tensors) - 1
     index = program(WIDE) * THREADS + tl.arange(0, THREADS)
-    wanted, values = index < lanes[0], ()
-    for t in tl.static_range(OUT):
-        places, elements = (
-            _addresses(tensors[t] + offsets(index, lanes, t), steps[t], SHAPES[t]),
-            (),
-        )
-        for i in tl.static_range(len(places)):
-            elements += (load(places[i], wanted, KINDS[t], WORK),)  # type: ignore[assignment]
-        values += (elements,)  # type: ignore[assignment]
-    for p in tl.static_range(len(PAIRS)):
-        result = _contracted(
-            values[PAIRS[p][0]], values[PAIRS[p][1]], PAIRS[p][2], PAIRS[p][3], IS_COMPLEX
-        )
-        values += (result,)  # type: ignore[assignment]
-    places = _addresses(tensors[OUT] + offsets(index, lanes, OUT), steps[OUT], SHAPES[OUT])
+    wanted = index < lanes[0]
+    # Lanes past the edge repeat the last one, so that loads need no mask.
+    index, starts = tl.minimum(index, lanes[0] - 1), ()
+    for t in tl.static_range(len(tensors)):
+        starts += (tensors[t] + offsets(index, lanes, t),)  # type: ignore[assignment]
+    places, totals = _addresses(starts[OUT], steps[OUT], SHAPES[OUT]), ()
+    for _ in tl.static_range(2 * len(places)):
+        totals += (tl.zeros((THREADS,), WORK),)  # type: ignore[assignment]
+    for turn in range(tl.zeros((), index.dtype) + loop[0]):
+        values, every = (), tl.full((THREADS,), 1, tl.int1)
+        for t in tl.static_range(OUT):
+            at, elements = _addresses(starts[t] + turn * loop[2 + t][0], steps[t], SHAPES[t]), ()
+            for i in tl.static_range(len(at)):
+                elements += (load(at[i], every, KINDS[t], WORK),)  # type: ignore[assignment]
+            values += (elements,)  # type: ignore[assignment]
+        for p in tl.static_range(len(PAIRS)):
+            result = _contracted(
+                values[PAIRS[p][0]], values[PAIRS[p][1]], PAIRS[p][2], PAIRS[p][3], IS_COMPLEX
+            )
+            values += (result,)  # type: ignore[assignment]
+        totals = _added(totals, result)
     for i in tl.static_range(len(places)):
-        real, imaginary = scaled(result[i][0], result[i][1], alpha, IS_COMPLEX)
+        real, imaginary = scaled(totals[2 * i], totals[2 * i + 1], alpha, IS_COMPLEX)
         store(places[i], wanted, real, imaginary, KINDS[OUT])

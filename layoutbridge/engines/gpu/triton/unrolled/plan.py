@@ -27,18 +27,22 @@ _THREADS = 128
 # A mode of more elements is never unrolled, and fewer lanes do not repay a kernel of their own.
 _LONGEST, _FEWEST_LANES = 16, 1024
 # What one thread may do and hold: real multiplications, and bytes of one intermediate.
-_MOST_PRODUCTS, _MOST_BYTES = 512, 640
+_MOST_PRODUCTS, _MOST_BYTES = 256, 640
+# A thread adds so many terms one after another at most.
+_LONGEST_LOOP = 256
 
 
 @dataclass(frozen=True, slots=True)
 class Unrolled(Compound):
     """Threads run along ``lanes``, and each visits the ``short`` axes of every tensor.
 
-    The last tensor is out. ``pairs`` are as the kernel takes them.
+    They go round a ``loop`` of the last pair's sum. The last tensor is out.
+    ``pairs`` are as the kernel takes them.
     """
 
     tensors: tuple[Buffer, ...]
     lanes: Axes
+    loop: Axes
     short: tuple[Axes, ...]
     pairs: tuple[tuple[Any, ...], ...]
     alpha: Scale
@@ -49,12 +53,13 @@ class Unrolled(Compound):
         return self.tensors
 
     def call(self) -> KernelCall:
-        axes = (*self.lanes, *{axis for own in self.short for axis in own})
+        axes = (*self.lanes, *self.loop, *{axis for own in self.short for axis in own})
         indexing = Indexing(self.tensors, axes, [volume(self.lanes)])
         arguments = (
             self.tensors,
             scale_arguments(self.alpha, self.work),
             indexing.group(self.lanes),
+            indexing.group(self.loop),
             tuple(tuple(indexing.stride(i, x) for x in own) for i, own in enumerate(self.short)),
             tuple(tuple(axis.extent for axis in own) for own in self.short),
             tuple(map(kind_of, self.tensors)),
@@ -78,11 +83,18 @@ def add_unrolled(builder: PlanBuilder, pairs: Sequence[Contraction]) -> None:
     if whole.c is not None or whole.epilogue:
         raise NotApplicable("it has no epilogue")
     long = {mode for term in terms for mode in term.strides if builder.extents[mode] > _LONGEST}
-    if not long <= whole.out.strides.keys() or builder.volume(long) < _FEWEST_LANES:
+    kept = long & whole.out.strides.keys()
+    loops = [
+        loop
+        for loop in (set(), *({mode} for mode in whole.groups.k))
+        if long - kept <= loop and builder.volume(loop) <= _LONGEST_LOOP
+    ]
+    if not loops or builder.volume(kept) < _FEWEST_LANES:
         raise NotApplicable("these are no small contractions along a batch")
     # Spreading one more mode over the threads repeats the pairs that lack it.
-    tried = [long, *(long | {mode} for mode in whole.out.strides if mode not in long)]
-    if not (steps := [x for lanes in tried if (x := _step(builder, pairs, terms, lanes, device))]):
+    spreads = [kept, *(kept | {mode} for mode in whole.out.strides if mode not in kept)]
+    tried = (_step(builder, pairs, terms, *way, device) for way in grid(spreads, loops))
+    if not (steps := [*filter(None, tried)]):
         raise NotApplicable("they do not fit in a thread's registers")
     builder.steps.append(min(steps, key=lambda step: step.seconds))
 
@@ -92,11 +104,12 @@ def _step(
     pairs: Sequence[Contraction],
     terms: Sequence[Term],
     spread: set[int],
+    loop: set[int],
     device: CudaDevice,
 ) -> Unrolled | None:
     def short(*tensors: Term) -> list[int]:
         modes = dict.fromkeys(mode for term in tensors for mode in term.strides)
-        return [mode for mode in modes if mode not in spread]
+        return [mode for mode in modes if mode not in spread and mode not in loop]
 
     extents, work = builder.extents, pairs[-1].work.accumulator
     products = sum(builder.volume(short(*x.factors)) for x in pairs) * (
@@ -114,6 +127,7 @@ def _step(
     step = Unrolled(
         tuple(term.buffer for term in terms),
         axes_of(spread, terms, extents),
+        axes_of(loop, terms, extents),
         tuple(tuple(axes[mode] for mode in short(term)) for term in terms),
         tuple(numbered),
         pairs[-1].alpha.negated(sum(term.negated for term in terms) % 2 == 1),
@@ -141,7 +155,7 @@ def _seconds(step: Unrolled, products: int, nbytes: int, device: CudaDevice) -> 
         for i, (buffer, own) in enumerate(zip(step.tensors, step.short, strict=True))
     )
     issuing = costs.TINY_BATCH_ISSUING * accesses / 32 / device.access_rate
-    working = volume(step.lanes) * max(
+    working = volume((*step.lanes, *step.loop)) * max(
         issuing, 2 * products / device.scalar_rate(step.work.component)
     )
     return costs.LAUNCH_SECONDS + overlapped(working, nbytes / device.bandwidth)
