@@ -52,10 +52,8 @@ def links_for(problem: Problem, model: Model) -> list[Link] | None:
 
 
 def plan(problem: Problem, model: Model, rank: int = 0) -> Schedule:
-    on_host = "blas" in model.backends
     if problem.factors[-1].same_as:
-        folder = "cpu.symmetric" if on_host else "gpu.triton.triangle"
-        plan_symmetric = load(f"layoutbridge.engines.{folder}.plan").plan_symmetric
+        plan_symmetric = load(model.symmetric_planner).plan_symmetric
         return plan_symmetric(problem, model, partial(_plan, model=model, rank=rank))
     return _plan(problem, model, rank)
 

@@ -48,6 +48,10 @@ class Model(Protocol):
     def forgives_sizes(self) -> bool:
         """Whether the route for a long extent also suits those near it, however they divide."""
 
+    @property
+    def symmetric_planner(self) -> str:
+        """The module whose ``plan_symmetric`` takes operands that share memory."""
+
     def without(self, backend: str, remedy: str) -> Model:
         """The same device where a backend turned out not to work."""
 

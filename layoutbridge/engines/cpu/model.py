@@ -44,6 +44,7 @@ class HostModel:
     machine: Machine = field(default_factory=this_machine)
     no_kernels: str | None = None
     forgives_sizes = True
+    symmetric_planner = "layoutbridge.engines.cpu.symmetric.plan"
 
     @property
     def backends(self) -> Mapping[str, str | None]:

@@ -37,6 +37,7 @@ class CudaModel:
     failed: tuple[tuple[str, str], ...] = ()
     backends: Mapping[str, str | None] = field(init=False, compare=False, repr=False)
     forgives_sizes = False
+    symmetric_planner = "layoutbridge.engines.gpu.triton.triangle.plan"
 
     def __post_init__(self) -> None:
         no_triton = f"It needs Triton on Ampere or newer. {_REMEDY}"
