@@ -67,7 +67,7 @@ def decide_by_family(
     """What ``decide(builder, *pairs)`` gives for the representative of these pairs."""
     grain = max(_grain_for(builder, pair) for pair in pairs)
     key = None if builder.settings.reused else _family_of(builder, pairs, grain)
-    return decide(builder.branch(), *pairs) if key is None else _search(decide, *key)  # type: ignore[no-any-return]
+    return decide(builder.branch(), *pairs) if key is None else _search(decide, *key)
 
 
 def add_by_family(builder: PlanBuilder, add: Add, work: Contraction) -> None:
