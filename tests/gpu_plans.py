@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 
+import layoutbridge as lb
 from layoutbridge.core import dtypes
 from layoutbridge.core.layout import TensorSpec, compact_strides
 from layoutbridge.engines.gpu.device import CudaDevice
@@ -17,7 +18,8 @@ from layoutbridge.planning.routes import NotApplicable, Route
 from layoutbridge.planning.schedule import schedule
 from layoutbridge.problem.problem import pose
 from layoutbridge.problem.settings import Settings
-from tests.cases import pick
+from layoutbridge.testing import assert_groups_close
+from tests.cases import pick, random_values
 from tests.described import forget_plans
 from tests.groups.cases import check_symmetric
 from tests.products import check_product
@@ -161,3 +163,19 @@ def check_triangles(count, places, types):
             forget_plans()
             check_symmetric(rng, places, [dtype], pick(rng, [20, 150, 300]), backend="kernel")
     forget_plans()
+
+
+def check_packed_groups(place, m, sides):
+    """Half operands whose rows are no whole vectors, in each layout and each kind of group."""
+    rng, sizes = np.random.default_rng(0), [m // 3, 0, m - m // 3]
+    index = rng.permutation(np.arange(3).repeat(sizes))
+    for turn, (k, n) in enumerate(sides):
+        a, b, y = (random_values(rng, x, "float16") for x in ((m, k), (3, k, n), (m, n)))
+        a, b, y = (place.put(x) for x in (a, b, y))
+        b = b.mT.contiguous().mT if turn % 2 else b
+        with lb.trace() as calls:
+            assert_groups_close(lb.ragged_matmul(a, b, sizes), a, b, sizes)
+            assert_groups_close(lb.gather_matmul(a, b, index), a, b, index=index)
+            assert_groups_close(lb.ragged_matmul(a.T, y, sizes), a.T, y, sizes)
+            assert_groups_close(lb.ragged_matmul(a, b, sizes, copy=False), a, b, sizes)
+        assert [call.copied_bytes > 0 for call in calls] == [True, True, True, False]

@@ -14,13 +14,14 @@ from layoutbridge.core import memory
 from layoutbridge.engines import registry
 from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.triton import call as arguments
-from layoutbridge.engines.gpu.triton.groups import plan, steps
+from layoutbridge.engines.gpu.triton.groups import packing, plan, steps
 from layoutbridge.groups import ragged, values
 from layoutbridge.planning import schedule
 from layoutbridge.planning.groups import table_at
 from tests import simulated_gpu
 from tests.cases import pick
 from tests.described import forget_plans
+from tests.gpu_plans import check_packed_groups
 from tests.groups.cases import check_bad_groups, check_groups, check_lists
 from tests.places import NUMPY, TORCH
 
@@ -121,6 +122,8 @@ def main(count):
     # The search for a group and the running totals then take several rounds.
     steps.FAN_OUT, steps._BLOCK = 4, 8
     check_values(count, ["float32", "float16", "complex64", "float64", "int32", "complex128"])
+    with patch.object(packing, "_REUSE", 4):
+        check_packed_groups(TORCH, 20, [(8, 9), (11, 16)])
     # From here on the host does not look at sizes.
     add = plan.add_grouped
     forget_plans()

@@ -19,7 +19,7 @@ from layoutbridge.planning.loops import Buffer
 from layoutbridge.problem.problem import pose
 from layoutbridge.problem.settings import Settings
 from layoutbridge.testing import assert_groups_close, assert_product_close
-from tests.gpu_plans import spec
+from tests.gpu_plans import check_packed_groups, spec
 from tests.groups.cases import check_bad_groups
 from tests.places import CUPY, TORCH_GPU, each
 
@@ -72,6 +72,11 @@ def test_a_growing_batch_compiles_a_handful_of_times():
 @each([TORCH_GPU, CUPY])
 def test_bad_groups_give_nan(place):
     check_bad_groups(place)
+
+
+@pytest.mark.gpu
+def test_large_groups_of_odd_halves_are_repacked():
+    check_packed_groups(TORCH_GPU, 700, [(200, 203), (201, 208), (200, 204), (201, 203)])
 
 
 @pytest.mark.gpu

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from layoutbridge.core.dtypes import INT32, INT64
 from layoutbridge.core.integers import power_of_two
+from layoutbridge.core.layout import PLAN_ALIGNMENT
 from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.triton import TRITON
 from layoutbridge.engines.gpu.triton.groups import LISTED, UPLOAD
+from layoutbridge.engines.gpu.triton.groups.packing import is_worth_packing, packed
 from layoutbridge.engines.gpu.triton.groups.steps import (
     GroupedTiles,
     ListedTiles,
@@ -62,7 +64,11 @@ def add_grouped(builder: PlanBuilder, step: Grouped) -> None:
     p, grouping = step.product._replace(work=kernel_type(step.product.work)), step.grouping
     (count, m, _, k), indexed = p.sizes, grouping is Grouping.INDEX
     fit = partial(_tile, p, on_average(p, grouping), step.model.device)
-    tile = fit(all(width > 1 for _, width in grouped_ways(p, grouping, fit(True))[:OUT]))
+    widths = [width for _, width in grouped_ways(p, grouping, fit(True))[:OUT]]
+    aligned = [x * p.factors[i].dtype.itemsize == PLAN_ALIGNMENT for i, x in enumerate(widths)]
+    if packs := not all(aligned) and is_worth_packing(builder, p, grouping):
+        p = packed(builder, p, grouping, aligned)
+    tile = fit(packs or min(widths) > 1)
     wide, total = indexing_of(p, tile).wide, k if grouping is Grouping.TERMS else m
     reserve = partial(builder.reserve, dtype=INT64 if wide else INT32)
     groups, stride = step.groups, step.groups_step
