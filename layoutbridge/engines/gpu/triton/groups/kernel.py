@@ -6,13 +6,12 @@ import triton.language as tl
 from layoutbridge.engines.gpu.triton.elements import (
     digits,
     divide,
-    gather,
     offsets,
-    plus_product,
     program,
 )
 from layoutbridge.engines.gpu.triton.groups.steps import FAN_OUT
 from layoutbridge.engines.gpu.triton.results import OUT, A, B, finish
+from layoutbridge.engines.gpu.triton.tiled.kernel import tile_product
 from layoutbridge.planning.groups import Pair
 
 _FAN = tl.constexpr(FAN_OUT)
@@ -48,29 +47,18 @@ def _multiply(
     operand and into out, and a mask. ``terms`` are their number and both operands' strides.
     """
     tensors, factors = result[0], result[1]
-    KINDS: tl.constexpr = HOW[0]
-    DTYPE: tl.constexpr = HOW[2]
-    SUM: tl.constexpr = HOW[3]
-    PRECISION: tl.constexpr = HOW[5]
-    WAYS: tl.constexpr = HOW[6]
-    DEPTH: tl.constexpr = HOW[7]
-    PHASED: tl.constexpr = HOW[8]
+    LOOP: tl.constexpr = HOW[2]
     a, b = tensors[A] + starts[A], tensors[B] + starts[B]
-    real = tl.zeros((rows[0].shape[0], columns[0].shape[0]), SUM)
-    imaginary = real
-    for first in range(0, terms[0], DEPTH):
-        k = first + tl.arange(0, DEPTH)
-        present = k < terms[0]
-        x = gather(a, rows[0], rows[2], k * terms[1], present, KINDS[A], DTYPE, WAYS[A])
-        y = gather(b, k * terms[2], present, columns[0], columns[2], KINDS[B], DTYPE, WAYS[B])
-        real, imaginary = plus_product(x, y, real, imaginary, PHASED, PRECISION)
-    real, imaginary = real.to(HOW[4]), imaginary.to(HOW[4])
+    real, imaginary = tile_product(
+        (a, rows[0], rows[2]), (b, columns[0], columns[2]),
+        (terms[0], (), (terms[1],), (terms[2],)), (0, terms[0]), LOOP,
+    )  # fmt: skip
     if real.dtype.is_floating():
         real = tl.where(spoiled, float("nan"), real)
         imaginary = tl.where(spoiled, float("nan"), imaginary)
     finish(
-        tensors, factors, KINDS, HOW[1], 0, (starts[OUT],), (rows[1][:, None],), rows[2][:, None],
-        (columns[1][None, :],), columns[2][None, :], real, imaginary, PHASED[OUT], WAYS[OUT],
+        tensors, factors, HOW[0], HOW[1], 0, (starts[OUT],), (rows[1][:, None],), rows[2][:, None],
+        (columns[1][None, :],), columns[2][None, :], real, imaginary, LOOP[5][OUT], LOOP[1][OUT],
     )  # fmt: skip
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from layoutbridge.core.dtypes import INT64
 from layoutbridge.core.integers import ceil_div
 from layoutbridge.engines.gpu.triton.call import Indexing, Integer, KernelCall
-from layoutbridge.engines.gpu.triton.products import phased, result_arguments, ways_of
+from layoutbridge.engines.gpu.triton.products import result_arguments, ways_of
 from layoutbridge.engines.gpu.triton.tiled.plan import Tile
 from layoutbridge.planning.groups import Grouped, Grouping, Listed, Pair
 from layoutbridge.planning.loops import Buffer
@@ -50,9 +50,7 @@ def grouped_ways(p: Product, grouping: Grouping, tile: Tile) -> tuple[tuple[bool
 def _arguments(p: Product, tile: Tile, ways: Any) -> tuple[Any, Any]:
     """``result`` and ``HOW``."""
     tensors, factors, kinds, steps = result_arguments(p, p.m, p.n)
-    types = tile.dtype, tile.sum_type(p), p.work.component
-    how = kinds, steps, *types, tile.precision(p), ways, tile.depth, phased(p)
-    return (tensors, factors), how
+    return (tensors, factors), (kinds, steps, tile.how(p, ways))
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,33 @@ from layoutbridge.engines.gpu.triton.results import OUT, A, B, finish_tile, plac
 
 
 @triton.jit
+def tile_product(a: tl.tuple, b: tl.tuple, k: tl.tuple, run: tl.tuple, HOW: tl.tuple) -> tl.tuple:
+    """One tile's sum over a ``run`` of k, which is a start and an end.
+
+    Each operand is an address, then the offsets and the mask of its lines. ``HOW`` is what
+    ``Tile.how`` gives.
+    """
+    KINDS: tl.constexpr = HOW[0]
+    WAYS: tl.constexpr = HOW[1]
+    DTYPE: tl.constexpr = HOW[2]
+    DEPTH: tl.constexpr = HOW[7]
+    real = tl.zeros((a[1].shape[0], b[1].shape[0]), HOW[3])
+    imaginary = real
+    for first in range(run[0], run[1], DEPTH):
+        terms = first + tl.arange(0, DEPTH)
+        present = terms < k[0]
+        x = gather(a[0], a[1], a[2], offsets(terms, k, A), present, KINDS[A], DTYPE, WAYS[A])
+        y = gather(b[0], offsets(terms, k, B), present, b[1], b[2], KINDS[B], DTYPE, WAYS[B])
+        real, imaginary = plus_product(x, y, real, imaginary, HOW[5], HOW[6])
+    return real.to(HOW[4]), imaginary.to(HOW[4])
+
+
+@triton.jit
+def share_of(k: tl.tuple, share: tl.tensor, length: tl.tensor) -> tl.tuple:
+    return share * length, tl.minimum(share * length + length, k[0])
+
+
+@triton.jit
 def _by_rows(tile: tl.tensor, RUN: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
     """Put the lines that share an index of ``m`` next to one another."""
     parted = tl.reshape(tile, (RUN, ROWS, tile.shape[1]))
@@ -34,16 +61,10 @@ def tiled(
     n: tl.tuple,
     k: tl.tuple,
     grid: tl.tuple,
-    DTYPE: tl.constexpr,
-    SUM: tl.constexpr,
-    WORK: tl.constexpr,
-    PHASED: tl.tuple,
-    PRECISION: tl.constexpr,
-    WAYS: tl.tuple,
+    HOW: tl.tuple,
     ROWS: tl.constexpr,
     RUN: tl.constexpr,
     COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     """A tile has ``ROWS`` indices of ``m`` for each of ``RUN`` indices of ``run``."""
@@ -60,18 +81,9 @@ def tiled(
     in_rows, in_columns = (rows < m[0]) & (sides < run[0]), columns < n[0]
     a, b = tensors[A] + offsets(matrix, batch, A), tensors[B] + offsets(matrix, batch, B)
     a_rows, b_columns = offsets(rows, m, A) + offsets(sides, run, A), offsets(columns, n, B)
-    real = tl.zeros((RUN * ROWS, COLUMNS), SUM)
-    imaginary = real
-    start = share * shares[0]
-    for first in range(start, tl.minimum(start + shares[0], k[0]), DEPTH):
-        terms = first + tl.arange(0, DEPTH)
-        present = terms < k[0]
-        x = gather(a, a_rows, in_rows, offsets(terms, k, A), present, KINDS[A], DTYPE, WAYS[A])
-        y = gather(
-            b, offsets(terms, k, B), present, b_columns, in_columns, KINDS[B], DTYPE, WAYS[B]
-        )
-        real, imaginary = plus_product(x, y, real, imaginary, PHASED, PRECISION)
-    real, imaginary = real.to(WORK), imaginary.to(WORK)
+    real, imaginary = tile_product(
+        (a, a_rows, in_rows), (b, b_columns, in_columns), k, share_of(k, share, shares[0]), HOW
+    )
     if RUN > 1:
         real, imaginary = _by_rows(real, RUN, ROWS), _by_rows(imaginary, RUN, ROWS)
         rows, sides = top + lanes // RUN, side + lanes % RUN
@@ -79,5 +91,5 @@ def tiled(
     down = plus(place(rows, m), place(sides, run))
     finish_tile(
         tensors, factors, KINDS, STEPS, share * shares[1], place(matrix, batch), down, in_rows,
-        place(columns, n), in_columns, real, imaginary, PHASED[OUT], WAYS[OUT],
+        place(columns, n), in_columns, real, imaginary, HOW[5][OUT], HOW[1][OUT],
     )  # fmt: skip

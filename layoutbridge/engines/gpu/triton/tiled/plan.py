@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from math import inf, prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from layoutbridge.core.dtypes import (
     BFLOAT16,
@@ -21,7 +21,7 @@ from layoutbridge.engines.gpu import costs
 from layoutbridge.engines.gpu.device import CudaDevice, overlapped
 from layoutbridge.engines.gpu.triton import TRITON
 from layoutbridge.engines.gpu.triton.access import spread, vector_width
-from layoutbridge.engines.gpu.triton.call import KernelCall
+from layoutbridge.engines.gpu.triton.call import KernelCall, kind_of
 from layoutbridge.engines.gpu.triton.direct.plan import add_direct
 from layoutbridge.engines.gpu.triton.products import (
     Kernel,
@@ -67,6 +67,12 @@ class Tile(NamedTuple):
     def precision(self, p: Product) -> tuple[str, int, int]:
         return "tf32" if p.precision == "tf32" and self.dtype == FLOAT32 else "ieee", *self.pieces
 
+    def how(self, p: Product, ways: tuple[tuple[bool, int], ...]) -> tuple[Any, ...]:
+        """The constants of the loop over k."""
+        types = self.dtype, self.sum_type(p), p.work.component
+        kinds = tuple(map(kind_of, p.factors))
+        return kinds, ways, *types, phased(p), self.precision(p), self.depth
+
 
 @dataclass(frozen=True, slots=True)
 class Tiled(ProductStep):
@@ -100,16 +106,10 @@ class Tiled(ProductStep):
             share_arguments(p, self.shares, indexing),
             *map(indexing.group, (p.batch, m, run, p.n, p.k)),
             tuple(map(indexing.divisor, (*grid, runs))),
-            tile.dtype,
-            tile.sum_type(p),
-            p.work,
-            phased(p),
-            tile.precision(p),
-            ways_of(p, indexing, m, run, (rows, side, tile.columns, tile.depth)),
+            tile.how(p, ways_of(p, indexing, m, run, (rows, side, tile.columns, tile.depth))),
             rows,
             side,
             tile.columns,
-            tile.depth,
             indexing.wide,
         )
         return KernelCall(

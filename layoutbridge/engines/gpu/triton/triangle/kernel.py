@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from layoutbridge.engines.gpu.triton.elements import digits, gather, offsets, plus_product, program
+from layoutbridge.engines.gpu.triton.elements import digits, offsets, program
 from layoutbridge.engines.gpu.triton.results import OUT, A, B, finish_tile, place
+from layoutbridge.engines.gpu.triton.tiled.kernel import share_of, tile_product
 
 
 @triton.jit
@@ -16,15 +17,9 @@ def triangle(
     shares: tl.tuple,
     groups: tl.tuple,
     grid: tl.tuple,
-    DTYPE: tl.constexpr,
-    SUM: tl.constexpr,
-    WORK: tl.constexpr,
-    PHASED: tl.tuple,
-    PRECISION: tl.constexpr,
-    WAYS: tl.tuple,
+    HOW: tl.tuple,
     HERMITIAN: tl.constexpr,
     SIDE: tl.constexpr,
-    DEPTH: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     """Each line of the grid has the tiles of a short row of the triangle, then of a long one."""
@@ -38,16 +33,8 @@ def triangle(
     rows, columns = row * SIDE + lanes, column * SIDE + lanes
     in_rows, in_columns = rows < m[0], columns < m[0]
     a, b = tensors[A] + offsets(matrix, batch, A), tensors[B] + offsets(matrix, batch, B)
-    down, across, start = offsets(rows, m, A), offsets(columns, n, B), share * shares[0]
-    real = tl.zeros((SIDE, SIDE), SUM)
-    imaginary = real
-    for first in range(start, tl.minimum(start + shares[0], k[0]), DEPTH):
-        terms = first + tl.arange(0, DEPTH)
-        present = terms < k[0]
-        x = gather(a, down, in_rows, offsets(terms, k, A), present, KINDS[A], DTYPE, WAYS[A])
-        y = gather(b, offsets(terms, k, B), present, across, in_columns, KINDS[B], DTYPE, WAYS[B])
-        real, imaginary = plus_product(x, y, real, imaginary, PHASED, PRECISION)
-    real, imaginary = real.to(WORK), imaginary.to(WORK)
+    down, across = (a, offsets(rows, m, A), in_rows), (b, offsets(columns, n, B), in_columns)
+    real, imaginary = tile_product(down, across, k, share_of(k, share, shares[0]), HOW)
     image, imagei = tl.trans(real), tl.trans(imaginary)
     if HERMITIAN:
         imagei = -imagei
@@ -59,10 +46,10 @@ def triangle(
     else:
         finish_tile(
             tensors, factors, KINDS, STEPS, share * shares[1], place(matrix, batch),
-            place(columns, m), in_columns, place(rows, n), in_rows, image, imagei, PHASED[OUT],
-            WAYS[OUT],
+            place(columns, m), in_columns, place(rows, n), in_rows, image, imagei, HOW[5][OUT],
+            HOW[1][OUT],
         )  # fmt: skip
     finish_tile(
         tensors, factors, KINDS, STEPS, share * shares[1], place(matrix, batch), place(rows, m),
-        in_rows, place(columns, n), in_columns, real, imaginary, PHASED[OUT], WAYS[OUT],
+        in_rows, place(columns, n), in_columns, real, imaginary, HOW[5][OUT], HOW[1][OUT],
     )  # fmt: skip

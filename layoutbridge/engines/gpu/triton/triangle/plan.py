@@ -15,7 +15,6 @@ from layoutbridge.engines.gpu.triton.call import KernelCall
 from layoutbridge.engines.gpu.triton.direct.plan import add_direct
 from layoutbridge.engines.gpu.triton.products import (
     indexing_of,
-    phased,
     require_plain,
     result_arguments,
     share_arguments,
@@ -64,9 +63,8 @@ class Triangle(ProductStep):
             share_arguments(p, self.shares, indexing),
             tuple(map(indexing.group, (p.batch, p.m, p.n, p.k))),
             tuple(map(indexing.divisor, self.grid)),
-            *(tile.dtype, tile.sum_type(p), p.work, phased(p), tile.precision(p)),
-            ways_of(p, indexing, p.m, (), (tile.rows, 1, tile.rows, tile.depth)),
-            *(self.hermitian, tile.rows, tile.depth, indexing.wide),
+            tile.how(p, ways_of(p, indexing, p.m, (), (tile.rows, 1, tile.rows, tile.depth))),
+            *(self.hermitian, tile.rows, indexing.wide),
         )
         programs = self.shares.number * prod(self.grid)
         return KernelCall("triangle.kernel:triangle", arguments, programs, tile.warps, tile.stages)
