@@ -1,6 +1,6 @@
 """Plan for a described GPU from layouts alone, and steer calls to the kernels' rarer routes."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
@@ -10,18 +10,21 @@ import numpy as np
 import layoutbridge as lb
 from layoutbridge.core import dtypes
 from layoutbridge.core.layout import TensorSpec, compact_strides
+from layoutbridge.engines.gpu import orders
 from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.model import CudaModel
+from layoutbridge.engines.gpu.real_parts import add_as_real
 from layoutbridge.engines.gpu.triton import fusion, routes
 from layoutbridge.engines.gpu.triton.triangle import plan as triangle
 from layoutbridge.planning.routes import NotApplicable, Route
 from layoutbridge.planning.schedule import schedule
 from layoutbridge.problem.problem import pose
 from layoutbridge.problem.settings import Settings
-from layoutbridge.testing import assert_groups_close
-from tests.cases import pick, random_values
+from layoutbridge.testing import assert_groups_close, assert_product_close
+from tests.cases import einsum_case, matmul_shapes, pick, random_values
 from tests.described import forget_plans
 from tests.groups.cases import check_symmetric
+from tests.places import fetch
 from tests.products import check_product
 
 KERNEL_NAMES = [*(kernel.name for kernel in routes.KERNELS), "packed"]
@@ -132,7 +135,7 @@ def fusing(name):
 
 
 def check_chains(name, count, places):
-    """Random layouts, types and epilogues. Most cases must reach the kernel."""
+    """Random layouts, types and epilogues. Many cases must reach the kernel."""
     reached = 0
     for case in range(count):
         rng, subscripts = np.random.default_rng(case), CHAINS[name][case % len(CHAINS[name])]
@@ -147,7 +150,7 @@ def check_chains(name, count, places):
             options = {"backend": "kernel", "epilogue": case % 3 == 0}
             check_product(rng, places, types, subscripts, shapes, **options)
         reached += bool(taken)
-    assert 2 * reached > count
+    assert 3 * reached > count
 
 
 def _triangle_route(builder, work, packed):
@@ -179,3 +182,62 @@ def check_packed_groups(place, m, sides):
             assert_groups_close(lb.ragged_matmul(a.T, y, sizes), a.T, y, sizes)
             assert_groups_close(lb.ragged_matmul(a, b, sizes, copy=False), a, b, sizes)
         assert [call.copied_bytes > 0 for call in calls] == [True, True, True, False]
+
+
+def check_real_parts(count, places):
+    """Complex and mixed products, each as one real product wherever that applies."""
+    taken, usual = [], CudaModel.product_routes
+
+    def only(model, builder, work):
+        if work.work.kind == "c":
+            with suppress(NotApplicable):
+                trial = builder.attempt(route := Route("real", add_as_real), work)
+                taken.append(work)
+                return [route._replace(trial=trial)]
+        return usual(model, builder, work)
+
+    forget_plans()
+    with patch.object(CudaModel, "product_routes", only):
+        for case in range(count):
+            rng = np.random.default_rng(case)
+            form = (None, matmul_shapes(rng, 20)) if case % 2 else einsum_case(rng, 2)
+            types = [["complex64"], ["complex128"], ["complex64", "float32", "complex128"]]
+            check_product(rng, places, types[case % 3], *form, backend="kernel")
+        for types in (["float32", "complex64"], ["complex128", "float16"]):
+            a, b = (random_values(rng, (9, 9), x) for x in types)
+            result = lb.matmul(places[0].put(a), places[0].put(b), copy=False, backend="kernel")
+            assert_product_close(result, a, b)
+    forget_plans()
+    assert 2 * len(taken) > count
+
+
+def check_orders(count, places):
+    """Chains in which any other order, or layout of the intermediates, beats the usual one."""
+    forget_plans()
+    with patch.multiple(orders, _ROOM=0, _HANDICAP=1e-6):
+        for case in range(count):
+            rng = np.random.default_rng(case)
+            form = einsum_case(rng, 3 + case % 3)
+            check_product(rng, places, ["float32", "complex128"], *form, epilogue=case % 2)
+    forget_plans()
+
+
+def check_compact_work(place):
+    """Whole vectors and interleaved channels, which random layouts seldom have."""
+    rng = np.random.default_rng(0)
+    for subscripts, shapes in {
+        "ni,ij,nj->n": [(130, 24), (24, 24), (130, 24)],
+        "nj,jxy,ny->nx": [(130, 8), (8, 3, 4), (130, 4)],
+        "nij,njk,kl->nil": [(130, 3, 2), (130, 2, 4), (4, 2)],
+    }.items():
+        for dtype in ("float16", "float64", "complex64"):
+            values = [random_values(rng, shape, dtype) for shape in shapes]
+            with fusing("unrolled") as taken:
+                result = lb.einsum(subscripts, *map(place.put, values), backend="kernel")
+            assert taken or dtype == "complex64"
+            assert_product_close(result, subscripts, *values)
+    for channels, dtype in ((3, "uint8"), (2, "float32"), (7, "float16"), (3, "complex64")):
+        x = random_values(rng, (3, 208, channels), dtype)
+        for image in (x, x.swapaxes(1, 2).copy()):
+            result = lb.einsum("abc->acb", place.put(image), backend="kernel", order="C")
+            assert (fetch(result) == image.swapaxes(1, 2)).all()

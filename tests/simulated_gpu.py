@@ -142,6 +142,7 @@ def main(name, count):
     os.environ["TRITON_INTERPRET"] = "1"
     allow_runtime_loop_bounds()
     multiply_bfloat16()
+    from tests import gpu_plans
     from tests.gpu_plans import CHAINS, KERNEL_NAMES, check_chains, check_kernel, check_triangles
     from tests.places import EXACT, NUMPY, TORCH
     from tests.products import check_einsums, check_matmuls
@@ -155,6 +156,12 @@ def main(name, count):
     if name == "triangle":
         simulate(CudaDevice(multiprocessors=4))
         check_triangles(count, [NUMPY, TORCH], single + double)
+        return
+    if name == "rearranged":
+        simulate(CudaDevice(multiprocessors=4))
+        gpu_plans.check_real_parts(count, [NUMPY, TORCH])
+        gpu_plans.check_orders(count, [NUMPY, TORCH])
+        gpu_plans.check_compact_work(TORCH)
         return
     if name in CHAINS:
         simulate(CudaDevice(multiprocessors=4))

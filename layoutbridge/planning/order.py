@@ -20,7 +20,7 @@ from layoutbridge.problem.settings import Path
 Order = Sequence[tuple[int, int]]
 
 # Up to this many operands, every order is weighed.
-_EXHAUSTIVE = 7
+EXHAUSTIVE = 7
 # Writing an element of an intermediate and reading it again takes as long as so many products.
 _ELEMENT_COST = 32
 # Each gives a greedy order: the weight of a pair's inputs against that of its result.
@@ -50,8 +50,8 @@ def contraction_order(
         return _follow(path, len(inputs))
     if len(inputs) <= 2:
         return [(0, 1)][: len(inputs) - 1]
-    if len(inputs) <= _EXHAUSTIVE:
-        return _exhaustive(inputs, output, extents)
+    if len(inputs) <= EXHAUSTIVE:
+        return cheapest_order(inputs, output, extents, _ELEMENT_COST)
     best = None
     for weight in _INPUT_WEIGHTS:
         found = _greedy(inputs, output, lambda x: prod([extents[i] for i in modes_in(x)]), weight)
@@ -106,7 +106,10 @@ def _subsets(
     return [modes_in(modes) for modes in sets], subsets
 
 
-def _exhaustive(inputs: tuple[int, ...], output: int, extents: Sequence[int]) -> Order:
+def cheapest_order(
+    inputs: tuple[int, ...], output: int, extents: Sequence[int], element_cost: int
+) -> Order:
+    """The best of all orders, if an intermediate's element costs as much as so many products."""
     sets, subsets = _subsets(inputs, output)
     extent_of = extents.__getitem__
     sizes = [prod(map(extent_of, modes)) for modes in sets]
@@ -117,7 +120,7 @@ def _exhaustive(inputs: tuple[int, ...], output: int, extents: Sequence[int]) ->
             cost = costs[left] + costs[right] + sizes[looped]
             if least is None or cost < least:
                 least, halves[subset] = cost, (left, right)
-        costs[subset] = (least or 0) + _ELEMENT_COST * sizes[kept]
+        costs[subset] = (least or 0) + element_cost * sizes[kept]
     order: list[tuple[int, int]] = []
     _unfold(len(costs) - 1, halves, len(inputs), order)
     return order

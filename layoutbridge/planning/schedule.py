@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,8 +12,9 @@ from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.contraction import add_sum
 from layoutbridge.planning.family import add_by_family
 from layoutbridge.planning.loops import ONE, Scale
-from layoutbridge.planning.modes import Contraction, Term, group, terms_of
-from layoutbridge.planning.order import Order, bits_of, contraction_order
+from layoutbridge.planning.modes import Contraction, Term, terms_of
+from layoutbridge.planning.order import bits_of, contraction_order
+from layoutbridge.planning.pairs import in_pairs, modes_of
 from layoutbridge.planning.routes import Model, NotApplicable
 from layoutbridge.planning.scratch import place
 from layoutbridge.planning.staging import staged_out
@@ -181,41 +182,15 @@ def _contract_all(
     # Intermediates are partial sums, so they are kept in the accumulator's type.
     work, wide, waiting = whole.work, whole.work.accumulator, dict(enumerate(factors))
     for number, term in enumerate(factors):
-        needed = _modes([*(waiting[i] for i in waiting if i != number), whole.out])
+        needed = modes_of([*(waiting[i] for i in waiting if i != number), whole.out])
         if len(kept := [mode for mode in term.modes if mode in needed]) < len(term.strides):
             waiting[number], work = (
                 builder.temporary(f"sum of {term.buffer.name}", wide, kept),
                 wide,
             )
             add_by_family(builder, add_sum, Contraction(term, term, waiting[number], wide))
-    builder.model.add_pairs(builder, _pairs(builder, waiting, order, whole._replace(work=work)))
-
-
-def _pairs(
-    builder: PlanBuilder, waiting: dict[int, Term], order: Order, whole: Contraction
-) -> Iterator[Contraction]:
-    work, wide = whole.work, whole.work.accumulator
-    count = len(waiting)
-    for number, pair in enumerate(order):
-        a, b = map(waiting.pop, sorted(pair))
-        if waiting:
-            needed = _modes([*waiting.values(), whole.out])
-            batch, m, n, _ = group(a, b, [mode for mode in a.strides | b.strides if mode in needed])
-            modes = a.ordered(batch), a.ordered(m), b.ordered(n)
-            # The larger factor's own modes stay fast or slow, which spares a transpose.
-            larger = max(a, b, key=lambda term: builder.volume(term.strides))
-            if (larger.fastest in (*m, *n)) == (larger is a):
-                modes = a.ordered(batch), b.ordered(n), a.ordered(m)
-            result = builder.temporary(f"intermediate {number + 1}", wide, *modes)
-            result = result._replace(buffer=result.buffer._replace(intermediate=True))
-            waiting[count + number], work = result, wide
-            yield Contraction(a, b, result, wide)
-        else:
-            yield whole._replace(a=a, b=b, work=work)
-
-
-def _modes(terms: Iterable[Term]) -> set[int]:
-    return {mode for term in terms for mode in term.strides}
+    pairs = in_pairs(builder, waiting.values(), order, whole._replace(work=work))
+    builder.model.add_pairs(builder, pairs)
 
 
 def _order(problem: Problem, factors: list[Term], out: Term) -> Iterable[tuple[int, int]]:

@@ -21,7 +21,7 @@ from layoutbridge.planning.slicing import search
 from layoutbridge.problem.problem import pose
 from layoutbridge.problem.settings import Settings
 from layoutbridge.testing import assert_product_close
-from tests.places import NUMPY, TORCH, each_device
+from tests.places import NUMPY, TORCH, TORCH_GPU, each_device
 from tests.sliced import check_sliced, least_limit
 
 # Whatever the order, an intermediate has more axes than any operand.
@@ -51,9 +51,7 @@ def test_random_calls_in_slices(types):
 
 @pytest.mark.gpu
 def test_random_calls_in_slices_on_a_gpu():
-    from tests.places import TORCH_CUDA
-
-    assert check_sliced(1, 60, [TORCH_CUDA], ["float16", "float32", "complex128"]) > 10
+    assert check_sliced(1, 60, [TORCH_GPU], ["float16", "float32", "complex128"]) > 10
 
 
 def test_a_plan_that_fits_is_unchanged():

@@ -12,6 +12,8 @@ from layoutbridge.engines.gpu.cublas.transform import add_transforms
 from layoutbridge.engines.gpu.cutensor.routes import add_contraction, add_elementwise, add_reduction
 from layoutbridge.engines.gpu.device import INT32_MAX, CudaDevice
 from layoutbridge.engines.gpu.memset import MEMSET
+from layoutbridge.engines.gpu.orders import rearranged
+from layoutbridge.engines.gpu.real_parts import add_as_real, suits_real_parts
 from layoutbridge.engines.gpu.relay import add_relay
 from layoutbridge.engines.gpu.triton import fusion
 from layoutbridge.engines.gpu.triton.combine.plan import add_tiled_combine
@@ -82,6 +84,8 @@ class CudaModel:
         weighed = builder.may_compile or work.work.is_exact or not builder.settings.copy
         if builder.allows("kernel") and (weighed or not _libraries_suffice(work)):
             yield from kernel_routes(builder, work, self.device)
+            if suits_real_parts(builder, work):
+                yield Route("a real product", add_as_real)
 
     def sum_routes(self, builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
         if builder.allows("cutensor"):
@@ -103,7 +107,7 @@ class CudaModel:
         yield Route("two casts", add_relay)
 
     def add_pairs(self, builder: PlanBuilder, pairs: Iterable[Contraction]) -> None:
-        fusion.add_pairs(builder, list(pairs))
+        fusion.add_pairs(builder, rearranged(builder, list(pairs)))
 
     def add_fill(self, builder: PlanBuilder, step: Fill) -> None:
         """The driver's memset takes one run of elements and one pitch. A loop covers the rest."""

@@ -9,6 +9,7 @@ import torch
 import layoutbridge as lb
 from benchmarks.cases import tccg_cases
 from layoutbridge.core import dtypes
+from tests import gpu_plans
 from tests.cases import assert_right, random_values
 from tests.gpu_plans import CHAINS, KERNEL_NAMES, check_chains, check_kernel, check_triangles
 from tests.places import EXACT, FLOATS, FOREIGN_GPU, TORCH_GPU
@@ -41,6 +42,18 @@ def test_each_kernel_of_the_registry(route):
 @pytest.mark.parametrize("kernel", CHAINS)
 def test_each_kernel_of_several_pairs(kernel):
     check_chains(kernel, 28, PLACES)
+
+
+def test_complex_products_as_real_ones():
+    gpu_plans.check_real_parts(18, PLACES)
+
+
+def test_other_orders_and_layouts():
+    gpu_plans.check_orders(30, PLACES)
+
+
+def test_whole_vectors_and_interleaved_channels():
+    gpu_plans.check_compact_work(TORCH_GPU)
 
 
 def test_symmetric_results():

@@ -31,6 +31,7 @@ from tests.test_package import python
         *((name, 8) for name in KERNEL_NAMES),
         *((name, 8) for name in CHAINS),
         ("triangle", 8),
+        ("rearranged", 18),
     ],
 )
 def test_gpu_plans_compute_the_right_values(machine, count):

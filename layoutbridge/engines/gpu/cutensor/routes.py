@@ -88,6 +88,10 @@ def _seconds(product: Product, device: CudaDevice) -> float:
             if ordered_for(product.k, 0)[-1:] == ordered_for(product.k, 1)[-1:]
             else costs.CUTENSOR_CROSSED_SUMS
         )
+    if product.work.kind == "c":
+        slowdown *= costs.CUTENSOR_COMPLEX
+    if len(product.axes) > costs.CUTENSOR_MOST_AXES:
+        slowdown *= costs.CUTENSOR_MANY_AXES
     computing = (
         slowdown * tiled * product.flops / device.flop_rate(product.a.dtype, product.precision)
     )

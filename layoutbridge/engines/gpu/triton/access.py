@@ -6,7 +6,7 @@ from collections import Counter
 from math import gcd
 
 from layoutbridge.core.layout import PLAN_ALIGNMENT
-from layoutbridge.planning.loops import Axes, Buffer
+from layoutbridge.planning.loops import Axes, Buffer, ordered_for
 from layoutbridge.planning.product import Product
 
 
@@ -22,7 +22,8 @@ def vector_width(
     """How many elements of a buffer one instruction may move, in a tile's run of ``side``.
 
     With ``overrun``, it is harmless to touch the spare end of a padded buffer's rows. A vector has
-    16 bytes or else the ``least``, as each width is a new kernel. Under 4 none is fetched ahead.
+    16 bytes, or two elements, or the ``least``. Each width is a new kernel, so there are no others.
+    Under 4 bytes none is fetched ahead.
     """
     if buffer.dtype.kind == "c":
         return 1
@@ -33,7 +34,7 @@ def vector_width(
     spare = overrun and buffer.padded and start == 0 and run > 1
     others = [axis.strides[position] for axis in Counter(axes) - Counter(along[start:])]
     common, size = gcd(0 if spare else run, *others), buffer.dtype.itemsize
-    for nbytes in (PLAN_ALIGNMENT, least):
+    for nbytes in (PLAN_ALIGNMENT, 8 if size == 4 else least):
         if size < nbytes <= buffer.alignment and common * size % nbytes == 0:
             return min(nbytes // size, side)
     return 1
@@ -58,4 +59,11 @@ def spread(product: Product, position: int, along: Axes) -> float:
     """How many elements are fetched for each one wanted, by loads that run along these axes."""
     buffer = product.factors[position]
     step = abs(along[-1].strides[position]) * buffer.unit if along else 0
-    return max(min(step, 64) / buffer.dtype.itemsize, 1)
+    run = buffer.dtype.itemsize
+    if step == run:
+        # A short run may go on along another side of the tile.
+        for axis in reversed(ordered_for((*product.free(position), *product.k), position)):
+            if (step := abs(axis.strides[position]) * buffer.unit) != run:
+                break
+            step = run = run * axis.extent
+    return max(min(step, 64) / run, 1)

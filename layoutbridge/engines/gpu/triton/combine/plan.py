@@ -17,11 +17,13 @@ from layoutbridge.engines.gpu.triton.call import (
     scale_arguments,
 )
 from layoutbridge.planning.builder import PlanBuilder
-from layoutbridge.planning.loops import Axes, forwards, volume
+from layoutbridge.planning.loops import Axes, Axis, forwards, volume
 from layoutbridge.planning.step import Combine
 
 _TILE_BYTES = 8192
 _RUN = 64
+# Threads can step over so many interleaved channels without turning the tile.
+_FEW_CHANNELS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +83,12 @@ def _fastest(axes: Axes, position: int) -> int | None:
     return min(moving, key=lambda i: abs(axes[i].strides[position]), default=None)
 
 
+def _interleaves(channels: Axis, line: Axis, position: int) -> bool:
+    """Whether a short axis fills the gaps between the elements of a long one."""
+    adjacent = abs(line.strides[position]) <= 2 * channels.extent * abs(channels.strides[position])
+    return adjacent and channels.extent < _RUN // 2 and line.extent >= _RUN
+
+
 def add_tiled_combine(builder: PlanBuilder, step: Combine, device: CudaDevice) -> None:
     buffers, axes = forwards(step.buffers, step.axes)
     inputs = range(len(step.inputs))
@@ -92,9 +100,20 @@ def add_tiled_combine(builder: PlanBuilder, step: Combine, device: CudaDevice) -
     turned = tuple(axis is not None and axis < split for axis in fastest)
     leader = turned.index(True) if any(turned) else 0
     down = sorted(axes[:split], key=lambda axis: -abs(axis.strides[leader] or 2**63))
-    height, width = volume(axes[:split]), volume(axes[split:])
     cells = _TILE_BYTES // max(buffer.dtype.itemsize for buffer in buffers) * (1 + any(turned))
-    columns = tile_side(width, max(_RUN, cells // power_of_two(height)) if any(turned) else cells)
+    spans_rows = any(turned)
+    if any(turned) and _interleaves(down[-1], axes[-1], leader):
+        # A tile takes the few channels of one long run, and so reads adjacent memory.
+        axes, split = (down[-1], *down[:-1], *axes[split:]), 1
+        down = [axes[0]]
+        turned = tuple(x and axes[0].extent > _FEW_CHANNELS for x in turned)
+        cells //= 1 if any(turned) else 2
+    elif any(turned) and volume(axes[split:]) <= _FEW_CHANNELS and buffers[-1].dtype.itemsize < 4:
+        # Narrow elements are written in whole vectors, each gathered from all channels.
+        split, down, turned = 0, [], (False,) * len(turned)
+        cells //= 4
+    height, width = volume(axes[:split]), volume(axes[split:])
+    columns = tile_side(width, max(_RUN, cells // power_of_two(height)) if spans_rows else cells)
     rows = min(cells // columns, power_of_two(height))
     nbytes = height * width * sum(buffer.dtype.itemsize for buffer in buffers)
     # A turned tile writes short rows, which costs more if they straddle sectors.

@@ -111,7 +111,7 @@ def _lanes(product: Product, source: int) -> Lanes:
     kept = product.kept
     cells = 16384 // max(product.factors[source].dtype.itemsize, 4)
     if k <= 16:
-        return Lanes(512, 1, False)
+        return Lanes(512 if k <= 4 else 256, 1, False)
     if fastest_stride(product.k, source) < fastest_stride(kept, source):
         depth = 32 if k <= 48 else 128 if k <= 1024 else 1024
         return Lanes(min(cells // depth, _bucket(results)), depth, True)

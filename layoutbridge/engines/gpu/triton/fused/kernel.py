@@ -51,17 +51,19 @@ def _tile(
     down: tl.tuple,
     across: tl.tuple,
     USES: tl.tuple,
-    DTYPE: tl.constexpr,
+    WORK: tl.constexpr,
+    WANTED: tl.constexpr,
     IS_COMPLEX: tl.constexpr,
 ) -> tl.tuple:
     """The elementwise product of a tile of each of some tensors."""
+    DTYPE: tl.constexpr = WORK if len(USES) > 1 else WANTED
     at, mask = _addresses(tensors, start, down, across, USES[0])
     x, xi = load(at, mask, USES[0][1], DTYPE, USES[0][3][0])
     for i in tl.static_range(1, len(USES)):
         at, mask = _addresses(tensors, start, down, across, USES[i])
         y, yi = load(at, mask, USES[i][1], DTYPE, USES[i][3][0])
         x, xi = multiply(x, xi, y, yi, IS_COMPLEX)
-    return x, xi
+    return x.to(WANTED), xi.to(WANTED)
 
 
 @triton.jit
@@ -87,6 +89,7 @@ def fused(
     SIDE: tl.constexpr,
     DEPTH: tl.constexpr,
     WIDE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """A tile has ``SIDE`` indices of ``summed`` for each of ``COLUMNS`` indices of ``n``.
 
@@ -104,15 +107,18 @@ def fused(
         across = ((columns < n[0]) & (sides < summed[0]), columns, n, sides, summed)
         real = tl.zeros((ROWS, COLUMNS * SIDE), SUM)
         imaginary = real
+        if EARLY and len(WEIGHTS) > 0:
+            w, wi = _tile(tensors, start, down, across, WEIGHTS, WORK, WORK, PHASED[OUT])
         for step in range(first, tl.minimum(first + shares[0], k[0]), DEPTH):
             terms = step + tl.arange(0, DEPTH)
             along = (terms < k[0], terms, k)
-            x = _tile(tensors, start, down, along, USES[A], DTYPE, PHASED[A])
-            y = _tile(tensors, start, along, across, USES[B], DTYPE, PHASED[B])
+            x = _tile(tensors, start, down, along, USES[A], WORK, DTYPE, PHASED[A])
+            y = _tile(tensors, start, along, across, USES[B], WORK, DTYPE, PHASED[B])
             real, imaginary = plus_product(x, y, real, imaginary, PHASED, PRECISION)
         real, imaginary = real.to(WORK), imaginary.to(WORK)
         if len(WEIGHTS) > 0:
-            w, wi = _tile(tensors, start, down, across, WEIGHTS, WORK, PHASED[OUT])
+            if not EARLY:
+                w, wi = _tile(tensors, start, down, across, WEIGHTS, WORK, WORK, PHASED[OUT])
             real, imaginary = multiply(real, imaginary, w, wi, PHASED[OUT])
         total += _summed(real, across[0], SIDE)
         totali += _summed(imaginary, across[0], SIDE)

@@ -57,6 +57,7 @@ class Fused(ProductStep):
     summed: Axes
     tile: Tile
     shares: Shares
+    early: bool = True
 
     @property
     def side(self) -> int:
@@ -99,6 +100,7 @@ class Fused(ProductStep):
             *(tile.dtype, tile.sum_type(p), p.work),
             tuple(any(x.kind == "c" for x in types) for types in (*kinds, [p.work])),
             *(tile.precision(p), tile.rows, columns, self.side, tile.depth, indexing.wide),
+            self.early,
         )
         programs = self.shares.number * prod(self.grid)
         return KernelCall("fused.kernel:fused", arguments, programs, tile.warps, tile.stages)

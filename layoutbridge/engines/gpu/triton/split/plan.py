@@ -14,10 +14,9 @@ from layoutbridge.engines.gpu.triton.call import Indexing, Integer, KernelCall, 
 from layoutbridge.engines.gpu.triton.products import Kernel, banded, result_arguments, ways_of
 from layoutbridge.engines.gpu.triton.tiled.plan import Tile
 from layoutbridge.planning.builder import PlanBuilder
-from layoutbridge.planning.loops import ONE, Axes, Axis, Buffer, fastest_stride, ordered_for, volume
-from layoutbridge.planning.modes import Contraction, Term
+from layoutbridge.planning.loops import Axes, Axis, Buffer, fastest_stride, ordered_for, volume
+from layoutbridge.planning.modes import Contraction
 from layoutbridge.planning.routes import NotApplicable
-from layoutbridge.planning.staging import staged_out
 from layoutbridge.planning.step import Fill, ProductStep, Step
 
 # In shorter sums the pieces' own rounding would exceed that of plain float32 arithmetic.
@@ -115,13 +114,10 @@ class SplitProduct(ProductStep):
 
 def add_split(builder: PlanBuilder, contraction: Contraction, device: CudaDevice) -> None:
     groups = contraction.groups
-    if contraction.work.component != FLOAT32 or builder.volume(groups.k) < LEAST_K:
-        raise NotApplicable(f"it applies to float32 and complex64, from k = {LEAST_K}")
+    if contraction.work != FLOAT32 or builder.volume(groups.k) < LEAST_K:
+        raise NotApplicable(f"it applies to real float32 products, from k = {LEAST_K}")
     if contraction.c is not None and contraction.c.buffer.dtype != contraction.out.buffer.dtype:
         raise NotApplicable("it needs c and out of one type")
-    if contraction.work.kind == "c":
-        _as_real(builder, contraction, device)
-        return
     # The result decides the order of m and n. An operand that runs against it is turned first.
     k = (contraction.a if contraction.a.fastest in groups.k else contraction.b).ordered(groups.k)
     terms = []
@@ -180,49 +176,6 @@ def _prepare(
         ),
     ]
     return survey, pieces
-
-
-def _as_real(builder: PlanBuilder, contraction: Contraction, device: CudaDevice) -> None:
-    """A complex product is a real one twice as deep and twice as wide."""
-    if builder.volume(contraction.b.strides) > builder.volume(contraction.a.strides):
-        contraction = contraction._replace(a=contraction.b, b=contraction.a)
-    out, work = contraction.out.buffer, contraction.work
-    plain = contraction.c is None and contraction.alpha == ONE and not contraction.epilogue
-    whole = plain and not out.conjugated and out.dtype == work
-    reason = None if whole else "a split complex product is scaled afterwards"
-    with staged_out(builder, contraction, reason, work, unfinished=True) as bare:
-        _add_parts(builder, bare, device)
-
-
-def _add_parts(builder: PlanBuilder, contraction: Contraction, device: CudaDevice) -> None:
-    out, groups = contraction.out, contraction.groups
-    a, b = (
-        term
-        if term.buffer.dtype == contraction.work
-        else builder.pack(term, contraction.work, f"it is not {contraction.work}", term.modes)
-        for term in contraction.factors
-    )
-    k_part, n_part = builder.new_mode(2), builder.new_mode(2)
-    modes = [mode for mode in (*groups.batch, *out.ordered(groups.n)) if mode in b.strides]
-    grid = builder.temporary(
-        f"{b.buffer.name}'", FLOAT32, [*modes, n_part], a.ordered(groups.k), [k_part]
-    )
-    # (x + iy)(u + iv) has the real part xu - yv and the imaginary part xv + yu.
-    for of_a, of_out in ((0, 0), (0, 1), (1, 0), (1, 1)):
-        of_b = of_a ^ of_out
-        negate = (of_a & of_b) ^ (of_a & a.buffer.conjugated) ^ (of_b & b.buffer.conjugated)
-        offset = 4 * (of_a * grid.strides[k_part] + of_out * grid.strides[n_part])
-        strides = {mode: s for mode, s in grid.strides.items() if mode not in (k_part, n_part)}
-        cell = grid._replace(buffer=grid.buffer.shifted(offset), strides=strides)
-        source = _parts(b)._replace(buffer=b.buffer.part(of_b))
-        builder.combine([(source, ONE.negated(bool(negate)))], cell, reason=_REASON)
-    add_split(builder, Contraction(_parts(a, k_part), grid, _parts(out, n_part), FLOAT32), device)
-
-
-def _parts(term: Term, *part_modes: int) -> Term:
-    """A complex tensor as a real one, with a mode that tells the parts apart."""
-    strides = {mode: stride * term.buffer.unit // 4 for mode, stride in term.strides.items()}
-    return term._replace(buffer=term.buffer.part(0), strides=strides | dict.fromkeys(part_modes, 1))
 
 
 SPLIT = Kernel("split", add_split, precision="split")

@@ -193,12 +193,16 @@ def choose_tile(
         _, m, n, k = product.sizes
         rows, columns = 64 if m <= 64 else 128, 16 if n <= 16 else 64
         return Tile(rows, columns, 16 if k <= 16 else 32, dtype, pieces=pieces)
-    tile = _real_tile(product, device, dtype)
-    if product.work.kind != "c":
-        return tile
-    # Each result and each term takes twice the registers.
-    rows = min(tile.rows, 256 if tile.depth == 1 else 64)
-    return tile._replace(rows=rows, columns=min(tile.columns, 32), depth=min(tile.depth, 16))
+    tile, k = _real_tile(product, device, dtype), volume(product.k)
+    if product.work.kind == "c":
+        # Each number takes twice the registers, and is slow to fetch through shared memory.
+        rows, columns = min(tile.rows, 256 if tile.depth == 1 else 64), min(tile.columns, 32)
+        return tile._replace(rows=rows, columns=columns, depth=min(tile.depth, 16), stages=1)
+    if k <= 32 and tile.dtype.itemsize > 2:
+        # Terms that do not exist take as long to fetch as those that do.
+        depth = min(tile.depth, 16 if k <= 16 else 32)
+        return tile._replace(depth=depth, stages=min(tile.stages, 2))
+    return tile
 
 
 def _real_tile(product: Product, device: CudaDevice, dtype: DType) -> Tile:
@@ -209,6 +213,8 @@ def _real_tile(product: Product, device: CudaDevice, dtype: DType) -> Tile:
     if k <= 4 and n <= 4:
         return Tile(512, 4, 1, product.work.component, stages=1)
     if dtype.itemsize <= 2:
+        if n <= 16 < m and product.a.dtype.itemsize == 1:
+            return Tile(64, 16, 128, dtype, stages=4)
         if n <= 64:
             return Tile(16 if m <= 16 else 128, 16 if n <= 16 else 64, 64, dtype)
         large = n >= 256 and k >= 256 and device.shared_bytes >= 200_000
@@ -264,6 +270,7 @@ def _rate(step: Tiled, device: CudaDevice) -> float:
 def tiled_seconds(step: Tiled, device: CudaDevice, tiles: int | None = None) -> float:
     """``tiles`` are those of each matrix, if not all are computed."""
     p, tile, rate = step.product, step.tile, _rate(step, device) / real_products(step.product)
+    rate *= costs.TILED_COMPLEX_EFFICIENCY if p.work.kind == "c" else 1
     count, m, n, k = p.sizes
     cut = len(p.m) - step.following_out
     if step.following_out:

@@ -9,34 +9,38 @@ from math import prod
 from typing import Any
 
 from layoutbridge.core.dtypes import DType
-from layoutbridge.core.integers import ceil_div
+from layoutbridge.core.integers import ceil_div, power_of_two
 from layoutbridge.engines.gpu import costs
 from layoutbridge.engines.gpu.device import CudaDevice, overlapped
 from layoutbridge.engines.gpu.triton import TRITON
-from layoutbridge.engines.gpu.triton.access import warp_cost
+from layoutbridge.engines.gpu.triton.access import vector_width, warp_cost
 from layoutbridge.engines.gpu.triton.call import Indexing, KernelCall, kind_of, scale_arguments
 from layoutbridge.engines.gpu.triton.products import require_plain
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.chains import Chain
 from layoutbridge.planning.loops import Axes, Axis, Buffer, Scale, spelled, volume
 from layoutbridge.planning.modes import Contraction, Term, axes_of
+from layoutbridge.planning.pairs import modes_of
 from layoutbridge.planning.routes import NotApplicable
 from layoutbridge.planning.step import Compound
 
+ALL = []
 _THREADS = 128
 # A mode of more elements is never unrolled, and fewer lanes do not repay a kernel of their own.
-_LONGEST, _FEWEST_LANES = 16, 1024
+_LONGEST, _LONGEST_SUM, _FEWEST_LANES = 16, 32, 1024
 # What one thread may do and hold: real multiplications, and bytes of one intermediate.
 _MOST_PRODUCTS, _MOST_BYTES = 256, 640
 # A thread adds so many terms one after another at most.
 _LONGEST_LOOP = 256
+# The most results of one thread that are written together.
+_WIDEST = 64
 
 
 @dataclass(frozen=True, slots=True)
 class Unrolled(Compound):
     """Threads run along ``lanes``, and each visits the ``short`` axes of every tensor.
 
-    They go round a ``loop`` of the last pair's sum. The last tensor is out.
+    They go round a ``loop`` of one summed mode. The last tensor is out.
     ``pairs`` are as the kernel takes them.
     """
 
@@ -47,6 +51,28 @@ class Unrolled(Compound):
     pairs: tuple[tuple[Any, ...], ...]
     alpha: Scale
     work: DType
+    tweak: tuple = (1, 1, 128)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """How many elements of each tensor one load takes, along its first short axis."""
+        outer = (*self.lanes, *self.loop)
+        if not self.tweak[0]:
+            return (1,) * len(self.tensors)
+        return tuple(
+            vector_width(buffer, i, (*outer, *own), own[::-1], 4)
+            for i, (buffer, own) in enumerate(zip(self.tensors, self.short, strict=True))
+        )
+
+    @property
+    def side(self) -> int:
+        """The columns of a tile that holds each thread's results, if those are adjacent."""
+        own = self.short[-1]
+        steps = [axis.strides[-1] for axis in own]
+        if not self.tweak[1]:
+            return 1
+        adjacent = steps == [volume(own[:i]) for i in range(len(own))]
+        return power_of_two(volume(own)) if adjacent and volume(own) <= _WIDEST else 1
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -63,10 +89,13 @@ class Unrolled(Compound):
             tuple(tuple(indexing.stride(i, x) for x in own) for i, own in enumerate(self.short)),
             tuple(tuple(axis.extent for axis in own) for own in self.short),
             tuple(map(kind_of, self.tensors)),
-            *(self.pairs, self.work, self.work.kind == "c", _THREADS, indexing.wide),
+            *(self.pairs, self.work, self.work.kind == "c", self.widths, self.side),
+            *(self.tweak[2], indexing.wide),
         )
-        programs = ceil_div(volume(self.lanes), _THREADS)
-        return KernelCall("unrolled.kernel:unrolled", arguments, programs, _THREADS // 32)
+        programs = ceil_div(volume(self.lanes), self.tweak[2])
+        return KernelCall(
+            "unrolled.kernel:unrolled", arguments, programs, min(self.tweak[2], 128) // 32
+        )
 
     def __str__(self) -> str:
         *values, out = [buffer.name for buffer in self.tensors]
@@ -82,11 +111,12 @@ def add_unrolled(builder: PlanBuilder, pairs: Sequence[Contraction]) -> None:
     require_plain(terms, whole.work)
     if whole.c is not None or whole.epilogue:
         raise NotApplicable("it has no epilogue")
-    long = {mode for term in terms for mode in term.strides if builder.extents[mode] > _LONGEST}
-    kept = long & whole.out.strides.keys()
+    modes = modes_of(terms)
+    long = {mode for mode in modes if builder.extents[mode] > _LONGEST_SUM}
+    kept = {mode for mode in whole.out.strides if builder.extents[mode] > _LONGEST}
     loops = [
         loop
-        for loop in (set(), *({mode} for mode in whole.groups.k))
+        for loop in (set(), *({mode} for mode in sorted(modes - whole.out.strides.keys())))
         if long - kept <= loop and builder.volume(loop) <= _LONGEST_LOOP
     ]
     if not loops or builder.volume(kept) < _FEWEST_LANES:
@@ -96,6 +126,7 @@ def add_unrolled(builder: PlanBuilder, pairs: Sequence[Contraction]) -> None:
     tried = (_step(builder, pairs, terms, *way, device) for way in grid(spreads, loops))
     if not (steps := [*filter(None, tried)]):
         raise NotApplicable("they do not fit in a thread's registers")
+    ALL.append((steps, builder.scratch.copy()))
     builder.steps.append(min(steps, key=lambda step: step.seconds))
 
 
@@ -108,7 +139,7 @@ def _step(
     device: CudaDevice,
 ) -> Unrolled | None:
     def short(*tensors: Term) -> list[int]:
-        modes = dict.fromkeys(mode for term in tensors for mode in term.strides)
+        modes = dict.fromkeys(mode for term in tensors for mode in reversed(term.modes))
         return [mode for mode in modes if mode not in spread and mode not in loop]
 
     extents, work = builder.extents, pairs[-1].work.accumulator
@@ -150,8 +181,14 @@ def _places(
 
 
 def _seconds(step: Unrolled, products: int, nbytes: int, device: CudaDevice) -> float:
+    last = len(step.tensors) - 1
     accesses = sum(
-        volume(own) * warp_cost(step.lanes, i, buffer) * (2 if buffer.dtype.kind == "c" else 1)
+        volume(own)
+        * warp_cost(
+            (*step.lanes, *own[::-1]) if i == last and step.side > 1 else step.lanes, i, buffer
+        )
+        / step.widths[i]
+        / (1 if any(x.strides[i] for x in step.loop) else volume(step.loop))
         for i, (buffer, own) in enumerate(zip(step.tensors, step.short, strict=True))
     )
     issuing = costs.TINY_BATCH_ISSUING * accesses / 32 / device.access_rate
