@@ -15,6 +15,7 @@ from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.model import CudaModel
 from layoutbridge.engines.gpu.real_parts import add_as_real
 from layoutbridge.engines.gpu.triton import fusion, routes
+from layoutbridge.engines.gpu.triton.tiled import plan as tiled
 from layoutbridge.engines.gpu.triton.triangle import plan as triangle
 from layoutbridge.planning.routes import NotApplicable, Route
 from layoutbridge.planning.schedule import schedule
@@ -33,7 +34,7 @@ _TYPES = ["float32", "complex64", "float64", "float32", "complex128"]
 CHAINS = {
     "fused": [
         "ni,ij,nj->n", "nk,ni,nj->kij", "inm,nj,mj->ij", "lnj,ljab,lnb->lna", "nm,mi,ni->in",
-        "nm,mi,mj,nij,j->in", "mi,ij,jn,mn->m",
+        "nm,mi,mj,nij,j->in", "mi,ij,jn,mn->m", "nm,ni,nj,n->imj",
     ],
     "unrolled": ["nij,njk,nlk->nil", "nmi,nj,ijk,nm->nmk", "nia,nab,njb,b->nij", "inm,ij,jnm->mn"],
 }  # fmt: skip
@@ -236,6 +237,12 @@ def check_compact_work(place):
                 result = lb.einsum(subscripts, *map(place.put, values), backend="kernel")
             assert taken or dtype == "complex64"
             assert_product_close(result, subscripts, *values)
+    for types, k in ((["int8", "float16"], 601), (["float16"] * 2, 514), (["int8"] * 2, 519)):
+        a, b = (random_values(rng, *x) for x in zip([(70, k), (k, 3)], types, strict=True))
+        given, dtype = (place.put(a), place.put(b)), "int32" if types[1] == "int8" else "float32"
+        with favouring("tiled"), patch.object(tiled, "_SKEWED_TILES", 0):
+            assert "misaligned" in str(lb.plan(*given, backend="kernel", dtype=dtype))
+            assert_product_close(lb.matmul(*given, backend="kernel", dtype=dtype), a, b)
     for channels, dtype in ((3, "uint8"), (2, "float32"), (7, "float16"), (3, "complex64")):
         x = random_values(rng, (3, 208, channels), dtype)
         for image in (x, x.swapaxes(1, 2).copy()):

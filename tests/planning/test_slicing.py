@@ -157,7 +157,8 @@ def test_a_sliced_plan_is_pickled_bound_and_tuned():
 def test_a_gpu_plan_is_sliced_with_aligned_slices(device):
     dtype = lb.inspect(np.float16([1])).dtype
     spec = TensorSpec((3000, 3000), compact_strides((3000, 3000)), dtype, "cuda:0")
-    problem, model = pose(CLIQUE, [spec] * 6, {}, Settings()), CudaModel(device)
+    # Our kernels would fuse the large intermediate away.
+    problem, model = pose(CLIQUE, [spec] * 6, {}, Settings(backend="cublas")), CudaModel(device)
     assert plan(problem, model).scratch_bytes > 80 << 30
     sliced = limits.plan_within(problem, model, default=40 << 30)
     assert 10 << 30 < sliced.scratch_bytes <= 40 << 30

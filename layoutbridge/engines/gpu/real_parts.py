@@ -14,6 +14,7 @@ from layoutbridge.planning.modes import Contraction, Term
 from layoutbridge.planning.routes import NotApplicable
 from layoutbridge.planning.staging import staged_out
 
+_TINY = 16
 _REASON = "each of its numbers becomes a real 2x2 matrix"
 
 
@@ -21,7 +22,8 @@ def suits_real_parts(builder: PlanBuilder, work: Contraction) -> bool:
     """Doubling an operand that is not small would take much memory for a slight gain."""
     a, b, out = (builder.volume(x.strides) * _is_complex(x) for x in work.matrices)
     small = 5 * min(a, b) <= a + b + out or builder.settings.precision == "split"
-    return work.work.kind == "c" and small
+    # The kernels multiply by a tiny operand at the speed of memory as it is.
+    return work.work.kind == "c" and small and not 0 < min(a, b) <= _TINY
 
 
 def add_as_real(builder: PlanBuilder, work: Contraction) -> None:

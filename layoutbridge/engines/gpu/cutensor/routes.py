@@ -88,14 +88,13 @@ def _seconds(product: Product, device: CudaDevice) -> float:
             if ordered_for(product.k, 0)[-1:] == ordered_for(product.k, 1)[-1:]
             else costs.CUTENSOR_CROSSED_SUMS
         )
-    if product.work.kind == "c":
-        slowdown *= costs.CUTENSOR_COMPLEX
     if len(product.axes) > costs.CUTENSOR_MOST_AXES:
         slowdown *= costs.CUTENSOR_MANY_AXES
     computing = (
         slowdown * tiled * product.flops / device.flop_rate(product.a.dtype, product.precision)
     )
-    return costs.CUTENSOR_CALL_SECONDS + max(
+    of_type = costs.CUTENSOR_COMPLEX if product.work.kind == "c" else 1
+    return costs.CUTENSOR_CALL_SECONDS + of_type * max(
         computing,
         costs.CUTENSOR_MOVING * product.nbytes / device.bandwidth,
         count * costs.CUTENSOR_MATRIX_SECONDS,

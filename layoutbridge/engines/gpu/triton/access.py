@@ -6,6 +6,7 @@ from collections import Counter
 from math import gcd
 
 from layoutbridge.core.layout import PLAN_ALIGNMENT
+from layoutbridge.engines.gpu import costs
 from layoutbridge.planning.loops import Axes, Buffer, ordered_for
 from layoutbridge.planning.product import Product
 
@@ -67,3 +68,11 @@ def spread(product: Product, position: int, along: Axes) -> float:
                 break
             step = run = run * axis.extent
     return max(min(step, 64) / run, 1)
+
+
+def scatter(buffer: Buffer, position: int, along: Axes) -> float:
+    """The same for loads that jump after a short run, though the tile wants what they pass."""
+    if len(along) < 2 or abs(along[-1].strides[position]) != 1:
+        return 1
+    jumps = abs(along[-2].strides[position]) > along[-1].extent
+    return costs.SCATTERED_LOADS if jumps and along[-1].extent * buffer.unit < 32 else 1

@@ -67,12 +67,23 @@ def _tile(
 
 
 @triton.jit
+def _outer(x: tl.tuple, y: tl.tuple, WANTED: tl.constexpr, IS_COMPLEX: tl.constexpr) -> tl.tuple:
+    """Each row of one tile times each row of another."""
+    SHAPE: tl.constexpr = (x[0].shape[0] * y[0].shape[0], x[0].shape[1])
+    real, imaginary = multiply(
+        x[0][:, None, :], x[1][:, None, :], y[0][None, :, :], y[1][None, :, :], IS_COMPLEX
+    )
+    return tl.reshape(real, SHAPE).to(WANTED), tl.reshape(imaginary, SHAPE).to(WANTED)
+
+
+@triton.jit
 def fused(
     tensors: tl.tuple,
     alpha: tl.tuple,
     shares: tl.tuple,
     batch: tl.tuple,
     m: tl.tuple,
+    run: tl.tuple,
     n: tl.tuple,
     k: tl.tuple,
     summed: tl.tuple,
@@ -85,40 +96,54 @@ def fused(
     PHASED: tl.tuple,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
+    RUN: tl.constexpr,
     COLUMNS: tl.constexpr,
     SIDE: tl.constexpr,
     DEPTH: tl.constexpr,
     WIDE: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """A tile has ``SIDE`` indices of ``summed`` for each of ``COLUMNS`` indices of ``n``.
 
-    ``USES`` lists the tensors whose product is a, those whose product is b, and out. Each has its
-    position, its kind, whether it varies down and across a tile, and the way that it lies.
+    Likewise it has ``RUN`` indices of ``run`` for each of ``ROWS`` indices of ``m``.
+    ``USES`` lists the tensors whose product is a, those whose product is b, out, and those of a
+    that vary along ``run`` instead of ``m``. Each has its position, its kind, whether it varies
+    down and across a tile, and the way that it lies.
     """
-    column, row, matrix, share = digits(program(WIDE), grid)
+    column, part, row, matrix, share = digits(program(WIDE), grid)
     rows, lanes = row * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS * SIDE)
     columns = column * COLUMNS + lanes // SIDE
     start, down, first = (matrix, batch), (rows < m[0], rows, m), share * shares[0]
-    total = tl.zeros((ROWS, COLUMNS), WORK)
+    if RUN > 1:
+        slow, parts, lines = down, part * RUN + tl.arange(0, RUN), tl.arange(0, ROWS * RUN)
+        fast = (parts < run[0], parts, run)
+        rows, parts = row * ROWS + lines // RUN, part * RUN + lines % RUN
+        down = ((rows < m[0]) & (parts < run[0]), rows, m, parts, run)  # type: ignore[assignment]
+    total = tl.zeros((ROWS * RUN, COLUMNS), WORK)
     totali = total
     for left in range(0, summed[0], SIDE):
         sides = left + (lanes % SIDE).to(rows.dtype)
         across = ((columns < n[0]) & (sides < summed[0]), columns, n, sides, summed)
-        real = tl.zeros((ROWS, COLUMNS * SIDE), SUM)
+        real = tl.zeros((ROWS * RUN, COLUMNS * SIDE), SUM)
         imaginary = real
-        if EARLY and len(WEIGHTS) > 0:
+        if len(WEIGHTS) > 0:
+            # They arrive while the product runs.
             w, wi = _tile(tensors, start, down, across, WEIGHTS, WORK, WORK, PHASED[OUT])
         for step in range(first, tl.minimum(first + shares[0], k[0]), DEPTH):
             terms = step + tl.arange(0, DEPTH)
             along = (terms < k[0], terms, k)
-            x = _tile(tensors, start, down, along, USES[A], WORK, DTYPE, PHASED[A])
+            if RUN > 1:
+                x = _outer(
+                    _tile(tensors, start, slow, along, USES[A], WORK, WORK, PHASED[A]),
+                    _tile(tensors, start, fast, along, USES[3], WORK, WORK, PHASED[A]),
+                    DTYPE,
+                    PHASED[A],
+                )
+            else:
+                x = _tile(tensors, start, down, along, USES[A], WORK, DTYPE, PHASED[A])
             y = _tile(tensors, start, along, across, USES[B], WORK, DTYPE, PHASED[B])
             real, imaginary = plus_product(x, y, real, imaginary, PHASED, PRECISION)
         real, imaginary = real.to(WORK), imaginary.to(WORK)
         if len(WEIGHTS) > 0:
-            if not EARLY:
-                w, wi = _tile(tensors, start, down, across, WEIGHTS, WORK, WORK, PHASED[OUT])
             real, imaginary = multiply(real, imaginary, w, wi, PHASED[OUT])
         total += _summed(real, across[0], SIDE)
         totali += _summed(imaginary, across[0], SIDE)

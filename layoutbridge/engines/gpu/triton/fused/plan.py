@@ -7,7 +7,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from layoutbridge.core.dtypes import FLOAT64
-from layoutbridge.core.integers import ceil_div, power_of_two
+from layoutbridge.core.integers import ceil_div, power_of_two, round_up
 from layoutbridge.engines.gpu.device import CudaDevice, overlapped
 from layoutbridge.engines.gpu.triton import TRITON
 from layoutbridge.engines.gpu.triton.call import Indexing, KernelCall, kind_of, scale_arguments
@@ -32,6 +32,7 @@ from layoutbridge.problem.epilogue import Epilogue
 
 # Each of a program's totals adds so many columns one after another at most.
 _MOST_SUMMED = 4096
+_OUTER_ROWS = 64
 
 
 class Joined(NamedTuple):
@@ -51,13 +52,16 @@ class Joined(NamedTuple):
 class Fused(ProductStep):
     """The product's scales are all further tensors. ``roles`` has the positions of those that make
     up a, of those that make up b, and of the weights. Its n leaves out the ``summed`` axes.
+
+    With a ``run`` above 1, a is an outer product: each of its tensors varies along the last axis
+    of m or along the others, and a tile takes so many indices of the last.
     """
 
     roles: tuple[tuple[int, ...], ...]
     summed: Axes
     tile: Tile
     shares: Shares
-    early: bool = True
+    run: int = 1
 
     @property
     def side(self) -> int:
@@ -66,8 +70,15 @@ class Fused(ProductStep):
 
     @property
     def grid(self) -> tuple[int, ...]:
-        count, m, n, _ = self.product.sizes
-        return ceil_div(n, self.tile.columns // self.side), ceil_div(m, self.tile.rows), count
+        (count, _, n, _), tile = self.product.sizes, self.tile
+        slow, fast = map(volume, self.rows)
+        across, down = ceil_div(n, tile.columns // self.side), ceil_div(slow, tile.rows // self.run)
+        return across, ceil_div(fast, self.run), down, count
+
+    @property
+    def rows(self) -> tuple[Axes, Axes]:
+        m = self.product.m
+        return (m[:-1], m[-1:]) if self.run > 1 else (m, ())
 
     def call(self) -> KernelCall:
         p, tile, columns = self.product, self.tile, self.tile.columns // self.side
@@ -75,14 +86,22 @@ class Fused(ProductStep):
         most = p.elements(OUT) * self.shares.number * 2
         indexing = Indexing(p.strided, (*p.axes, *self.summed), (most, *counts))
         # A tile's side: all its axes, those that neighbouring lanes step along, and their run.
-        m, n, k = (p.m, p.m, tile.rows), (p.n, p.n, columns), (p.k, p.k, tile.depth)
+        (slow, fast), rows = self.rows, tile.rows // self.run
+        m, n, k = (
+            (p.m, fast or slow, self.run if fast else rows),
+            (p.n, p.n, columns),
+            (p.k, p.k, tile.depth),
+        )
+        of_fast = tuple(i for i in self.roles[A] if fast and fast[0].strides[i])
+        of_slow = tuple(i for i in self.roles[A] if i not in of_fast)
         both = ((*p.n, *self.summed), self.summed, self.side) if self.summed else n
 
         def uses(positions: tuple[int, ...], *sides: tuple[Axes, Axes, int]) -> tuple[Any, ...]:
             found = []
             for i in positions:
                 # The mask of an operand's first tensor, and of out, must cover both sides.
-                moves = [i <= OUT or any(x.strides[i] for x in axes) for axes, *_ in sides]
+                leads = i <= OUT or i in (*of_slow[:1], *of_fast[:1])
+                moves = [leads or any(x.strides[i] for x in axes) for axes, *_ in sides]
                 down, across = (fastest_stride(fast, i) for _, fast, _ in sides)
                 way = across <= down, indexing.vector(i, *sides[across <= down][1:])
                 found.append((i, kind_of(p.strided[i]), tuple(moves), way))
@@ -93,14 +112,18 @@ class Fused(ProductStep):
             p.strided,
             scale_arguments(p.alpha, p.work),
             share_arguments(p, self.shares, indexing),
-            *map(indexing.group, (p.batch, p.m, p.n, p.k, self.summed)),
+            *map(indexing.group, (p.batch, slow, fast, p.n, p.k, self.summed)),
             tuple(map(indexing.divisor, self.grid)),
-            (uses(self.roles[A], m, k), uses(self.roles[B], k, both), uses((OUT,), m, n)),
+            (
+                uses(of_slow, (slow, slow, rows), k),
+                uses(self.roles[B], k, both),
+                uses((OUT,), m, n),
+                uses(of_fast, m, k),
+            ),
             uses(self.roles[OUT], m, both),
             *(tile.dtype, tile.sum_type(p), p.work),
             tuple(any(x.kind == "c" for x in types) for types in (*kinds, [p.work])),
-            *(tile.precision(p), tile.rows, columns, self.side, tile.depth, indexing.wide),
-            self.early,
+            *(tile.precision(p), rows, self.run, columns, self.side, tile.depth, indexing.wide),
         )
         programs = self.shares.number * prod(self.grid)
         return KernelCall("fused.kernel:fused", arguments, programs, tile.warps, tile.stages)
@@ -146,6 +169,19 @@ def _oriented(builder: PlanBuilder, work: Joined) -> Joined:
     return work
 
 
+def _run_for(p: Product, positions: tuple[int, ...]) -> int:
+    """The run that wastes least of its tiles, if a is an outer product along m."""
+    if len(p.m) < 2 or len(positions) < 2:
+        return 1
+    slow, fast = volume(p.m[:-1]), p.m[-1]
+    kinds = {(any(x.strides[i] for x in p.m[:-1]), fast.strides[i] != 0) for i in positions}
+    if kinds - {(False, False)} != {(True, False), (False, True)}:
+        return 1
+    return min(
+        (8, 16, 4), key=lambda x: round_up(fast.extent, x) * round_up(slow, _OUTER_ROWS // x)
+    )
+
+
 def _step(builder: PlanBuilder, work: Joined, device: CudaDevice) -> Fused:
     # Each operand is led by its largest tensor.
     (a, *left), (b, *right) = (
@@ -175,14 +211,22 @@ def _step(builder: PlanBuilder, work: Joined, device: CudaDevice) -> Fused:
     if tile.dtype.itemsize <= 2:
         # The largest tiles leave no registers for the weights.
         tile = tile._replace(rows=min(tile.rows, 64), columns=min(tile.columns, 64), warps=4)
+    run = _run_for(p, (A, *roles[A])) if tile.depth > 1 else 1
+    if run > 1:
+        tile = tile._replace(rows=_OUTER_ROWS, warps=max(tile.warps * _OUTER_ROWS // tile.rows, 1))
+    elif (left or right) and (tile.depth, tile.columns) == (16, 32) and volume(p.k) > 128:
+        # Each round then has more addresses to work out, so there are fewer rounds.
+        tile = tile._replace(depth=32, stages=min(tile.stages, 3))
     # Each stage of the pipeline holds a tile of every tensor of both operands.
     lines = zip((tile.rows, tile.columns), work.sides, strict=True)
     stage = tile.depth * sum(n * x.buffer.dtype.itemsize for n, side in lines for x in side)
     tile = tile._replace(stages=max(min(tile.stages, device.shared_bytes // stage), 1))
-    step = Fused(p, ((A, *roles[A]), (B, *roles[B]), roles[OUT]), summed, tile, Shares(1, 1))
+    step = Fused(p, ((A, *roles[A]), (B, *roles[B]), roles[OUT]), summed, tile, Shares(1, 1), run)
     shares = tile_shares(p, tile, prod(step.grid), device)
     nbytes = sum(builder.volume(x.strides) * x.buffer.dtype.itemsize for x in further)
-    seconds = overlapped(
-        tiled_seconds(Tiled(core, tile, shares), device), nbytes / device.bandwidth
-    )
+    tiles = prod(step.grid[:-1]) * ceil_div(volume(summed), step.side)
+    # Each further tensor that fills a side of the tile takes as long to fetch as the first.
+    full = [x for x in left if run == 1 and x.strides.keys() & {*m} and x.strides.keys() & {*k}]
+    seconds = tiled_seconds(Tiled(core, tile, shares), device, tiles) * (1 + len(full))
+    seconds = overlapped(seconds, nbytes / device.bandwidth)
     return replace(step, shares=shares, engine=TRITON, seconds=seconds)

@@ -42,6 +42,26 @@ def share_of(k: tl.tuple, share: tl.tensor, length: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _skewed_product(
+    a: tl.tuple,
+    b: tl.tuple,
+    k: tl.tuple,
+    run: tl.tuple,
+    head: tl.tensor,
+    HOW: tl.tuple,
+    SKEW: tl.tuple,
+) -> tl.tensor:
+    """The rows of a have whole vectors from term ``head`` on. The first share takes their ends."""
+    tail = head + (k[0] - head) // SKEW[0] * SKEW[0]
+    middle = (head + run[0], tl.minimum(head + run[1], tail))
+    total = tile_product(a, b, (tail, k[1], k[2], k[3]), middle, HOW)[0]
+    if run[0] == 0:
+        total += tile_product(a, b, (head, k[1], k[2], k[3]), (0, head), SKEW[1])[0]
+        total += tile_product(a, b, k, (tail, k[0]), SKEW[1])[0]
+    return total
+
+
+@triton.jit
 def _by_rows(tile: tl.tensor, RUN: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
     """Put the lines that share an index of ``m`` next to one another."""
     parted = tl.reshape(tile, (RUN, ROWS, tile.shape[1]))
@@ -62,28 +82,37 @@ def tiled(
     k: tl.tuple,
     grid: tl.tuple,
     HOW: tl.tuple,
+    SKEW: tl.tuple,
     ROWS: tl.constexpr,
     RUN: tl.constexpr,
     COLUMNS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """A tile has ``ROWS`` indices of ``m`` for each of ``RUN`` indices of ``run``."""
+    """A tile has ``ROWS`` indices of ``m`` for each of ``RUN`` indices of ``run``.
+
+    With a ``SKEW``, they lie its first number apart, and so are all misaligned alike.
+    """
     near, row, column, band, far, share = digits(program(WIDE), grid[:5])
     matrix, top, side = far * grid[0][0] + near, band * grid[1][0] + row, 0
     if RUN > 1:
         top, side = divide(top, grid[5])
-    top, side = top * ROWS, side * RUN
+    APART: tl.constexpr = SKEW[0]
+    top, side = top // APART * (APART * ROWS) + top % APART, side * RUN
     if top >= m[0]:
         return
     lanes = tl.arange(0, RUN * ROWS)
-    rows, sides = top + lanes % ROWS, side + lanes // ROWS
+    rows, sides = top + lanes % ROWS * APART, side + lanes // ROWS
     columns = column * COLUMNS + tl.arange(0, COLUMNS)
     in_rows, in_columns = (rows < m[0]) & (sides < run[0]), columns < n[0]
     a, b = tensors[A] + offsets(matrix, batch, A), tensors[B] + offsets(matrix, batch, B)
     a_rows, b_columns = offsets(rows, m, A) + offsets(sides, run, A), offsets(columns, n, B)
-    real, imaginary = tile_product(
-        (a, a_rows, in_rows), (b, b_columns, in_columns), k, share_of(k, share, shares[0]), HOW
-    )
+    x, y, terms = (a, a_rows, in_rows), (b, b_columns, in_columns), share_of(k, share, shares[0])
+    if APART > 1:
+        head = -(offsets(matrix, batch, A) + offsets(top, m, A)) & (APART - 1)
+        real = _skewed_product(x, y, k, terms, head, HOW, SKEW)
+        imaginary = real
+    else:
+        real, imaginary = tile_product(x, y, k, terms, HOW)
     if RUN > 1:
         real, imaginary = _by_rows(real, RUN, ROWS), _by_rows(imaginary, RUN, ROWS)
         rows, sides = top + lanes // RUN, side + lanes % RUN

@@ -17,10 +17,11 @@ from layoutbridge.core.dtypes import (
     promote,
 )
 from layoutbridge.core.integers import ceil_div, round_up
+from layoutbridge.core.layout import PLAN_ALIGNMENT
 from layoutbridge.engines.gpu import costs
 from layoutbridge.engines.gpu.device import CudaDevice, overlapped
 from layoutbridge.engines.gpu.triton import TRITON
-from layoutbridge.engines.gpu.triton.access import spread, vector_width
+from layoutbridge.engines.gpu.triton.access import scatter, spread, vector_width
 from layoutbridge.engines.gpu.triton.call import KernelCall, kind_of
 from layoutbridge.engines.gpu.triton.direct.plan import add_direct
 from layoutbridge.engines.gpu.triton.products import (
@@ -40,6 +41,10 @@ from layoutbridge.planning.loops import fastest_stride, ordered_for, volume
 from layoutbridge.planning.product import OUT, A, B, Product
 from layoutbridge.planning.split_k import Shares, into_partials
 from layoutbridge.planning.step import ProductStep
+
+
+# Rows that are misaligned alike share a tile if they are so long, and fill so many tiles each.
+_SKEWED_K, _SKEWED_TILES = 512, 2
 
 
 class Tile(NamedTuple):
@@ -86,6 +91,20 @@ class Tiled(ProductStep):
     shares: Shares
     following_out: int = 0
 
+    @property
+    def apart(self) -> int:
+        """How many rows of a narrow and misaligned ``a`` lie between two of one tile."""
+        p, size = self.product, self.product.a.dtype.itemsize
+        long_rows = (
+            len(p.m) == len(p.k) == 1 and p.k[0].strides[A] == 1 and p.k[0].extent >= _SKEWED_K
+        )
+        skinny = size <= 2 and self.tile.columns <= 64 < self.tile.depth * 2 and p.work.kind != "c"
+        if not (long_rows and skinny and p.a.alignment == PLAN_ALIGNMENT):
+            return 1
+        width = PLAN_ALIGNMENT // size
+        enough = p.m[0].extent >= _SKEWED_TILES * width * self.tile.rows
+        return width if enough and vector_width(p.a, A, p.axes, p.k) < width else 1
+
     def call(self) -> KernelCall:
         p, tile = self.product, self.tile
         indexing = indexing_of(p, self.shares)
@@ -93,20 +112,32 @@ class Tiled(ProductStep):
         m, run = p.m[:cut], p.m[cut:]
         side = min(tile.run, tile.rows // 4) if run else 1
         rows = tile.rows // side
-        runs = ceil_div(volume(run), side)
+        runs, apart = ceil_div(volume(run), side), self.apart
         # Matrices that share sectors are multiplied at the same time.
         near = volume(p.batch[-1:]) if interleaves(p) else 1
         grid = (
             near,
-            *banded(ceil_div(volume(m), rows) * runs, ceil_div(volume(p.n), tile.columns)),
+            *banded(
+                ceil_div(volume(m), rows * apart) * apart * runs,
+                ceil_div(volume(p.n), tile.columns),
+            ),
             volume(p.batch) // near,
         )
+        ways = ways_of(p, indexing, m, run, (rows, side, tile.columns, tile.depth))
+        skew: tuple[Any, ...] = (1,)
+        if apart > 1:
+            # No other vector runs along k or m.
+            _, (b_by_n, width), (out_by_n, wide) = ways
+            others = (b_by_n, width if b_by_n else 1), (out_by_n, wide if out_by_n else 1)
+            ways = ((True, apart), *others)
+            skew = apart, tile._replace(depth=32 // tile.dtype.itemsize).how(p, ((True, 1), *others))
         arguments = (
             *result_arguments(p, p.m, p.n),
             share_arguments(p, self.shares, indexing),
             *map(indexing.group, (p.batch, m, run, p.n, p.k)),
             tuple(map(indexing.divisor, (*grid, runs))),
-            tile.how(p, ways_of(p, indexing, m, run, (rows, side, tile.columns, tile.depth))),
+            tile.how(p, ways),
+            skew,
             rows,
             side,
             tile.columns,
@@ -121,7 +152,9 @@ class Tiled(ProductStep):
         )
 
     def __str__(self) -> str:
-        return f"{ProductStep.__str__(self)}, in tiles of {self.tile.rows}x{self.tile.columns}"
+        tile = f"{self.tile.rows}x{self.tile.columns}"
+        alike = " whose rows are misaligned alike" * (self.apart > 1)
+        return f"{ProductStep.__str__(self)}, in tiles of {tile}{alike}"
 
 
 def interleaves(p: Product) -> bool:
@@ -192,7 +225,7 @@ def choose_tile(
     if pieces and prod(pieces) <= 6 and product.work == dtype == FLOAT32:
         _, m, n, k = product.sizes
         rows, columns = 64 if m <= 64 else 128, 16 if n <= 16 else 64
-        return Tile(rows, columns, 16 if k <= 16 else 32, dtype, pieces=pieces)
+        return Tile(rows, columns, 16 if k <= 64 else 32, dtype, pieces=pieces)
     tile, k = _real_tile(product, device, dtype), volume(product.k)
     if product.work.kind == "c":
         # Each number takes twice the registers, and is slow to fetch through shared memory.
@@ -270,24 +303,28 @@ def _rate(step: Tiled, device: CudaDevice) -> float:
 def tiled_seconds(step: Tiled, device: CudaDevice, tiles: int | None = None) -> float:
     """``tiles`` are those of each matrix, if not all are computed."""
     p, tile, rate = step.product, step.tile, _rate(step, device) / real_products(step.product)
-    rate *= costs.TILED_COMPLEX_EFFICIENCY if p.work.kind == "c" else 1
+    rate *= costs.TILED_COMPLEX_EFFICIENCY if p.work.kind == "c" and tile.depth > 1 else 1
     count, m, n, k = p.sizes
     cut = len(p.m) - step.following_out
     if step.following_out:
         run = volume(p.m[cut:])
         m = m // run * round_up(run, tile.run)
-    nbytes, starting = float(p.nbytes), 0.0
+    nbytes, starting, waiting = float(p.nbytes), 0.0, 0.0
     for i, buffer in enumerate(p.factors):
         along = p.k if p.along_k(i) else p.n if i else p.m[:cut]
-        if vector_width(buffer, i, p.axes, along, overrun=True) == 1:
+        width = vector_width(buffer, i, p.axes, along, overrun=True)
+        if step.apart > 1:
+            width = step.apart if i == A else 1 if p.along_k(B) else width
+        if width == 1:
             part = (tile.columns if i else tile.rows) / (tile.rows + tile.columns)
             wide = 1 + part * costs.TILED_UNVECTORISED_WIDE
             rate /= costs.TILED_UNVECTORISED_NARROW if buffer.dtype.itemsize <= 2 else wide
             # Narrow elements then pass through registers, and a large tile has none to spare.
+            waiting += costs.TILED_UNFETCHED_MOVING * part * (buffer.dtype.itemsize <= 2)
             starting += costs.TILED_SPILLING_SECONDS * (
                 buffer.dtype.itemsize <= 2 and tile.columns > 64
             )
-        if (fetched := spread(p, i, along)) > 1:
+        if (fetched := max(spread(p, i, along), scatter(buffer, i, along))) > 1:
             # Such loads also make each tile slower to start.
             starting += costs.TILED_GATHERING_SECONDS
             nbytes += (fetched - 1) * p.elements(i) * buffer.dtype.itemsize
@@ -300,14 +337,17 @@ def tiled_seconds(step: Tiled, device: CudaDevice, tiles: int | None = None) -> 
     each += 2 * rounds * tile.depth / rate * device.multiprocessors
     tiles = tiles or ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
     programs = count * step.shares.number * tiles
-    working = ceil_div(programs, device.multiprocessors) * (
-        tile.rows * tile.columns * each + costs.TILED_PROGRAM_SECONDS
-    )
-    moving = (
-        nbytes
-        / device.bandwidth
-        * (costs.TILED_TURNED_MOVING if step.following_out else costs.TILED_MOVING)
-    )
+    program = tile.rows * tile.columns * each + costs.TILED_PROGRAM_SECONDS
+    if tile.dtype.itemsize > 2 and tile.depth > 1:
+        cells = (tile.rows + tile.columns) * tile.depth + tile.rows * tile.columns
+        program = max(program, cells * costs.TILED_CELL_SECONDS * (tile.columns <= 16))
+    working = ceil_div(programs, device.multiprocessors) * program
+    if interleaves(p) and fastest_stride((*p.m, *p.n), OUT) * p.out.unit >= 32:
+        working += count * m * n * costs.TILED_SCATTERED_RESULT_SECONDS / device.multiprocessors
+    slowdown = costs.TILED_TURNED_MOVING if step.following_out else costs.TILED_MOVING
+    if n == 1 and tile.dtype.itemsize > p.a.dtype.itemsize > 2:
+        slowdown = costs.TILED_VECTOR_MOVING
+    moving = (slowdown + waiting) * nbytes / device.bandwidth
     return costs.LAUNCH_SECONDS + overlapped(max(working, rounds * costs.ROUND_SECONDS), moving)
 
 
