@@ -145,6 +145,7 @@ class Cublas(NamedTuple):
             whole_sectors = alignment_of(*steps, limit=32) == 32
             return max(odd, 1 if whole_sectors else costs.CUBLAS_SPLIT_SECTOR_DOUBLE), moving
         single = costs.CUBLAS_SINGLE if alignment == 16 else costs.CUBLAS_MISALIGNED_SINGLE
+        single *= costs.CUBLAS_BATCHED_SINGLE if g.batch > 1 else 1
         single = costs.CUBLAS_NARROW_SINGLE if narrow <= 32 else single
         return single if dtype == FLOAT32 else 1, costs.CUBLAS_SKINNY_MOVING if skinny else 1
 

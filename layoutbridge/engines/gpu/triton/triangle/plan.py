@@ -151,6 +151,8 @@ def _add_triangle(builder: PlanBuilder, work: Contraction) -> None:
     tile = choose_tile(p, device)
     side = min(tile.rows, tile.columns)
     tile = tile._replace(rows=side, columns=side, warps=8 if side > 64 else tile.warps)
+    if side == 64 and p.work.itemsize < tile.dtype.itemsize and volume(k) > 32:
+        tile = tile._replace(depth=32)
     step = Triangle(
         p, tile, Shares(1, 1), a.buffer.conjugated != b.buffer.conjugated, engine=TRITON
     )
