@@ -243,8 +243,10 @@ def check_compact_work(place):
         with favouring("tiled"), patch.object(tiled, "_SKEWED_TILES", 0):
             assert "misaligned" in str(lb.plan(*given, backend="kernel", dtype=dtype))
             assert_product_close(lb.matmul(*given, backend="kernel", dtype=dtype), a, b)
-    for channels, dtype in ((3, "uint8"), (2, "float32"), (7, "float16"), (3, "complex64")):
-        x = random_values(rng, (3, 208, channels), dtype)
+    aligned = [(208, 3, "uint8"), (208, 2, "float32"), (208, 7, "float16"), (208, 3, "complex64")]
+    ragged = [(131, 3, "uint8"), (67, 127, "float16"), (90, 65, "float32"), (65, 77, "float64")]
+    for length, channels, dtype in aligned + ragged:
+        x = random_values(rng, (3, length, channels), dtype)
         for image in (x, x.swapaxes(1, 2).copy()):
             result = lb.einsum("abc->acb", place.put(image), backend="kernel", order="C")
             assert (fetch(result) == image.swapaxes(1, 2)).all()

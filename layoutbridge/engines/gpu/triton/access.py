@@ -10,6 +10,20 @@ from layoutbridge.engines.gpu import costs
 from layoutbridge.planning.loops import Axes, Buffer, ordered_for
 from layoutbridge.planning.product import Product
 
+WARP = 32
+# A write to part of a sector takes several times as long as one to all of it.
+SECTOR_BYTES = 32
+
+
+def contiguous_run(along: Axes, position: int) -> int:
+    """How many elements of a buffer are adjacent along the last of these axes."""
+    run = 1
+    for extent, strides in reversed(along):
+        if strides[position] != run:
+            break
+        run *= extent
+    return run
+
 
 def vector_width(
     buffer: Buffer,
@@ -72,7 +86,7 @@ def spread(product: Product, position: int, along: Axes) -> float:
 
 def scatter(buffer: Buffer, position: int, along: Axes) -> float:
     """The same for loads that jump after a short run, though the tile wants what they pass."""
-    if len(along) < 2 or abs(along[-1].strides[position]) != 1:
+    if len(along) < 2 or along[-1].strides[position] != 1:
         return 1
-    jumps = abs(along[-2].strides[position]) > along[-1].extent
-    return costs.SCATTERED_LOADS if jumps and along[-1].extent * buffer.unit < 32 else 1
+    short = contiguous_run(along, position) * buffer.unit < SECTOR_BYTES
+    return costs.SCATTERED_LOADS if short else 1

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
 
 from layoutbridge.core.integers import ceil_div, power_of_two
+from layoutbridge.core.layout import PLAN_ALIGNMENT
 from layoutbridge.engines.gpu import costs
 from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.triton import TRITON
-from layoutbridge.engines.gpu.triton.access import vector_width
+from layoutbridge.engines.gpu.triton.access import SECTOR_BYTES, WARP, contiguous_run, vector_width
 from layoutbridge.engines.gpu.triton.call import (
     Indexing,
     KernelCall,
@@ -17,57 +20,62 @@ from layoutbridge.engines.gpu.triton.call import (
     scale_arguments,
 )
 from layoutbridge.planning.builder import PlanBuilder
-from layoutbridge.planning.loops import Axes, Axis, forwards, volume
+from layoutbridge.planning.loops import Axes, Axis, Buffer, forwards, ordered_for, volume
 from layoutbridge.planning.step import Combine
 
 _TILE_BYTES = 8192
 _RUN = 64
 # Threads can step over so many interleaved channels without turning the tile.
 _FEW_CHANNELS = 4
+# Each element of a skewed tile has an address of its own, which takes registers.
+_MOST_SKEWED = 4096
 
 
-@dataclass(frozen=True, slots=True)
-class TiledCombine(Combine):
-    """The last ``across`` axes run across a tile and the others down it.
+class Sides(NamedTuple):
+    """The axes that are the same throughout a tile, and those that run down and across it.
 
     ``turned`` marks the inputs that lie along the tile's columns, not along its rows.
     """
 
-    across: int = 0
+    outer: Axes
+    down: Axes
+    across: Axes
+    turned: tuple[bool, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class TiledCombine(Combine):
+    """In a ``skewed`` tile, each row starts where a sector of ``out`` does."""
+
+    sides: Sides = Sides((), (), (), ())  # noqa: RUF009
     tile: tuple[int, int] = (1, 1)
-    turned: tuple[bool, ...] = ()
+    skewed: bool = False
 
     def call(self) -> KernelCall:
-        split = len(self.axes) - self.across
-        down, across = self.axes[:split], self.axes[split:]
-        rows, columns = self.tile
-        indexing = Indexing(self.buffers, self.axes, [volume(down), volume(across)])
+        (outer, down, across, turned), (rows, columns) = self.sides, self.tile
+        indexing = Indexing(self.buffers, self.axes, [volume(down), volume(across) + WARP])
+        runs = ((down, rows) if x else (across, columns) for x in (*turned, False))
         ways = tuple(
-            (False, indexing.vector(i, down, rows, overrun=True))
-            if turned
-            else (True, indexing.vector(i, across, columns, overrun=True))
-            for i, turned in enumerate((*self.turned, False))
+            (not x, 1 if self.skewed else indexing.vector(i, *run, overrun=True))
+            for i, (x, run) in enumerate(zip((*turned, False), runs, strict=True))
         )
-        tiles_across = ceil_div(volume(across), columns)
+        width = volume(across) + self.skewed * _spare(self.out)
+        grid = ceil_div(width, columns), ceil_div(volume(down), rows)
         arguments = (
             self.buffers,
             tuple(scale_arguments(scale, self.work) for scale in self.scales),
-            indexing.group(down),
-            indexing.group(across),
-            indexing.divisor(tiles_across),
+            *map(indexing.group, (outer, down, across)),
+            tuple(map(indexing.divisor, grid)),
             tuple(map(kind_of, self.buffers)),
-            ways,
-            self.work,
-            self.work.kind == "c",
-            self.op,
-            formulas(self.activation),
-            rows,
-            columns,
-            indexing.wide,
+            *(ways, self.work, self.work.kind == "c", self.op, formulas(self.activation)),
+            *(self.skewed, rows, columns, indexing.wide),
         )
-        return KernelCall(
-            "combine.kernel:combine", arguments, ceil_div(volume(down), rows) * tiles_across
-        )
+        return KernelCall("combine.kernel:combine", arguments, prod(grid) * volume(outer))
+
+
+def _spare(out: Buffer) -> int:
+    """How many columns a skewed row may start early."""
+    return SECTOR_BYTES // out.dtype.itemsize - 1
 
 
 def tile_side(extent: int, largest: int, smallest: int = 1) -> int:
@@ -89,48 +97,48 @@ def _interleaves(channels: Axis, line: Axis, position: int) -> bool:
     return adjacent and channels.extent < _RUN // 2 and line.extent >= _RUN
 
 
-def add_tiled_combine(builder: PlanBuilder, step: Combine, device: CudaDevice) -> None:
-    buffers, axes = forwards(step.buffers, step.axes)
-    inputs = range(len(step.inputs))
-    fastest = [_fastest(axes, i) for i in inputs]
+def _sides(buffers: tuple[Buffer, ...], axes: Axes) -> tuple[Sides, bool]:
+    """Also whether a tile needs several rows to read adjacent memory."""
+    fastest = [_fastest(axes, i) for i in range(len(buffers) - 1)]
     # Rows follow the output until they are long enough or meet an input's own fastest axis.
     split = max(len(axes) - 1, 0)
     while split > 0 and volume(axes[split:]) < _RUN and split - 1 not in fastest:
         split -= 1
     turned = tuple(axis is not None and axis < split for axis in fastest)
-    leader = turned.index(True) if any(turned) else 0
-    down = sorted(axes[:split], key=lambda axis: -abs(axis.strides[leader] or 2**63))
-    cells = _TILE_BYTES // max(buffer.dtype.itemsize for buffer in buffers) * (1 + any(turned))
-    spans_rows = any(turned)
-    if any(turned) and _interleaves(down[-1], axes[-1], leader):
-        # A tile takes the few channels of one long run, and so reads adjacent memory.
-        axes, split = (down[-1], *down[:-1], *axes[split:]), 1
-        down = [axes[0]]
-        turned = tuple(x and axes[0].extent > _FEW_CHANNELS for x in turned)
-        cells //= 1 if any(turned) else 2
-    elif any(turned) and volume(axes[split:]) <= _FEW_CHANNELS and buffers[-1].dtype.itemsize < 4:
+    leader, straight = turned.index(True) if any(turned) else 0, (False,) * len(turned)
+    down, across = ordered_for(axes[:split], leader), axes[split:]
+    if any(turned) and _interleaves(down[-1], across[-1], leader):
+        few = down[-1].extent <= _FEW_CHANNELS
+        return Sides(down[:-1], down[-1:], across, straight if few else turned), True
+    if any(turned) and volume(across) <= _FEW_CHANNELS and buffers[-1].dtype.itemsize < 4:
         # Narrow elements are written in whole vectors, each gathered from all channels.
-        split, down, turned = 0, [], (False,) * len(turned)
-        cells //= 4
-    height, width = volume(axes[:split]), volume(axes[split:])
-    columns = tile_side(width, max(_RUN, cells // power_of_two(height)) if spans_rows else cells)
-    rows = min(cells // columns, power_of_two(height))
-    nbytes = height * width * sum(buffer.dtype.itemsize for buffer in buffers)
-    # A turned tile writes short rows, which costs more if they straddle sectors.
-    ragged = any(turned) and vector_width(buffers[-1], -1, axes, axes[split:], overrun=True) == 1
-    efficiency = 1.0
-    if ragged:
-        narrow = buffers[-1].dtype.itemsize < 4
-        efficiency = costs.RAGGED_NARROW_EFFICIENCY if narrow else costs.RAGGED_EFFICIENCY
+        return Sides((), (), axes, straight), False
+    return Sides((), down, across, turned), any(turned)
+
+
+def add_tiled_combine(builder: PlanBuilder, step: Combine, device: CudaDevice) -> None:
+    buffers, axes = forwards(step.buffers, step.axes)
+    (sides, spans_rows), out = _sides(buffers, axes), buffers[-1]
+    height, width, size = power_of_two(volume(sides.down)), volume(sides.across), out.dtype.itemsize
+    # Rows that are no whole vectors straddle sectors.
+    whole = vector_width(out, -1, axes, sides.across, overrun=True) * size == PLAN_ALIGNMENT
+    ragged = spans_rows and not whole
+    plain = out.dtype.kind != "c" and not out.irregularity
+    skewed = ragged and plain and contiguous_run(sides.across, -1) == width >= _RUN
+    cells = _TILE_BYTES // max(x.dtype.itemsize for x in buffers) * (1 + any(sides.turned))
+    cells = min(cells, _MOST_SKEWED) if skewed else cells
+    widest = max(_RUN, cells // height) if spans_rows else cells
+    columns = tile_side(width + skewed * _spare(out), widest)
+    efficiency = costs.RAGGED_EFFICIENCY if ragged else 1
+    if ragged and size < 4 and not skewed:
+        efficiency = costs.RAGGED_NARROW_EFFICIENCY
+    nbytes = volume(axes) * sum(buffer.dtype.itemsize for buffer in buffers)
     builder.steps.append(
         TiledCombine(
-            *(buffers[:-1], buffers[-1], (*down, *axes[split:]), step.scales),
-            step.work,
-            step.op,
-            step.activation,
-            across=len(axes) - split,
-            tile=(rows, columns),
-            turned=turned,
+            *(buffers[:-1], out, axes, step.scales, step.work, step.op, step.activation),
+            sides=sides,
+            tile=(min(cells // columns, height), columns),
+            skewed=skewed,
             engine=TRITON,
             seconds=costs.LAUNCH_SECONDS + nbytes / (efficiency * device.bandwidth),
             copied_bytes=step.copied_bytes,

@@ -114,6 +114,7 @@ def _lanes(product: Product, source: int) -> Lanes:
         return Lanes(512 if k <= 4 else 256, 1, False)
     if fastest_stride(product.k, source) < fastest_stride(kept, source):
         depth = 32 if k <= 48 else 128 if k <= 1024 else 1024
+        cells //= 2 if depth == 128 and product.factors[source].dtype.itemsize == 2 else 1
         return Lanes(min(cells // depth, _bucket(results)), depth, True)
     across = min(_bucket(results), 128)
     return Lanes(across, min(cells // across, 32 if k < 1024 else cells), False)

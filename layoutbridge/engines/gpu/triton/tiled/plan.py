@@ -21,7 +21,13 @@ from layoutbridge.core.layout import PLAN_ALIGNMENT
 from layoutbridge.engines.gpu import costs
 from layoutbridge.engines.gpu.device import CudaDevice, overlapped
 from layoutbridge.engines.gpu.triton import TRITON
-from layoutbridge.engines.gpu.triton.access import scatter, spread, vector_width
+from layoutbridge.engines.gpu.triton.access import (
+    SECTOR_BYTES,
+    contiguous_run,
+    scatter,
+    spread,
+    vector_width,
+)
 from layoutbridge.engines.gpu.triton.call import KernelCall, kind_of
 from layoutbridge.engines.gpu.triton.direct.plan import add_direct
 from layoutbridge.engines.gpu.triton.products import (
@@ -42,7 +48,6 @@ from layoutbridge.planning.product import OUT, A, B, Product
 from layoutbridge.planning.split_k import Shares, into_partials
 from layoutbridge.planning.step import ProductStep
 
-
 # Rows that are misaligned alike share a tile if they are so long, and fill so many tiles each.
 _SKEWED_K, _SKEWED_TILES = 512, 2
 
@@ -61,11 +66,6 @@ class Tile(NamedTuple):
     stages: int = 3
     pieces: tuple[int, int] = (0, 0)
 
-    @property
-    def run(self) -> int:
-        """Enough rows to fill a sector of the result."""
-        return 16 if self.dtype.itemsize <= 2 else 8
-
     def sum_type(self, p: Product) -> DType:
         return max(self.dtype, p.work.component, key=lambda dtype: dtype.itemsize)
 
@@ -83,13 +83,14 @@ class Tile(NamedTuple):
 class Tiled(ProductStep):
     """Where ``a`` and ``out`` run along different axes of m, a tile follows each for a while.
 
-    The last ``following_out`` axes of m then take ``tile.run`` of a tile's rows, and the other
+    The last ``following_out`` axes of m then take ``run`` of a tile's rows, and the other
     axes the rest.
     """
 
     tile: Tile
     shares: Shares
     following_out: int = 0
+    run: int = 1
 
     @property
     def apart(self) -> int:
@@ -110,7 +111,7 @@ class Tiled(ProductStep):
         indexing = indexing_of(p, self.shares)
         cut = len(p.m) - self.following_out
         m, run = p.m[:cut], p.m[cut:]
-        side = min(tile.run, tile.rows // 4) if run else 1
+        side = self.run
         rows = tile.rows // side
         runs, apart = ceil_div(volume(run), side), self.apart
         # Matrices that share sectors are multiplied at the same time.
@@ -130,7 +131,10 @@ class Tiled(ProductStep):
             _, (b_by_n, width), (out_by_n, wide) = ways
             others = (b_by_n, width if b_by_n else 1), (out_by_n, wide if out_by_n else 1)
             ways = ((True, apart), *others)
-            skew = apart, tile._replace(depth=32 // tile.dtype.itemsize).how(p, ((True, 1), *others))
+            skew = (
+                apart,
+                tile._replace(depth=32 // tile.dtype.itemsize).how(p, ((True, 1), *others)),
+            )
         arguments = (
             *result_arguments(p, p.m, p.n),
             share_arguments(p, self.shares, indexing),
@@ -229,7 +233,8 @@ def choose_tile(
     tile, k = _real_tile(product, device, dtype), volume(product.k)
     if product.work.kind == "c":
         # Each number takes twice the registers, and is slow to fetch through shared memory.
-        rows, columns = min(tile.rows, 256 if tile.depth == 1 else 64), min(tile.columns, 32)
+        rows, columns = min(tile.rows, 256 if tile.depth == 1 else 32), min(tile.columns, 32)
+        tile = tile._replace(warps=tile.warps if tile.depth == 1 else min(tile.warps, 2))
         return tile._replace(rows=rows, columns=columns, depth=min(tile.depth, 16), stages=1)
     if k <= 32 and tile.dtype.itemsize > 2:
         # Terms that do not exist take as long to fetch as those that do.
@@ -247,7 +252,7 @@ def _real_tile(product: Product, device: CudaDevice, dtype: DType) -> Tile:
         return Tile(512, 4, 1, product.work.component, stages=1)
     if dtype.itemsize <= 2:
         if n <= 16 < m and product.a.dtype.itemsize == 1:
-            return Tile(64, 16, 128, dtype, stages=4)
+            return Tile(32, 16, 256, dtype, warps=2)
         if n <= 64:
             return Tile(16 if m <= 16 else 128, 16 if n <= 16 else 64, 64, dtype)
         large = n >= 256 and k >= 256 and device.shared_bytes >= 200_000
@@ -269,12 +274,17 @@ def add_tiled(builder: PlanBuilder, product: Product, device: CudaDevice) -> Non
     count, m, n, _ = product.sizes
     programs = count * ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
     shares = tile_shares(product, tile, programs, device)
-    step = Tiled(product, tile, shares, following, engine=TRITON)
+    step = Tiled(product, tile, shares, following, _run(product, tile, following), engine=TRITON)
     step = replace(step, seconds=tiled_seconds(step, device))
     product, summation = into_partials(builder, product, shares)
     builder.steps.append(replace(step, product=product))
     if summation is not None:
         add_direct(builder, summation, device, summing=True)
+
+
+def _run(p: Product, tile: Tile, following: int) -> int:
+    """Enough rows to fill a sector of the result."""
+    return min(16 if tile.dtype.itemsize <= 2 else 8, tile.rows // 4) if following else 1
 
 
 def tile_shares(product: Product, tile: Tile, programs: int, device: CudaDevice) -> Shares:
@@ -300,6 +310,18 @@ def _rate(step: Tiled, device: CudaDevice) -> float:
     return share * device.flop_rate(tile.dtype, p.precision)
 
 
+def _straddling(p: Product) -> float:
+    """The partial sectors for each result, where short runs lie far apart."""
+    along = p.m if p.out_along_m else p.n
+    run, size = contiguous_run(along, OUT), p.out.dtype.itemsize
+    if run == volume(along) or run * size % SECTOR_BYTES == 0 or run * size > 4 * SECTOR_BYTES:
+        return 0
+    if run * size < SECTOR_BYTES:
+        near = [x for x in along if run <= abs(x.strides[OUT]) < SECTOR_BYTES // size]
+        return 0 if near or len(along) < 3 else 1 / run / 4
+    return 2 / run if size <= 2 else 0
+
+
 def tiled_seconds(step: Tiled, device: CudaDevice, tiles: int | None = None) -> float:
     """``tiles`` are those of each matrix, if not all are computed."""
     p, tile, rate = step.product, step.tile, _rate(step, device) / real_products(step.product)
@@ -308,7 +330,7 @@ def tiled_seconds(step: Tiled, device: CudaDevice, tiles: int | None = None) -> 
     cut = len(p.m) - step.following_out
     if step.following_out:
         run = volume(p.m[cut:])
-        m = m // run * round_up(run, tile.run)
+        m = m // run * round_up(run, step.run)
     nbytes, starting, waiting = float(p.nbytes), 0.0, 0.0
     for i, buffer in enumerate(p.factors):
         along = p.k if p.along_k(i) else p.n if i else p.m[:cut]
@@ -344,6 +366,15 @@ def tiled_seconds(step: Tiled, device: CudaDevice, tiles: int | None = None) -> 
     working = ceil_div(programs, device.multiprocessors) * program
     if interleaves(p) and fastest_stride((*p.m, *p.n), OUT) * p.out.unit >= 32:
         working += count * m * n * costs.TILED_SCATTERED_RESULT_SECONDS / device.multiprocessors
+    elif not step.following_out:
+        working += (
+            count
+            * m
+            * n
+            * _straddling(p)
+            * costs.TILED_SCATTERED_RESULT_SECONDS
+            / device.multiprocessors
+        )
     slowdown = costs.TILED_TURNED_MOVING if step.following_out else costs.TILED_MOVING
     if n == 1 and tile.dtype.itemsize > p.a.dtype.itemsize > 2:
         slowdown = costs.TILED_VECTOR_MOVING

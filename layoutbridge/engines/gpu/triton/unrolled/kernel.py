@@ -60,7 +60,7 @@ def _side_by_side(totals: tl.tuple, PART: tl.constexpr, SIDE: tl.constexpr) -> t
             for i in tl.static_range(SIDE >> level):
                 joined += (tl.join(tiles[i], tiles[i + (SIDE >> level)]),)  # type: ignore[assignment]
             tiles = joined
-    return tl.reshape(tiles[0], (totals[0].shape[0], SIDE))
+    return tl.reshape(tiles[0], (totals[0].shape[0], SIDE))  # type: ignore[misc]
 
 
 @triton.jit

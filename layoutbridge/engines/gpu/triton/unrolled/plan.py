@@ -22,9 +22,9 @@ from layoutbridge.planning.loops import Axes, Axis, Buffer, Scale, spelled, volu
 from layoutbridge.planning.modes import Contraction, Term, axes_of
 from layoutbridge.planning.pairs import modes_of
 from layoutbridge.planning.routes import NotApplicable
+from layoutbridge.planning.staging import staged_out
 from layoutbridge.planning.step import Compound
 
-ALL = []
 _THREADS = 128
 # A mode of more elements is never unrolled, and fewer lanes do not repay a kernel of their own.
 _LONGEST, _LONGEST_SUM, _FEWEST_LANES = 16, 32, 1024
@@ -51,14 +51,11 @@ class Unrolled(Compound):
     pairs: tuple[tuple[Any, ...], ...]
     alpha: Scale
     work: DType
-    tweak: tuple = (1, 1, 128)
 
     @property
     def widths(self) -> tuple[int, ...]:
         """How many elements of each tensor one load takes, along its first short axis."""
         outer = (*self.lanes, *self.loop)
-        if not self.tweak[0]:
-            return (1,) * len(self.tensors)
         return tuple(
             vector_width(buffer, i, (*outer, *own), own[::-1], 4)
             for i, (buffer, own) in enumerate(zip(self.tensors, self.short, strict=True))
@@ -69,8 +66,6 @@ class Unrolled(Compound):
         """The columns of a tile that holds each thread's results, if those are adjacent."""
         own = self.short[-1]
         steps = [axis.strides[-1] for axis in own]
-        if not self.tweak[1]:
-            return 1
         adjacent = steps == [volume(own[:i]) for i in range(len(own))]
         return power_of_two(volume(own)) if adjacent and volume(own) <= _WIDEST else 1
 
@@ -90,12 +85,10 @@ class Unrolled(Compound):
             tuple(tuple(axis.extent for axis in own) for own in self.short),
             tuple(map(kind_of, self.tensors)),
             *(self.pairs, self.work, self.work.kind == "c", self.widths, self.side),
-            *(self.tweak[2], indexing.wide),
+            *(_THREADS, indexing.wide),
         )
-        programs = ceil_div(volume(self.lanes), self.tweak[2])
-        return KernelCall(
-            "unrolled.kernel:unrolled", arguments, programs, min(self.tweak[2], 128) // 32
-        )
+        programs = ceil_div(volume(self.lanes), _THREADS)
+        return KernelCall("unrolled.kernel:unrolled", arguments, programs, _THREADS // 32)
 
     def __str__(self) -> str:
         *values, out = [buffer.name for buffer in self.tensors]
@@ -106,11 +99,18 @@ class Unrolled(Compound):
 
 def add_unrolled(builder: PlanBuilder, pairs: Sequence[Contraction]) -> None:
     """Only the last pair's result is kept."""
+    whole = pairs[-1]
+    reason = (
+        None if whole.c is None and not whole.epilogue else "c and the epilogue take a second pass"
+    )
+    with staged_out(builder, whole, reason, whole.work.accumulator, unfinished=True) as bare:
+        _add_bare(builder, (*pairs[:-1], bare))
+
+
+def _add_bare(builder: PlanBuilder, pairs: Sequence[Contraction]) -> None:
     device: CudaDevice = builder.model.device  # type: ignore[attr-defined]
     whole, terms = pairs[-1], [*Chain(tuple(pairs), {}).outside, pairs[-1].out]
     require_plain(terms, whole.work)
-    if whole.c is not None or whole.epilogue:
-        raise NotApplicable("it has no epilogue")
     modes = modes_of(terms)
     long = {mode for mode in modes if builder.extents[mode] > _LONGEST_SUM}
     kept = {mode for mode in whole.out.strides if builder.extents[mode] > _LONGEST}
@@ -126,7 +126,6 @@ def add_unrolled(builder: PlanBuilder, pairs: Sequence[Contraction]) -> None:
     tried = (_step(builder, pairs, terms, *way, device) for way in grid(spreads, loops))
     if not (steps := [*filter(None, tried)]):
         raise NotApplicable("they do not fit in a thread's registers")
-    ALL.append((steps, builder.scratch.copy()))
     builder.steps.append(min(steps, key=lambda step: step.seconds))
 
 
@@ -181,18 +180,17 @@ def _places(
 
 
 def _seconds(step: Unrolled, products: int, nbytes: int, device: CudaDevice) -> float:
-    last = len(step.tensors) - 1
-    accesses = sum(
-        volume(own)
-        * warp_cost(
-            (*step.lanes, *own[::-1]) if i == last and step.side > 1 else step.lanes, i, buffer
+    turns, accesses = volume(step.loop), 0.0
+    for i, (buffer, own, width) in enumerate(
+        zip(step.tensors, step.short, step.widths, strict=True)
+    ):
+        together = i == len(step.tensors) - 1 and step.side > 1
+        cost = warp_cost((*step.lanes, *own[::-1]) if together else step.lanes, i, buffer)
+        # What does not vary along the loop stays in registers.
+        accesses += (
+            volume(own) / width * cost * (turns if any(x.strides[i] for x in step.loop) else 1)
         )
-        / step.widths[i]
-        / (1 if any(x.strides[i] for x in step.loop) else volume(step.loop))
-        for i, (buffer, own) in enumerate(zip(step.tensors, step.short, strict=True))
-    )
     issuing = costs.TINY_BATCH_ISSUING * accesses / 32 / device.access_rate
-    working = volume((*step.lanes, *step.loop)) * max(
-        issuing, 2 * products / device.scalar_rate(step.work.component)
-    )
+    computing = 2 * products * turns / device.scalar_rate(step.work.component)
+    working = volume(step.lanes) * max(issuing, computing)
     return costs.LAUNCH_SECONDS + overlapped(working, nbytes / device.bandwidth)
