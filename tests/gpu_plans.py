@@ -11,6 +11,8 @@ import layoutbridge as lb
 from layoutbridge.core import dtypes
 from layoutbridge.core.layout import TensorSpec, compact_strides
 from layoutbridge.engines.gpu import orders
+from layoutbridge.engines.gpu.cublas import odd_rows
+from layoutbridge.engines.gpu.cublas import routes as cublas
 from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.model import CudaModel
 from layoutbridge.engines.gpu.real_parts import add_as_real
@@ -250,3 +252,22 @@ def check_compact_work(place):
         for image in (x, x.swapaxes(1, 2).copy()):
             result = lb.einsum("abc->acb", place.put(image), backend="kernel", order="C")
             assert (fetch(result) == image.swapaxes(1, 2)).all()
+
+
+def check_odd_rows(place, m, n, k):
+    """Each remainder of both sides of a half result, with operands in both orders."""
+    rng = np.random.default_rng(0)
+    for extra in range(1, 8):
+        a, b = (random_values(rng, x, "float16") for x in ((m + extra - 1, k), (k, n + extra)))
+        x, y = (
+            place.put(v.T.copy()).T if extra >> i & 1 else place.put(v)
+            for i, v in enumerate((a, b))
+        )
+        forget_plans()
+        with (
+            patch.object(cublas, "gemm_routes", lambda *_: ()),
+            patch.object(odd_rows, "_FEWEST", 64),
+        ):
+            result = lb.matmul(x, y, backend="cublas", alpha=-2)
+        assert_product_close(result, a, b, alpha=-2)
+    forget_plans()

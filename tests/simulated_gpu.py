@@ -162,6 +162,7 @@ def main(name, count):
         gpu_plans.check_real_parts(count, [NUMPY, TORCH])
         gpu_plans.check_orders(count, [NUMPY, TORCH])
         gpu_plans.check_compact_work(TORCH)
+        gpu_plans.check_odd_rows(TORCH, 64, 72, 8)
         return
     if name in CHAINS:
         simulate(CudaDevice(multiprocessors=4))

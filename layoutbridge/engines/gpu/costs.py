@@ -24,7 +24,8 @@ UNHIDDEN_SHARE = 0.3
 # cuBLAS
 CUBLAS_CALL_SECONDS = 6.8e-6
 # Filling and uploading a table of addresses.
-CUBLAS_TABLE_SECONDS = 1.7e-5
+CUBLAS_TABLE_SECONDS = 8e-6
+CUBLAS_ADDRESS_SECONDS = 5e-9
 CUBLAS_MATRIX_SECONDS = 3e-9
 CUBLAS_CACHE_SPEEDUP = 1.5
 # For each term of a sum in a batch, by the size of the elements.

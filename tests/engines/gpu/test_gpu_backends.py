@@ -56,6 +56,18 @@ def test_whole_vectors_and_interleaved_channels():
     gpu_plans.check_compact_work(TORCH_GPU)
 
 
+def test_odd_rows_of_halves():
+    gpu_plans.check_odd_rows(TORCH_GPU, 1024, 1504, 136)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_the_default_route_is_exactly_symmetric(dtype):
+    for shape in [(7, 9000), (100, 100), (3, 65, 301), (200, 3000), (600, 700), (1101, 256)]:
+        x = torch.randn(shape, device="cuda").to(dtype)
+        for result in (lb.matmul(x, x.mT), lb.matmul(y := x.mT.contiguous().mT, y.mT)):
+            assert torch.equal(result, result.mT), shape
+
+
 def test_symmetric_results():
     check_triangles(30, [TORCH_GPU], FLOATS)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from operator import ge
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from layoutbridge.core.layout import PLAN_ALIGNMENT, alignment_of
 from layoutbridge.engines.gpu import costs
 from layoutbridge.engines.gpu.cublas import CUBLAS
 from layoutbridge.engines.gpu.cublas.epilogue import alignments, require_fusable, with_tidy_scales
+from layoutbridge.engines.gpu.cublas.odd_rows import add_odd_rows, has_odd_rows
 from layoutbridge.engines.gpu.device import INT32_MAX, CudaDevice, overlapped
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.gemm_routes import GemmTypes, gemm_routes
@@ -99,7 +101,7 @@ class Cublas(NamedTuple):
         launches = 1 if tables else volume(product.batch[:-1])
         seconds = (
             launches * costs.CUBLAS_CALL_SECONDS
-            + tables * costs.CUBLAS_TABLE_SECONDS
+            + tables * (costs.CUBLAS_TABLE_SECONDS + volume(batch) * costs.CUBLAS_ADDRESS_SECONDS)
             + self._seconds(product, g)
         )
         return Gemm(product, arguments, tables, engine=CUBLAS, seconds=seconds)
@@ -161,6 +163,8 @@ def cublas_routes(builder: PlanBuilder, work: Contraction, device: CudaDevice) -
     else:
         for types in kinds:
             yield from gemm_routes(builder, work, Cublas(device), types)
+        if has_odd_rows(builder, work):
+            yield Route("cuBLAS on classes of rows", partial(add_odd_rows, blas=Cublas(device)))
 
 
 def _with_scales(builder: PlanBuilder, work: Contraction) -> None:

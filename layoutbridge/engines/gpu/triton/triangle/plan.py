@@ -10,6 +10,7 @@ from typing import Any
 
 from layoutbridge.core.integers import ceil_div
 from layoutbridge.core.layout import PLAN_ALIGNMENT
+from layoutbridge.engines.gpu.cublas.odd_rows import has_odd_rows
 from layoutbridge.engines.gpu.triton import TRITON
 from layoutbridge.engines.gpu.triton.call import KernelCall
 from layoutbridge.engines.gpu.triton.direct.plan import add_direct
@@ -106,7 +107,12 @@ def _routes(builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
     yield Route("one triangle", _add_triangle)
     if builder.settings.copy:
         yield Route("one triangle after repacking", _add_packed)
-    if work.work.kind != "c" and builder.settings.backend is None:
+    # The edges of a result with odd rows would be summed by other kernels than their images.
+    if (
+        work.work.kind != "c"
+        and builder.settings.backend is None
+        and not has_odd_rows(builder, work)
+    ):
         yield Route("the whole product", add_product)
 
 
