@@ -179,7 +179,7 @@ def check_packed_groups(place, m, sides):
         a, b, y = (random_values(rng, x, "float16") for x in ((m, k), (3, k, n), (m, n)))
         a, b, y = (place.put(x) for x in (a, b, y))
         b = b.mT.contiguous().mT if turn % 2 else b
-        with lb.trace() as calls:
+        with lb.trace(quiet=True) as calls:
             assert_groups_close(lb.ragged_matmul(a, b, sizes), a, b, sizes)
             assert_groups_close(lb.gather_matmul(a, b, index), a, b, index=index)
             assert_groups_close(lb.ragged_matmul(a.T, y, sizes), a.T, y, sizes)
