@@ -239,6 +239,17 @@ def check_compact_work(place):
                 result = lb.einsum(subscripts, *map(place.put, values), backend="kernel")
             assert taken or dtype == "complex64"
             assert_product_close(result, subscripts, *values)
+    for subscripts, shapes in {
+        "ni,ij,nj->n": [(2000, 7), (7, 7), (2000, 7)],
+        "ni,n,ij->nj": [(2000, 5), (2000,), (5, 7)],
+    }.items():
+        values = [random_values(rng, shape, "float32") for shape in shapes]
+        with fusing("fused"), lb.trace(quiet=True) as calls:
+            result = lb.einsum(
+                subscripts, *map(place.put, values), backend="kernel", optimize=[(0, 1)] * 2
+            )
+        assert calls[0].copied_bytes == 4 * min(x.size for x in values)
+        assert_product_close(result, subscripts, *values)
     for types, k in ((["int8", "float16"], 601), (["float16"] * 2, 514), (["int8"] * 2, 519)):
         a, b = (random_values(rng, *x) for x in zip([(70, k), (k, 3)], types, strict=True))
         given, dtype = (place.put(a), place.put(b)), "int32" if types[1] == "int8" else "float32"

@@ -118,6 +118,7 @@ def _add(builder: PlanBuilder, step: Combine, device: CudaDevice) -> None:
             * (source.unit + out.unit)
             / (costs.TRANSFORM_EFFICIENCY * device.bandwidth)
         )
+        moving *= costs.LIBRARY_NARROW_MOVING if out.dtype.itemsize < 4 else 1
         seconds = volume(loops) * (costs.LAUNCH_SECONDS + moving)
         if best is None or seconds < best.seconds:
             best = Transform(

@@ -155,6 +155,7 @@ def add_elementwise(builder: PlanBuilder, step: Combine, device: CudaDevice) -> 
         _start_in_output(builder, step, device)
         return
     nbytes = volume(axes) * sum(buffer.dtype.itemsize for buffer in buffers)
+    narrow = costs.LIBRARY_NARROW_MOVING if out.dtype.itemsize < 4 else 1
     builder.steps.append(
         replace(
             step,
@@ -164,7 +165,7 @@ def add_elementwise(builder: PlanBuilder, step: Combine, device: CudaDevice) -> 
             scales=tuple(step.scales[i] for i in order),
             engine=CUTENSOR,
             seconds=costs.CUTENSOR_CALL_SECONDS
-            + costs.CUTENSOR_ELEMENTWISE_MOVING * nbytes / device.bandwidth,
+            + costs.CUTENSOR_ELEMENTWISE_MOVING * narrow * nbytes / device.bandwidth,
         )
     )
 

@@ -27,8 +27,8 @@ _TILE_BYTES = 8192
 _RUN = 64
 # Threads can step over so many interleaved channels without turning the tile.
 _FEW_CHANNELS = 4
-# Each element of a skewed tile has an address of its own, which takes registers.
-_MOST_SKEWED = 4096
+# Without vectors each element has an address of its own, which takes registers.
+_MOST_RAGGED = 8192
 
 
 class Sides(NamedTuple):
@@ -123,14 +123,15 @@ def add_tiled_combine(builder: PlanBuilder, step: Combine, device: CudaDevice) -
     # Rows that are no whole vectors straddle sectors.
     whole = vector_width(out, -1, axes, sides.across, overrun=True) * size == PLAN_ALIGNMENT
     ragged = spans_rows and not whole
-    plain = out.dtype.kind != "c" and not out.irregularity
+    # For narrow elements, the arithmetic of a skew costs more than it saves.
+    plain = out.dtype.kind != "c" and size >= 4 and not out.irregularity
     skewed = ragged and plain and contiguous_run(sides.across, -1) == width >= _RUN
     cells = _TILE_BYTES // max(x.dtype.itemsize for x in buffers) * (1 + any(sides.turned))
-    cells = min(cells, _MOST_SKEWED) if skewed else cells
+    cells = min(cells, _MOST_RAGGED) if ragged else cells
     widest = max(_RUN, cells // height) if spans_rows else cells
     columns = tile_side(width + skewed * _spare(out), widest)
     efficiency = costs.RAGGED_EFFICIENCY if ragged else 1
-    if ragged and size < 4 and not skewed:
+    if ragged and size < 4:
         efficiency = costs.RAGGED_NARROW_EFFICIENCY
     nbytes = volume(axes) * sum(buffer.dtype.itemsize for buffer in buffers)
     builder.steps.append(

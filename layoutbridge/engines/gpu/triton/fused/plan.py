@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from layoutbridge.core.dtypes import FLOAT64
 from layoutbridge.core.integers import ceil_div, power_of_two, round_up
+from layoutbridge.core.layout import PLAN_ALIGNMENT
 from layoutbridge.engines.gpu.device import CudaDevice, overlapped
 from layoutbridge.engines.gpu.triton import TRITON
 from layoutbridge.engines.gpu.triton.call import Indexing, KernelCall, kind_of, scale_arguments
@@ -33,6 +34,7 @@ from layoutbridge.problem.epilogue import Epilogue
 # Each of a program's totals adds so many columns one after another at most.
 _MOST_SUMMED = 4096
 _OUTER_ROWS = 64
+_SMALL = 256
 
 
 class Joined(NamedTuple):
@@ -103,7 +105,7 @@ class Fused(ProductStep):
                 leads = i <= OUT or i in (*of_slow[:1], *of_fast[:1])
                 moves = [leads or any(x.strides[i] for x in axes) for axes, *_ in sides]
                 down, across = (fastest_stride(fast, i) for _, fast, _ in sides)
-                way = across <= down, indexing.vector(i, *sides[across <= down][1:])
+                way = across <= down, indexing.vector(i, *sides[across <= down][1:], overrun=i == B)
                 found.append((i, kind_of(p.strided[i]), tuple(moves), way))
             return tuple(found)
 
@@ -146,7 +148,7 @@ def add_fused(builder: PlanBuilder, work: Joined) -> None:
     require_plain((*terms, *work.weights, whole.out), wide)
     if builder.volume(work.summed) > _MOST_SUMMED:
         raise NotApplicable("the second sum is too long")
-    step = _step(builder, work := _oriented(builder, work), device)
+    step = _step(builder, work := _tidied(builder, _oriented(builder, work)), device)
     if step.shares.number == 1 and whole.c is None and not whole.epilogue:
         builder.steps.append(step)
         return
@@ -167,6 +169,20 @@ def _oriented(builder: PlanBuilder, work: Joined) -> Joined:
     if work.summed[0] in m if work.summed else builder.volume(m) < builder.volume(n):
         return work._replace(sides=work.sides[::-1], groups=Groups(batch, n, m, k))
     return work
+
+
+def _tidied(builder: PlanBuilder, work: Joined) -> Joined:
+    """Every tile reads all of a small b, so it is worth laying out in whole vectors."""
+    (left, (b, *others)), (batch, _, n, k) = work.sides, work.groups
+    width, lines = PLAN_ALIGNMENT // b.buffer.dtype.itemsize, work.summed or n
+    small = _SMALL * builder.volume(b.strides) < max(builder.volume(x.strides) for x in left)
+    whole = b.buffer.dtype.kind == "c" or all(x == 1 or x % width == 0 for x in b.strides.values())
+    if others or whole or not (small and builder.settings.copy and {*lines} <= b.strides.keys()):
+        return work
+    outer = [mode for mode in (*batch, *k, *n) if mode in b.strides and mode not in lines]
+    reason = "the kernel reads it faster aligned"
+    b = builder.pack(b, b.buffer.dtype, reason, outer, b.ordered(lines), padded=[width])
+    return work._replace(sides=(left, (b,)))
 
 
 def _run_for(p: Product, positions: tuple[int, ...]) -> int:

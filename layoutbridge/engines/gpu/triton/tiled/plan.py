@@ -16,7 +16,7 @@ from layoutbridge.core.dtypes import (
     DType,
     promote,
 )
-from layoutbridge.core.integers import ceil_div, round_up
+from layoutbridge.core.integers import ceil_div, power_of_two, round_up
 from layoutbridge.core.layout import PLAN_ALIGNMENT
 from layoutbridge.engines.gpu import costs
 from layoutbridge.engines.gpu.device import CudaDevice, overlapped
@@ -236,9 +236,9 @@ def choose_tile(
         rows, columns = min(tile.rows, 256 if tile.depth == 1 else 32), min(tile.columns, 32)
         tile = tile._replace(warps=tile.warps if tile.depth == 1 else min(tile.warps, 2))
         return tile._replace(rows=rows, columns=columns, depth=min(tile.depth, 16), stages=1)
-    if k <= 32 and tile.dtype.itemsize > 2:
+    if k <= max(tile.depth, 16) and tile.dtype.itemsize > 2:
         # Terms that do not exist take as long to fetch as those that do.
-        depth = min(tile.depth, 16 if k <= 16 else 32)
+        depth = min(tile.depth, max(power_of_two(k), 16))
         return tile._replace(depth=depth, stages=min(tile.stages, 2))
     return tile
 
@@ -252,7 +252,7 @@ def _real_tile(product: Product, device: CudaDevice, dtype: DType) -> Tile:
         return Tile(512, 4, 1, product.work.component, stages=1)
     if dtype.itemsize <= 2:
         if n <= 16 < m and product.a.dtype.itemsize == 1:
-            return Tile(32, 16, 256, dtype, warps=2)
+            return Tile(64, 16, 256, dtype)
         if n <= 64:
             return Tile(16 if m <= 16 else 128, 16 if n <= 16 else 64, 64, dtype)
         large = n >= 256 and k >= 256 and device.shared_bytes >= 200_000
@@ -283,8 +283,11 @@ def add_tiled(builder: PlanBuilder, product: Product, device: CudaDevice) -> Non
 
 
 def _run(p: Product, tile: Tile, following: int) -> int:
-    """Enough rows to fill a sector of the result."""
-    return min(16 if tile.dtype.itemsize <= 2 else 8, tile.rows // 4) if following else 1
+    """Enough rows to fill a sector of the result, and more if a large one's runs straddle them."""
+    size, run = p.out.dtype.itemsize, 16 if tile.dtype.itemsize <= 2 else 8
+    if contiguous_run(p.m, OUT) * size % SECTOR_BYTES and 4 * p.elements(OUT) * size > p.nbytes:
+        run = min(16 if size < 8 else 32, max(power_of_two(volume(p.m[-following:]) // 2), run))
+    return min(run, tile.rows // 4) if following else 1
 
 
 def tile_shares(product: Product, tile: Tile, programs: int, device: CudaDevice) -> Shares:
@@ -325,7 +328,8 @@ def _straddling(p: Product) -> float:
 def tiled_seconds(step: Tiled, device: CudaDevice, tiles: int | None = None) -> float:
     """``tiles`` are those of each matrix, if not all are computed."""
     p, tile, rate = step.product, step.tile, _rate(step, device) / real_products(step.product)
-    rate *= costs.TILED_COMPLEX_EFFICIENCY if p.work.kind == "c" and tile.depth > 1 else 1
+    if p.work.kind == "c":
+        rate *= costs.TILED_COMPLEX_EFFICIENCY if tile.depth > 1 else costs.TILED_COMPLEX_OUTER_GAIN
     count, m, n, k = p.sizes
     cut = len(p.m) - step.following_out
     if step.following_out:
