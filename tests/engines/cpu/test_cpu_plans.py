@@ -10,7 +10,9 @@ import pytest
 import torch
 
 import layoutbridge as lb
+from layoutbridge.core.integers import round_up
 from layoutbridge.engines.cpu.blas.exact import exact_matmul
+from layoutbridge.engines.cpu.blocks import block_count
 from layoutbridge.engines.cpu.describe import usable_cores
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.model import HostModel
@@ -261,3 +263,13 @@ def test_a_containers_quota_limits_the_cores(tmp_path, files, most):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path) == (most or unlimited)
+
+
+@pytest.mark.parametrize("size", [300, 420, 512, 600, 777, 1024, 1500])
+def test_sixteen_threads_get_even_shares_of_large_blocks(plan_for, size):
+    plan_for(cores=16, instructions="avx512", cache_bytes=2 << 20)
+    a, b = np.ones((2, size, size), "float16")
+    step = lb.plan(a, b, backend="kernel")._schedule.steps[0]
+    tasks = block_count(step.cuts, "m", "n") * step.shares
+    assert tasks / round_up(tasks, 16) >= 0.75
+    assert step.copied_bytes <= 10 * 2 * a.size * 4

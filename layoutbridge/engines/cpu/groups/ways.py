@@ -22,7 +22,7 @@ from layoutbridge.engines.cpu.simd.steps import (
     Use,
     lane_type,
 )
-from layoutbridge.engines.cpu.simd.tiles import FAR_ROWS, UNIT_ROWS, operand_bytes
+from layoutbridge.engines.cpu.simd.tiles import FAR_ROWS, operand_bytes
 from layoutbridge.planning.groups import Pairs
 from layoutbridge.planning.loops import ONE, Buffer
 from layoutbridge.problem.epilogue import Epilogue
@@ -32,7 +32,7 @@ _TILES = {32: [(6, 4), (8, 3), (5, 5)], 16: [(6, 2), (4, 3)], 8: [(3, 2), (2, 3)
 _WIDEST = 8
 # All wider results are alike, as a tile's spare columns are then few.
 _WIDE = 512
-_HEIGHT, _DEPTH = 384, 512
+_HEIGHT, _DEPTH, _UNIT_DEPTH = 384, 512, 256
 # With more rows, the matrix units repay the packing of b.
 _UNIT_FEWEST_ROWS = 4
 _PARTIAL_BYTES = 1 << 20
@@ -176,7 +176,7 @@ def choose(kind: Kind, traits: int) -> Choice:
     depth = (
         TABLE_ROWS * lanes if dots else FAR_ROWS if streams else _DEPTH * 4 // max(wide.itemsize, 4)
     )
-    depth = UNIT_ROWS if units else depth
+    depth = _UNIT_DEPTH if units else depth
     tall = round_up(few, rows) if few else _HEIGHT
     if pack_a:
         tall = max(min(tall, area * 2 // round_up(depth, full)), rows)

@@ -49,6 +49,7 @@ from layoutbridge.engines.cpu.simd.tiles import (
     K_ROWS,
     UNIT_ROWS,
     Shape,
+    is_far,
     lane_cuts,
     operand_bytes,
     real_operand,
@@ -69,9 +70,12 @@ _UNROLLED = 4
 _SWEPT_PARTS = 4
 _SWEPT_TRAFFIC = 1.5
 _BLOCK_OVERHEAD = 4096
-# Blocks of the result for each thread, or shares of k. A late thread leaves its own to the others.
+# The blocks of a dense product on vectors may take more of a large cache.
+_DENSE_SIDE, _DENSE_OPERAND_BYTES = 128, 1 << 20
+# Blocks of the result for each thread. A late thread leaves its own to the others.
 _TASKS_PER_THREAD = 4
-SHARES_PER_THREAD = 2
+# Each share of k adds partial sums, so only a few threads get two.
+_SPARE_SHARES = 8
 # Blocks are cut anew if their operands' further passes cost this share of the multiplying.
 _COSTLY_VISITS = 0.04
 # The most terms that a plain sum adds one after another. Those of a product may be ``K_ROWS``.
@@ -92,6 +96,11 @@ class Task(NamedTuple):
     on_torch: bool
 
 
+def share_tasks(threads: int, batch: int) -> int:
+    """The tasks of a product whose k is split. A batch seldom divides evenly among the threads."""
+    return 2 * threads if batch > 1 or 2 * threads <= _SPARE_SHARES else threads
+
+
 def tiled_product(task: Task, shape: Shape) -> TiledProduct:
     p, machine, lane, lanes = shape.product, task.machine, shape.lane, shape.lanes
     work, along = lane_type(p.work), shape.cuts[lane].group
@@ -100,20 +109,23 @@ def tiled_product(task: Task, shape: Shape) -> TiledProduct:
     cuts = _seeded(p, shape.cuts, lane, lanes, (shape.rows, shape.columns), shape.packs)
     entries, used = dict.fromkeys(GROUPS, _TABLE_ROWS), min(lanes, cuts[lane].extent)
     entries["k"] = FAR_ROWS if shape.far else _SUM_ROWS if task.sums else K_ROWS
-    if cuts[0].group == TWINS and has_units(p, machine):
+    if units := cuts[0].group == TWINS and has_units(p, machine):
         entries["k"] = UNIT_ROWS
     entries[along] *= used
     entries["k"] = min(entries["k"], task.shares.length)
     # Spare lanes take room as well.
     room, most = work.itemsize * lanes // used, operand_bytes(machine)
-    each = _TASKS_PER_THREAD if task.shares.number == 1 else SHARES_PER_THREAD
+    if not units and min(p.sizes.m, p.sizes.n) >= _DENSE_SIDE:
+        most = max(most, min(machine.cache_bytes // 2, _DENSE_OPERAND_BYTES))
+    is_split = task.shares.number > 1
+    tasks = share_tasks(threads, p.sizes.batch) if is_split else _TASKS_PER_THREAD * threads
     elements = [most // work.itemsize, most // room, _RESULT_BYTES // room]
     limits = Limits(
         itemsizes=tuple(buffer.dtype.itemsize for buffer in p.matrices),
         elements=tuple(elements),
         entries=entries,
         overhead=_BLOCK_OVERHEAD,
-        tasks=1 if threads == 1 else ceil_div(each * threads, task.shares.number),
+        tasks=1 if threads == 1 else ceil_div(tasks, task.shares.number),
     )
     blocks, traffic = grow(cuts, limits)
     if sweeps := swept(shape, blocks, sizes, machine):
@@ -140,7 +152,12 @@ def tiled_product(task: Task, shape: Shape) -> TiledProduct:
     step, repeats = _fitted(task, step, p, blocks, 0)
     packing = sum(x * n for x, n in zip(shape.pack_cycles, repeats, strict=True))
     packed = min(traffic, sum(sizes[i] for i in (A, B) if shape.packs[i]))
-    phases = (packing / busy, packed), (shape.cycles / busy, traffic - packed)
+    # Rows that lie far apart are fetched more slowly, and no multiplying hides that.
+    far = sum(sizes[i] for i in (A, B) if shape.packs[i] and is_far(shape.cuts, i))
+    phases = (
+        (packing / busy, packed + far * costs.FAR_PACK_MOVING),
+        (shape.cycles / busy, traffic - packed),
+    )
     return replace(step, seconds=kernel_seconds(phases, step.threads, machine))
 
 

@@ -12,9 +12,9 @@ from layoutbridge.core.integers import ceil_div, power_of_two
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.simd.access import threads_for
 from layoutbridge.engines.cpu.simd.products import (
-    SHARES_PER_THREAD,
     Task,
     product_like,
+    share_tasks,
     tiled_product,
 )
 from layoutbridge.engines.cpu.simd.steps import TiledProduct, lane_type, readable, widens
@@ -130,10 +130,9 @@ def _shares(product: Product, machine: Machine) -> Shares:
     """Split k where the result is too small to keep the cores busy."""
     count, m, n, _ = product.sizes
     threads = threads_for(product.flops / machine.vector_bytes, product.nbytes, machine)
-    tasks = SHARES_PER_THREAD * threads
     # A share must be long enough to outweigh the writing and reading of its partial sums.
     shortest = min(max(16 * min(m, n), _SHARE_DEPTH), 4 * _SHARE_DEPTH)
-    most = min(ceil_div(tasks, count), product.sizes.k // shortest)
+    most = min(ceil_div(share_tasks(threads, count), count), product.sizes.k // shortest)
     wanted = most - most % threads or power_of_two(most + 1) // 2
     if threads > 1 and count * max(m, n) < _ROWS_PER_THREAD * threads:
         shares = share_out(product, wanted, 1, 1)

@@ -23,6 +23,8 @@ Loop = tuple[int, ...]
 # A group's cuts, fastest first.
 Walks = dict[str, list[int]]
 _NO_CEILING = 1 << 62
+# How far ahead a pass prefetches, give or take a factor.
+_NEAR_VECTORS, _NEAR_SQUARES, _FARTHEST = 32, 4, 4
 # About what Python takes to keep an array.
 _ARRAY_BYTES = 400
 
@@ -67,6 +69,22 @@ def packed_strides(
         line = line or size
     # The units read whole squares of rows.
     return strides, size + units * UNIT_SIDE * line * (position == A)
+
+
+def _parted(loops: list[Loop], wanted: int) -> tuple[list[Loop], list[Loop]]:
+    """Inner loops of about so many steps, and the rest. A long loop may be parted between them."""
+    steps = 1
+    for i, (count, *moves) in enumerate(loops):
+        if steps >= wanted:
+            return loops[:i], loops[i:]
+        if i and steps * count > _FARTHEST * wanted:
+            least = ceil_div(wanted, steps)
+            parts = [*range(least, _FARTHEST * least), *range(least - 1, least // _FARTHEST, -1)]
+            if part := next((x for x in parts if not count % x), 0):
+                rest = count // part, *[move * part for move in moves]
+                return [*loops[:i], (part, *moves)], [rest, *loops[i + 1 :]]
+        steps *= count
+    return loops, []
 
 
 class Tables:
@@ -129,14 +147,12 @@ class Tables:
         # Sources are read in their own order, which is what their prefetcher can follow.
         loops.sort(key=lambda loop: sum(map(abs, loop[-len(positions) :])))
         # The inner table's span is also how far ahead the kernel prefetches.
-        inner, steps = 0, 1
-        while inner < len(loops) and steps < (32 if pack.across is None else 4):
-            inner, steps = inner + 1, steps * loops[inner][0]
+        inner, outer = _parted(loops, _NEAR_VECTORS if pack.across is None else _NEAR_SQUARES)
         across = pack.lane if pack.across is None else pack.across
         zeros = [0] * (1 + len(positions))
         return self.record(
-            *self._span([extents[pack.lane], extents[across], *(origin or zeros)], loops[inner:]),
-            *self._span([0, 0, *zeros], loops[:inner]),
+            *self._span([extents[pack.lane], extents[across], *(origin or zeros)], outer),
+            *self._span([0, 0, *zeros], inner),
             *(0, targets[across]),
             *[
                 word

@@ -40,7 +40,7 @@ FAR_ROWS = 16
 # Stores a multiple of this apart drive one another's lines out of the first cache.
 _ALIASED_BYTES = 1024
 # So many twins in each of a tile's rows stay in the first cache while the matrix units work.
-UNIT_ROWS = 256
+UNIT_ROWS = 128
 _WIDE = 4
 _BUNDLES = ("n", OUT), ("n", B), ("batch", OUT)
 # A vector in no more pieces than this may be read where it lies.
@@ -145,7 +145,7 @@ def dot_shapes(product: Product, machine: Machine) -> Iterator[Shape]:
                 yield shape_of(p, swapped, cuts, lane, tuple(packs), machine)
 
 
-def _is_far(cuts: Sequence[Cut], position: int) -> bool:
+def is_far(cuts: Sequence[Cut], position: int) -> bool:
     """Whether walking k in this operand would take more streams than the caches follow."""
     steps = [(abs(c.strides[position]), c.extent) for c in cuts if c.group == "k"]
     steps = [step for step in steps if step[0]]
@@ -171,7 +171,7 @@ def _packs(
 ) -> list[Pack | None]:
     """The ways to read an operand that are worth trying. ``None`` reads it in place."""
     buffer, stride = p.factors[position], cuts[lane].strides[position]
-    awkward = buffer.dtype != lane_type(p.work) or buffer.conjugated or _is_far(cuts, position)
+    awkward = buffer.dtype != lane_type(p.work) or buffer.conjugated or is_far(cuts, position)
     awkward = awkward or _in_place_slowdown(p, cuts, position, lane, machine) != 1
     if stride:
         pack = pack_for(cuts, position, buffer, lane, p.work, machine)
@@ -208,7 +208,7 @@ def shape_of(
     masking = costs.MASKED_CYCLES[machine.instructions] if extent % lanes else 0
     # Along k, only the last vector of a run is masked.
     masking /= ceil_div(extent, lanes) if along == "k" else 1
-    far = any(not pack and _is_far(cuts, i) for i, pack in enumerate(packs))
+    far = any(not pack and is_far(cuts, i) for i, pack in enumerate(packs))
 
     def reading(position: int) -> float:
         """An element comes from the first cache, and a vector from the second."""
@@ -268,7 +268,7 @@ def shape_of(
     _, cycles, rows, columns = min(options)
     cycles *= prod(_in_place_slowdown(p, cuts, i, lane, machine) for i in (A, B) if not packs[i])
     packing = tuple(
-        pack_cycles(cuts, i, pack) * (costs.FAR_PACK_SLOWDOWN if _is_far(cuts, i) else 1)
+        pack_cycles(cuts, i, pack) * (costs.FAR_PACK_SLOWDOWN if is_far(cuts, i) else 1)
         if pack
         else 0
         for i, pack in enumerate(packs)
