@@ -49,7 +49,7 @@ CROWDING_PERCENT = 50
 BLAS_SPIN_MILLISECONDS = 25
 # How much faster than float32 each kind of unit multiplies bfloat16.
 BFLOAT16_SPEEDUP = {"tiles": 6, "dots": 1.8}
-BFLOAT16_CALL_SECONDS = 5e-5
+BFLOAT16_CALL_SECONDS = 1.2e-4
 # One term of a sum in NumPy's own loops, for the types that BLAS lacks.
 LOOP_TERM_SECONDS = 5e-10
 LOOP_FLOAT16_SLOWDOWN = 6.0
@@ -76,6 +76,8 @@ UNHIDDEN_SHARE = 0.55
 WAKE_SECONDS = 6.5e-6
 THREAD_SECONDS = 1e-5
 THREADS_AT_ONCE = 3
+# Taking a cache line from another core that writes it too.
+CONTENDED_LINE_SECONDS = 1.5e-8
 # What leaving some lanes out adds to a load or a store.
 MASKED_CYCLES = {"avx512": 0.1, "avx2": 1, "neon": 4, "plain": 4}
 MULTIPLY_CYCLES = 0.62

@@ -12,10 +12,11 @@ import torch
 import layoutbridge as lb
 from layoutbridge.core.integers import round_up
 from layoutbridge.engines.cpu.blas.exact import exact_matmul
-from layoutbridge.engines.cpu.blocks import block_count
+from layoutbridge.engines.cpu.blocks import Cut, block_count
 from layoutbridge.engines.cpu.describe import usable_cores
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.model import HostModel
+from layoutbridge.engines.cpu.simd.sharing import contended_lines
 from layoutbridge.testing import assert_product_close
 from tests.cases import assert_right, random_values
 from tests.described import planning_for
@@ -273,3 +274,13 @@ def test_sixteen_threads_get_even_shares_of_large_blocks(plan_for, size):
     tasks = block_count(step.cuts, "m", "n") * step.shares
     assert tasks / round_up(tasks, 16) >= 0.75
     assert step.copied_bytes <= 10 * 2 * a.size * 4
+
+
+def test_only_threads_that_split_a_cache_line_contend_for_it():
+    def lines(block, threads):
+        cuts = [Cut("m", 64, (4096, 0, 4), block), Cut("n", 100, (4, 0, 256), 100)]
+        return contended_lines(cuts, 4, 0, threads)
+
+    assert lines(4, 16) == 16 * 100
+    assert 0 < lines(4, 2) < lines(4, 16)
+    assert lines(16, 16) == lines(4, 1) == 0

@@ -33,7 +33,7 @@ from layoutbridge.engines.cpu.simd.access import (
 )
 from layoutbridge.engines.cpu.simd.dots import has_units
 from layoutbridge.engines.cpu.simd.prefetching import ahead, swept
-from layoutbridge.engines.cpu.simd.sharing import balanced, recut
+from layoutbridge.engines.cpu.simd.sharing import balanced, contended_lines, recut
 from layoutbridge.engines.cpu.simd.steps import (
     Access,
     Ahead,
@@ -158,7 +158,9 @@ def tiled_product(task: Task, shape: Shape) -> TiledProduct:
         (packing / busy, packed + far * costs.FAR_PACK_MOVING),
         (shape.cycles / busy, traffic - packed),
     )
-    return replace(step, seconds=kernel_seconds(phases, step.threads, machine))
+    lines = contended_lines(blocks, p.out.dtype.itemsize, sizes.index(max(sizes)), step.threads)
+    waiting = lines * costs.CONTENDED_LINE_SECONDS / step.threads
+    return replace(step, seconds=kernel_seconds(phases, step.threads, machine) + waiting)
 
 
 def _visit_cycles(shape: Shape, position: int, nbytes: int, machine: Machine) -> float:

@@ -6,11 +6,20 @@ from collections.abc import Sequence
 from math import prod
 
 from layoutbridge.core.integers import ceil_div, round_up
-from layoutbridge.engines.cpu.blocks import Cut, Limits, block_count, block_sizes
+from layoutbridge.engines.cpu.blocks import (
+    Cut,
+    Limits,
+    block_count,
+    block_sizes,
+    by_stride,
+    tensor_bytes,
+)
+from layoutbridge.engines.cpu.machine import LINE_BYTES
+from layoutbridge.planning.product import OUT
 
 # So many tasks for each thread even out by themselves. Twice as many blocks take this much longer.
 _MANY_TASKS = 16
-_FINER_SLOWDOWN, _EVEN_ENOUGH = 0.08, 1.04
+_FINER_SLOWDOWN, _EVEN_ENOUGH, _BUSY_ENOUGH = 0.08, 1.04, 0.8
 # A late thread delays the end by this share of a task.
 _LATENESS = 0.08
 _ROUNDS = (1, 2, 3, 4, 6)
@@ -20,7 +29,17 @@ _MOST_PARTS = 32
 def balanced(
     seeds: Sequence[Cut], cuts: tuple[Cut, ...], threads: int, shares: int
 ) -> tuple[tuple[Cut, ...], float]:
-    """Cut one axis a little finer if that evens out the threads' work. Also says how even it is."""
+    """Cut some axes a little finer if that evens out the work. Also says how even it is."""
+    while True:
+        finer, busy = _finer(seeds, cuts, threads, shares)
+        if finer == cuts or busy > _BUSY_ENOUGH:
+            return finer, busy
+        cuts = finer
+
+
+def _finer(
+    seeds: Sequence[Cut], cuts: tuple[Cut, ...], threads: int, shares: int
+) -> tuple[tuple[Cut, ...], float]:
     kept = [i for i, cut in enumerate(cuts) if cut.group != "k"]
     tasks, block = shares * prod(cuts[i].count for i in kept), prod(cuts[i].block for i in kept)
     ideal = shares * prod(cuts[i].extent for i in kept) / min(threads, tasks)
@@ -83,6 +102,27 @@ def recut(
             blocks = {i: height, j: width}
             return tuple([x._replace(block=blocks.get(n, x.block)) for n, x in enumerate(cuts)])
     return cuts
+
+
+def contended_lines(cuts: Sequence[Cut], itemsize: int, leader: int, threads: int) -> float:
+    """How often a block writes part of a cache line that another thread also writes.
+
+    Each thread takes successive blocks, which follow the memory of tensor ``leader``.
+    """
+    run = itemsize
+    for cut in (cuts[i] for i in by_stride(cuts, OUT)):
+        if abs(cut.strides[OUT]) != run or run * cut.block >= LINE_BYTES:
+            break
+        if cut.block < cut.extent:
+            reach = abs(cut.strides[leader]) * cut.block
+            slower = [
+                x for x in cuts if x.strides[OUT] and abs(x.strides[leader]) * x.block > reach
+            ]
+            owners = min(cut.count, threads / prod([x.count for x in slower]))
+            share = min(max(owners - 1, 0) * LINE_BYTES / (run * cut.extent), 1)
+            return share * tensor_bytes(cuts, OUT, itemsize) / (run * cut.block)
+        run *= cut.extent
+    return 0
 
 
 def _frontier(cuts: Sequence[Cut], group: str) -> int | None:
