@@ -58,6 +58,23 @@ def test_a_layer_takes_new_rows_as_the_general_path_would(dtype, form):
             assert_product_close(result, *[form] * bool(form), a, b, **options)
 
 
+def test_an_algorithm_that_does_not_serve_a_shape_is_replaced(monkeypatch):
+    from layoutbridge.engines.gpu.cublas import matmul
+
+    def prepared(side):
+        cache.clear()
+        a, b = ones(side, side).half(), ones(side, side).half()
+        assert (lb.matmul(a, b) == side).all()
+        (product,) = cache.PREPARED.values()
+        return product
+
+    for_aligned = prepared(64)._gemm[1]
+    monkeypatch.setattr(prepared(63)._asked[0], "algorithms", {})
+    monkeypatch.setattr(matmul, "_for_class", lambda *_: for_aligned)
+    layouts, choice, _ = (product := prepared(63))._gemm
+    assert choice.workspace_for(product._asked[0], layouts) is not None
+
+
 @pytest.mark.parametrize("slot", range(3))
 @pytest.mark.parametrize(
     "change",

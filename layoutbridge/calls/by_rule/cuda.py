@@ -146,7 +146,9 @@ class CudaProduct(ByRule):
                 if choice.workspace_for(operation, layouts) is not None:
                     raise
                 # The algorithm of this shape's class does not serve it.
-                self._gemm = described(*self._asked)
+                layouts, choice, _ = self._gemm = described(*self._asked)
+                if choice.workspace_for(operation, layouts) is None:
+                    raise
                 return self.run(tensors, addresses, held, scalars, asked)
             finally:
                 if entry:
