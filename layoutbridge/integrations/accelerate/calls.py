@@ -58,7 +58,7 @@ class Framework:
         return None
 
     def same_memory(self, tensors: Tensors) -> bool:
-        """Whether there are two on the host that start at one address, as in ``x @ x.T``."""
+        """Whether there are two that start at one address, as in ``x @ x.T``."""
         return False
 
     def spec(self, x: Any) -> TensorSpec:

@@ -16,7 +16,6 @@ from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec
 from layoutbridge.core.memory import address_of
 from layoutbridge.engines import limits
 from layoutbridge.engines.cpu.blas.steps import SERIAL_GEMM
-from layoutbridge.engines.cpu.symmetric.plan import plan_symmetric
 from layoutbridge.engines.cpu.symmetric.steps import Triangle
 from layoutbridge.errors import ExchangeError
 from layoutbridge.integrations.accelerate.calls import Call, Declined, Outline, Run, Tensors
@@ -59,7 +58,10 @@ def plan(call: Call, result: TensorSpec | None, copied: int, kernels: bool = Tru
     model = model if kernels else model.without("kernel", "Not compiled yet.")
     usual = partial(schedule, model=model)
     # NumPy's x @ x.T is exactly symmetric, and so must ours be.
-    steps = plan_symmetric(problem, model, usual) if call.same_memory else usual(problem)
+    if call.same_memory:
+        steps: Schedule = load(model.symmetric_planner).plan_symmetric(problem, model, usual)
+    else:
+        steps = usual(problem)
     held = copied + sum(operand.spec.nbytes for operand in problem.operands)
     needed = steps.scratch_bytes
     if needed > max(_FREE_BYTES, 2 * held) or not limits.fits(needed, None, device):

@@ -27,6 +27,19 @@ def test_by_default_a_plan_takes_over_once_it_is_compiled(monkeypatch):
     assert "Times on a GPU are estimates" in str(report)
 
 
+def test_a_gram_matrix_is_computed_as_one_triangle():
+    import cupy
+
+    x = tensor(4096, 2048, device="cuda")
+    other, y = x + 1, cupy.asarray(x)
+    assert same(lambda: x @ x.T)
+    assert same(lambda: y @ y.T)
+    assert same(lambda: [x @ x.T, x @ other.T]) == 2
+    with accelerated(), torch.profiler.profile() as profile:
+        (x @ x.T).cpu()
+    assert any("triangle" in event.name for event in profile.events())
+
+
 def test_tf32_and_autocast_stay_with_torch():
     x, y = pair()
     with torch.autocast("cuda"):

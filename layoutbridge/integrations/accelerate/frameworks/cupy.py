@@ -27,6 +27,9 @@ class _CuPy(Framework):
     def gpu_of(self, x: Any) -> int | None:
         return int(x.data.device_id)
 
+    def same_memory(self, tensors: Tensors) -> bool:
+        return len(tensors) == 2 and tensors[0].data.ptr == tensors[1].data.ptr
+
     def obstacle(self, tensors: Tensors, out: Any) -> str | None:
         if out is not None:
             return "it has out="

@@ -52,8 +52,7 @@ class _Torch(Framework):
 
     def same_memory(self, tensors: Tensors) -> bool:
         try:
-            a = tensors[0]
-            return len(tensors) == 2 and a.is_cpu and a.data_ptr() == tensors[1].data_ptr()
+            return len(tensors) == 2 and tensors[0].data_ptr() == tensors[1].data_ptr()
         except RuntimeError:
             return False
 
