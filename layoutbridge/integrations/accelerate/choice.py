@@ -31,6 +31,7 @@ from layoutbridge.integrations.accelerate.calls import (
     Tensors,
     describe,
 )
+from layoutbridge.integrations.accelerate.gate_records import PASSED_CALLS
 from layoutbridge.integrations.accelerate.work import Work
 
 TOO_SHORT = "too short to gain"
@@ -72,6 +73,8 @@ class Choice:
     pending: Callable[[], Run] | None = None
     # No call of ours is quicker than the first. The second is about what the first kernel costs.
     least_seconds, compiler_seconds = 2e-5, COMPILER_SECONDS
+    # Once a call is known to take less than this, it is mostly counted and seldom timed.
+    counted_seconds, _timed_at = 1e-4, 0
     samples: tuple[float, ...] = ()
     theirs = ours = stake = last = lead = backward = 0.0
     # The gate lets ``unseen`` calls pass before it offers the next.
@@ -99,11 +102,13 @@ class Choice:
     def serve(self, tensors: Tensors, out: Any) -> Any:
         """A hook's answer."""
         self.seen += 1 + self.unseen
+        self._count(self.unseen * self.theirs)
         if self.run is None and self.pending is None and self._is_due(tensors):
             self._attempt(self.decide, tensors, out)
         if self.pending:
             self._ask_for_kernels()
         if self.reason or (self.run is None and self._must_wait()):
+            self._count(self.theirs)
             return False
         run, is_measuring = None if self._needs_check() else self.run, self.mode is Mode.MEASURING
         try:
@@ -149,7 +154,12 @@ class Choice:
             return False
         if self.pending:
             return not BUDGET.may_compile(self.compiler_seconds)
-        return not BUDGET.may_plan(self.stake)
+        is_known = len(self.samples) > 1 and self.seen - self._timed_at < PASSED_CALLS
+        return (is_known and self.theirs < self.counted_seconds) or not BUDGET.may_plan(self.stake)
+
+    def _count(self, seconds: float) -> None:
+        self.stake += seconds
+        BUDGET.watched += seconds
 
     def _is_due(self, tensors: Tensors) -> bool:
         if self.mode is not Mode.MEASURING:
@@ -164,13 +174,13 @@ class Choice:
 
     def _watch(self, start: Any, result: Any) -> None:
         self._stop(start, self._sample)
+        self._timed_at = self.seen
         self.next_check = max(3 * self.served, 2)
         if self.outline is None and self.stake >= _PLAN_SECONDS / 8:
             self._attempt(self._note, result)
 
     def _sample(self, seconds: float) -> None:
-        self.stake += seconds
-        BUDGET.watched += seconds
+        self._count(seconds)
         # The compiler's thread slows the framework down.
         if not (background.is_busy() and self.samples):
             samples = self.samples = (*self.samples[1 - _SAMPLES :], seconds)

@@ -21,7 +21,7 @@ _TIMING_SECONDS, _MOST_LAPS, _FEW_CALLS = 5e-5, 3, 16
 
 
 class GpuChoice(Choice):
-    least_seconds, compiler_seconds = 5e-5, 0.5
+    least_seconds, compiler_seconds, counted_seconds = 5e-5, 0.5, BRIEF_SECONDS
     # For how many of the timed calls the device had been waiting, less those for which it had not.
     _idle = 0
 
@@ -35,8 +35,6 @@ class GpuChoice(Choice):
         return 2 * BACKWARD_SECONDS * (self._idle >= 0)
 
     def serve(self, tensors: Tensors, out: Any) -> Any:
-        self.stake += (unseen := self.unseen * self.theirs)
-        BUDGET.watched += unseen
         if self._laps:
             self._attempt(self._read_laps)
         return super().serve(tensors, out)
@@ -55,10 +53,8 @@ class GpuChoice(Choice):
             then(max(on_host, seconds - _HIDDEN_SECONDS * lap.was_idle))
 
     def _must_wait(self) -> bool:
-        """Two timings tell what a brief call costs. From then on it is only counted."""
-        if self.pending or self.theirs >= BRIEF_SECONDS:
-            return super()._must_wait()
-        return len(self.samples) > 1 or not BUDGET.may_time()
+        is_dear = not self.pending and self.theirs < BRIEF_SECONDS and not BUDGET.may_time()
+        return is_dear or super()._must_wait()
 
     def _is_due(self, tensors: Tensors) -> bool:
         """A first call may have waited for its library to load kernels."""

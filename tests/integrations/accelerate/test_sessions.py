@@ -170,6 +170,17 @@ def test_a_plan_that_loses_to_the_clock_is_dropped():
     assert winning.reason is None
 
 
+def test_a_very_brief_call_is_mostly_counted_and_seldom_timed(monkeypatch):
+    monkeypatch.setattr(choice, "BUDGET", budget.Budget())
+    brief = choice.Choice(None, None, Mode.MEASURING)
+    for _ in range(2):
+        brief._sample(3e-5)
+    assert brief.serve((), None) is False
+    brief.unseen = 32
+    assert callable(brief.serve((), None))
+    assert brief.stake == pytest.approx(35 * 3e-5)
+
+
 def test_later_kernels_are_paid_for_by_what_the_first_have_saved():
     spent = budget.Budget()
     assert not spent.may_compile()
