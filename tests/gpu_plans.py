@@ -17,7 +17,7 @@ from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.model import CudaModel
 from layoutbridge.engines.gpu.real_parts import add_as_real
 from layoutbridge.engines.gpu.triton import fusion, routes
-from layoutbridge.engines.gpu.triton.tiled import plan as tiled
+from layoutbridge.engines.gpu.triton.tiled import skew
 from layoutbridge.engines.gpu.triton.triangle import plan as triangle
 from layoutbridge.planning.routes import NotApplicable, Route
 from layoutbridge.planning.schedule import schedule
@@ -253,9 +253,14 @@ def check_compact_work(place):
     for types, k in ((["int8", "float16"], 601), (["float16"] * 2, 514), (["int8"] * 2, 519)):
         a, b = (random_values(rng, *x) for x in zip([(70, k), (k, 3)], types, strict=True))
         given, dtype = (place.put(a), place.put(b)), "int32" if types[1] == "int8" else "float32"
-        with favouring("tiled"), patch.object(tiled, "_SKEWED_TILES", 0):
+        with favouring("tiled"), patch.object(skew, "_ROOM", 1000):
             assert "misaligned" in str(lb.plan(*given, backend="kernel", dtype=dtype))
             assert_product_close(lb.matmul(*given, backend="kernel", dtype=dtype), a, b)
+    a, b, bias = (random_values(rng, x, "float16") for x in ((2, 21, 24), (2, 24, 515), (515,)))
+    given, options = (place.put(a), place.put(b)), {"backend": "kernel", "bias": place.put(bias)}
+    with favouring("tiled"), patch.object(skew, "_ROOM", 1000):
+        assert "misaligned" in str(lb.plan(*given, **options))
+        assert_product_close(lb.matmul(*given, **options), a, b, bias=bias)
     aligned = [(208, 3, "uint8"), (208, 2, "float32"), (208, 7, "float16"), (208, 3, "complex64")]
     ragged = [(131, 3, "uint8"), (67, 127, "float16"), (90, 65, "float32"), (65, 77, "float64")]
     for length, channels, dtype in aligned + ragged:

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 
+from benchmarks.cases import field_cases
 from layoutbridge.core.dtypes import named
 from layoutbridge.engines import rule_steps
 from layoutbridge.engines.gpu.device import CudaDevice
@@ -138,6 +139,25 @@ def test_one_kernel_does_the_work_with_no_copy(kernel, subscripts, types, capabi
     assert plan.copied_bytes == 0
     assert plan.scratch_bytes <= 17 << 20
     assert compiled_steps(plan, capability)[0].metadata.shared <= shared
+
+
+@pytest.mark.parametrize(
+    ("name", "phrase"),
+    [
+        ("ml: low-rank adapter", "misaligned alike"),
+        ("ml: int8 weights", "misaligned alike"),
+        ("statistics: weighted covariances", "fuse"),
+        ("graphics: skinning", "fuse"),
+        ("equivariant: tensor product", "in registers"),
+        ("quantum: network, fat", "real 2x2 matrix"),
+        ("layout: reversed axes", "[triton]"),
+    ],
+)
+def test_default_plans_for_odd_extents_compile(name, phrase):
+    (case,) = (case for case in field_cases("cuda", seed=1) if case.name == name)
+    plan = schedule_on(case.subscripts, *map(spec, case.shapes, case.dtypes))
+    assert phrase in str(plan)
+    assert all(x.metadata.shared <= 227 << 10 for x in compiled_steps(plan, (9, 0)))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex128"])

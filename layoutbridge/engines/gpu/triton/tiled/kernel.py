@@ -56,8 +56,8 @@ def _skewed_product(
     middle = (head + run[0], tl.minimum(head + run[1], tail))
     total = tile_product(a, b, (tail, k[1], k[2], k[3]), middle, HOW)[0]
     if run[0] == 0:
-        total += tile_product(a, b, (head, k[1], k[2], k[3]), (0, head), SKEW[1])[0]
-        total += tile_product(a, b, k, (tail, k[0]), SKEW[1])[0]
+        total += tile_product(a, b, (head, k[1], k[2], k[3]), (0, head), SKEW[2])[0]
+        total += tile_product(a, b, k, (tail, k[0]), SKEW[2])[0]
     return total
 
 
@@ -90,7 +90,7 @@ def tiled(
 ) -> None:
     """A tile has ``ROWS`` indices of ``m`` for each of ``RUN`` indices of ``run``.
 
-    With a ``SKEW``, they lie its first number apart, and so are all misaligned alike.
+    ``SKEW`` is how far apart they lie, whether that is for out, and how to load the ends of a.
     """
     near, row, column, band, far, share = digits(program(WIDE), grid[:5])
     matrix, top, side = far * grid[0][0] + near, band * grid[1][0] + row, 0
@@ -104,10 +104,13 @@ def tiled(
     rows, sides = top + lanes % ROWS * APART, side + lanes // ROWS
     columns = column * COLUMNS + tl.arange(0, COLUMNS)
     in_rows, in_columns = (rows < m[0]) & (sides < run[0]), columns < n[0]
+    if SKEW[1]:
+        columns -= (offsets(matrix, batch, OUT) + offsets(top, m, OUT)) & (APART - 1)
+        in_columns = (columns >= 0) & (columns < n[0])
     a, b = tensors[A] + offsets(matrix, batch, A), tensors[B] + offsets(matrix, batch, B)
     a_rows, b_columns = offsets(rows, m, A) + offsets(sides, run, A), offsets(columns, n, B)
     x, y, terms = (a, a_rows, in_rows), (b, b_columns, in_columns), share_of(k, share, shares[0])
-    if APART > 1:
+    if APART > 1 and not SKEW[1]:
         head = -(offsets(matrix, batch, A) + offsets(top, m, A)) & (APART - 1)
         real = _skewed_product(x, y, k, terms, head, HOW, SKEW)
         imaginary = real
@@ -118,6 +121,14 @@ def tiled(
         rows, sides = top + lanes // RUN, side + lanes % RUN
         in_rows = (rows < m[0]) & (sides < run[0])
     down = plus(place(rows, m), place(sides, run))
+    if SKEW[1]:  # noqa: SIM102
+        if (column == 0) | (column * COLUMNS + COLUMNS > n[0]):
+            # The vectors at a row's ends are partly its neighbours'.
+            finish_tile(
+                tensors, factors, KINDS, STEPS, share * shares[1], place(matrix, batch), down,
+                in_rows, place(columns, n), in_columns, real, imaginary, False, (True, 1),
+            )  # fmt: skip
+            return
     finish_tile(
         tensors, factors, KINDS, STEPS, share * shares[1], place(matrix, batch), down, in_rows,
         place(columns, n), in_columns, real, imaginary, HOW[5][OUT], HOW[1][OUT],

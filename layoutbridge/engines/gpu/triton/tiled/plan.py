@@ -17,7 +17,6 @@ from layoutbridge.core.dtypes import (
     promote,
 )
 from layoutbridge.core.integers import ceil_div, power_of_two, round_up
-from layoutbridge.core.layout import PLAN_ALIGNMENT
 from layoutbridge.engines.gpu import costs
 from layoutbridge.engines.gpu.device import CudaDevice, overlapped
 from layoutbridge.engines.gpu.triton import TRITON
@@ -42,14 +41,12 @@ from layoutbridge.engines.gpu.triton.products import (
     share_for,
     ways_of,
 )
+from layoutbridge.engines.gpu.triton.tiled.skew import Skew, skew_of, writes_odd_rows
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import fastest_stride, ordered_for, volume
 from layoutbridge.planning.product import OUT, A, B, Product
 from layoutbridge.planning.split_k import Shares, into_partials
 from layoutbridge.planning.step import ProductStep
-
-# Rows that are misaligned alike share a tile if they are so long, and fill so many tiles each.
-_SKEWED_K, _SKEWED_TILES = 512, 2
 
 
 class Tile(NamedTuple):
@@ -93,18 +90,8 @@ class Tiled(ProductStep):
     run: int = 1
 
     @property
-    def apart(self) -> int:
-        """How many rows of a narrow and misaligned ``a`` lie between two of one tile."""
-        p, size = self.product, self.product.a.dtype.itemsize
-        long_rows = (
-            len(p.m) == len(p.k) == 1 and p.k[0].strides[A] == 1 and p.k[0].extent >= _SKEWED_K
-        )
-        skinny = size <= 2 and self.tile.columns <= 64 < self.tile.depth * 2 and p.work.kind != "c"
-        if not (long_rows and skinny and p.a.alignment == PLAN_ALIGNMENT):
-            return 1
-        width = PLAN_ALIGNMENT // size
-        enough = p.m[0].extent >= _SKEWED_TILES * width * self.tile.rows
-        return width if enough and vector_width(p.a, A, p.axes, p.k) < width else 1
+    def skew(self) -> Skew:
+        return skew_of(self.product, *self.tile[:3])
 
     def call(self) -> KernelCall:
         p, tile = self.product, self.tile
@@ -113,28 +100,20 @@ class Tiled(ProductStep):
         m, run = p.m[:cut], p.m[cut:]
         side = self.run
         rows = tile.rows // side
-        runs, apart = ceil_div(volume(run), side), self.apart
+        runs, (apart, of_out) = ceil_div(volume(run), side), self.skew
         # Matrices that share sectors are multiplied at the same time.
         near = volume(p.batch[-1:]) if interleaves(p) else 1
         grid = (
             near,
             *banded(
                 ceil_div(volume(m), rows * apart) * apart * runs,
-                ceil_div(volume(p.n), tile.columns),
+                ceil_div(volume(p.n) + of_out * (apart - 1), tile.columns),
             ),
             volume(p.batch) // near,
         )
-        ways = ways_of(p, indexing, m, run, (rows, side, tile.columns, tile.depth))
-        skew: tuple[Any, ...] = (1,)
-        if apart > 1:
-            # No other vector runs along k or m.
-            _, (b_by_n, width), (out_by_n, wide) = ways
-            others = (b_by_n, width if b_by_n else 1), (out_by_n, wide if out_by_n else 1)
-            ways = ((True, apart), *others)
-            skew = (
-                apart,
-                tile._replace(depth=32 // tile.dtype.itemsize).how(p, ((True, 1), *others)),
-            )
+        ways = self.skew.ways(ways_of(p, indexing, m, run, (rows, side, tile.columns, tile.depth)))
+        ends = tile._replace(depth=32 // tile.dtype.itemsize).how(p, ((True, 1), *ways[1:]))
+        skew = (apart, of_out, ends) if apart > 1 and not of_out else (apart, of_out)
         arguments = (
             *result_arguments(p, p.m, p.n),
             share_arguments(p, self.shares, indexing),
@@ -157,7 +136,7 @@ class Tiled(ProductStep):
 
     def __str__(self) -> str:
         tile = f"{self.tile.rows}x{self.tile.columns}"
-        alike = " whose rows are misaligned alike" * (self.apart > 1)
+        alike = " whose rows are misaligned alike" * (self.skew.apart > 1)
         return f"{ProductStep.__str__(self)}, in tiles of {tile}{alike}"
 
 
@@ -171,6 +150,7 @@ def interleaves(p: Product) -> bool:
 def arranged(product: Product) -> tuple[Product, int]:
     """Order each group for the tensor that gains most, and count the axes that follow ``out``."""
     p = product.swapped() if volume(product.n) > volume(product.m) else product
+    p = p.swapped() if writes_odd_rows(p.swapped(), 128) else p
     a, b, out = (p.elements(i) for i in (A, B, OUT))
     k = ordered_for(p.k, A if p.along_k(A) or not p.along_k(B) else B)
     n = ordered_for(
@@ -253,7 +233,7 @@ def _real_tile(product: Product, device: CudaDevice, dtype: DType) -> Tile:
     if dtype.itemsize <= 2:
         if n <= 16 < m and product.a.dtype.itemsize == 1:
             return Tile(64, 16, 256, dtype)
-        if n <= 64:
+        if n <= 64 or writes_odd_rows(product, 128):
             return Tile(16 if m <= 16 else 128, 16 if n <= 16 else 64, 64, dtype)
         large = n >= 256 and k >= 256 and device.shared_bytes >= 200_000
         return Tile(128, 256, 64, dtype, warps=8) if large else Tile(128, 128, 32, dtype)
@@ -339,8 +319,8 @@ def tiled_seconds(step: Tiled, device: CudaDevice, tiles: int | None = None) -> 
     for i, buffer in enumerate(p.factors):
         along = p.k if p.along_k(i) else p.n if i else p.m[:cut]
         width = vector_width(buffer, i, p.axes, along, overrun=True)
-        if step.apart > 1:
-            width = step.apart if i == A else 1 if p.along_k(B) else width
+        if (skew := step.skew).apart > 1 and not skew.of_out:
+            width = skew.apart if i == A else 1 if p.along_k(B) else width
         if width == 1:
             part = (tile.columns if i else tile.rows) / (tile.rows + tile.columns)
             wide = 1 + part * costs.TILED_UNVECTORISED_WIDE
