@@ -230,7 +230,11 @@ def _step(builder: PlanBuilder, work: Joined, device: CudaDevice) -> Fused:
     run = _run_for(p, (A, *roles[A])) if tile.depth > 1 else 1
     if run > 1:
         tile = tile._replace(rows=_OUTER_ROWS, warps=max(tile.warps * _OUTER_ROWS // tile.rows, 1))
-    elif (left or right) and (tile.depth, tile.columns) == (16, 32) and volume(p.k) > 128:
+    elif (
+        (left or right)
+        and (tile.rows, tile.columns, tile.depth) == (128, 32, 16)
+        and volume(p.k) > 128
+    ):
         # Each round then has more addresses to work out, so there are fewer rounds.
         tile = tile._replace(depth=32, stages=min(tile.stages, 3))
     # Each stage of the pipeline holds a tile of every tensor of both operands.

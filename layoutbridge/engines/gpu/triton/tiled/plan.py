@@ -17,6 +17,7 @@ from layoutbridge.core.dtypes import (
     promote,
 )
 from layoutbridge.core.integers import ceil_div, power_of_two, round_up
+from layoutbridge.core.layout import PLAN_ALIGNMENT
 from layoutbridge.engines.gpu import costs
 from layoutbridge.engines.gpu.device import CudaDevice, overlapped
 from layoutbridge.engines.gpu.triton import TRITON
@@ -231,7 +232,8 @@ def _real_tile(product: Product, device: CudaDevice, dtype: DType) -> Tile:
     if k <= 4 and n <= 4:
         return Tile(512, 4, 1, product.work.component, stages=1)
     if dtype.itemsize <= 2:
-        if n <= 16 < m and product.a.dtype.itemsize == 1:
+        long_rows = k >= 512 and product.along_k(A) and product.a.alignment == PLAN_ALIGNMENT
+        if n <= 16 < m and product.a.dtype.itemsize == 1 and long_rows:
             return Tile(64, 16, 256, dtype)
         if n <= 64 or writes_odd_rows(product, 128):
             return Tile(16 if m <= 16 else 128, 16 if n <= 16 else 64, 64, dtype)
