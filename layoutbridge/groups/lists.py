@@ -298,6 +298,11 @@ def _allocate(result: Adapter, like: TensorSpec, table: Any, stream: int) -> lis
         table[Pair.OUT] = addresses_of(made)
         return made
     strides = zip(np.maximum(table[Pair.N], 1).tolist(), repeat(1))
+    if result.name == "torch":
+        new = load("layoutbridge.exchange.torch.matrices").new_matrices
+        if found := new(shapes, strides, like.dtype, cuda_index(like.device)):
+            made, table[Pair.OUT] = found
+            return made
     if (allocate := result.quick_allocator(like.dtype, like.device)) is None:
 
         def allocate(shape: Any, steps: Any, stream: int) -> tuple[Any, int]:

@@ -1,13 +1,17 @@
-"""The layouts of many tensors at once."""
+"""Read or make many tensors at once."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from struct import pack
 from typing import Any
 
 import numpy as np
+import torch
 
+from layoutbridge.core.dtypes import DType
+from layoutbridge.exchange.torch import private
 from layoutbridge.exchange.torch.state import PLAIN_TYPES
 
 
@@ -20,11 +24,13 @@ def table_of(tensors: Sequence[Any], types: set[type]) -> Any:
         return None
     first, words = tensors[0], list[int]()
     dtype, is_complex, on_host = first.dtype, first.is_complex(), first.is_cpu
-    device = first.device
+    index = first.get_device()
     try:
         # One pass, as many tensors do not fit the cache.
         for x in tensors:
-            if x.dtype is not dtype or not (x.is_cpu if on_host else x.device == device):
+            if x.dtype is not dtype or not (
+                x.is_cpu if on_host else x.is_cuda and x.get_device() == index
+            ):
                 return None
             if x.is_neg() or (is_complex and x.is_conj()):
                 return None
@@ -38,3 +44,16 @@ def table_of(tensors: Sequence[Any], types: set[type]) -> Any:
     addresses, rows, columns, _, _, offsets = table
     # A zero tensor, and one whose storage was freed, start at the null address.
     return None if ((addresses <= offsets) & (rows > 0) & (columns > 0)).any() else table[:-1]
+
+
+def new_matrices(
+    shapes: Iterable[Any], strides: Iterable[Any], dtype: DType, index: int | None
+) -> tuple[list[Any], list[int]] | None:
+    """Tensors on the host or on torch's current device, and their addresses."""
+    if index is not None and not (
+        torch.cuda.is_initialized() and private.current_device() == index
+    ):
+        return None
+    empty = private.empty_on_host if index is None else private.empty_on_cuda
+    made = [*map(empty, shapes, strides, repeat(getattr(torch, dtype)))]
+    return made, [*map(torch.Tensor.data_ptr, made)]
