@@ -239,17 +239,6 @@ def check_compact_work(place):
                 result = lb.einsum(subscripts, *map(place.put, values), backend="kernel")
             assert taken or dtype == "complex64"
             assert_product_close(result, subscripts, *values)
-    for subscripts, shapes in {
-        "ni,ij,nj->n": [(2000, 7), (7, 7), (2000, 7)],
-        "ni,n,ij->nj": [(2000, 5), (2000,), (5, 7)],
-    }.items():
-        values = [random_values(rng, shape, "float32") for shape in shapes]
-        with fusing("fused"), lb.trace(quiet=True) as calls:
-            result = lb.einsum(
-                subscripts, *map(place.put, values), backend="kernel", optimize=[(0, 1)] * 2
-            )
-        assert calls[0].copied_bytes == 4 * min(x.size for x in values)
-        assert_product_close(result, subscripts, *values)
     for types, k in ((["int8", "float16"], 601), (["float16"] * 2, 514), (["int8"] * 2, 519)):
         a, b = (random_values(rng, *x) for x in zip([(70, k), (k, 3)], types, strict=True))
         given, dtype = (place.put(a), place.put(b)), "int32" if types[1] == "int8" else "float32"
@@ -259,7 +248,8 @@ def check_compact_work(place):
     a, b, bias = (random_values(rng, x, "float16") for x in ((2, 21, 24), (2, 24, 515), (515,)))
     given, options = (place.put(a), place.put(b)), {"backend": "kernel", "bias": place.put(bias)}
     with favouring("tiled"), patch.object(skew, "_ROOM", 1000):
-        assert "misaligned" in str(lb.plan(*given, **options))
+        assert "misaligned" in str(lb.plan(*given, backend="kernel"))
+        assert_product_close(lb.matmul(*given, backend="kernel"), a, b)
         assert_product_close(lb.matmul(*given, **options), a, b, bias=bias)
     aligned = [(208, 3, "uint8"), (208, 2, "float32"), (208, 7, "float16"), (208, 3, "complex64")]
     ragged = [(131, 3, "uint8"), (67, 127, "float16"), (90, 65, "float32"), (65, 77, "float64")]

@@ -60,7 +60,7 @@ CUTENSOR_ELEMENTWISE_MOVING = 1.4
 LIBRARY_NARROW_MOVING = 1.3
 
 # The elementwise kernel, where it writes short rows that straddle sectors.
-RAGGED_NARROW_EFFICIENCY = 0.6
+RAGGED_NARROW_EFFICIENCY = 0.7
 RAGGED_EFFICIENCY = 0.85
 
 DIRECT_MOVING = 1.05

@@ -29,6 +29,8 @@ _RUN = 64
 _FEW_CHANNELS = 4
 # Without vectors each element has an address of its own, which takes registers.
 _MOST_RAGGED = 8192
+# A tile for half rows that straddle sectors. Few of its sectors are shared with other tiles.
+_WIDE = 32, 128
 
 
 class Sides(NamedTuple):
@@ -130,6 +132,9 @@ def add_tiled_combine(builder: PlanBuilder, step: Combine, device: CudaDevice) -
     cells = min(cells, _MOST_RAGGED) if ragged else cells
     widest = max(_RUN, cells // height) if spans_rows else cells
     columns = tile_side(width + skewed * _spare(out), widest)
+    straddles = ragged or width * size % SECTOR_BYTES
+    if straddles and any(sides.turned) and size == 2 and height >= _WIDE[0] and width > _RUN:
+        cells, columns = prod(_WIDE), _WIDE[1]
     efficiency = costs.RAGGED_EFFICIENCY if ragged else 1
     if ragged and size < 4:
         efficiency = costs.RAGGED_NARROW_EFFICIENCY

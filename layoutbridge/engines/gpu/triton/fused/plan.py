@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from layoutbridge.core.dtypes import FLOAT64
 from layoutbridge.core.integers import ceil_div, power_of_two, round_up
-from layoutbridge.core.layout import PLAN_ALIGNMENT
 from layoutbridge.engines.gpu.device import CudaDevice, overlapped
 from layoutbridge.engines.gpu.triton import TRITON
+from layoutbridge.engines.gpu.triton.access import vector_width
 from layoutbridge.engines.gpu.triton.call import Indexing, KernelCall, kind_of, scale_arguments
 from layoutbridge.engines.gpu.triton.products import require_plain, share_arguments
 from layoutbridge.engines.gpu.triton.tiled.plan import (
@@ -34,7 +34,6 @@ from layoutbridge.problem.epilogue import Epilogue
 # Each of a program's totals adds so many columns one after another at most.
 _MOST_SUMMED = 4096
 _OUTER_ROWS = 64
-_SMALL = 256
 
 
 class Joined(NamedTuple):
@@ -105,7 +104,7 @@ class Fused(ProductStep):
                 leads = i <= OUT or i in (*of_slow[:1], *of_fast[:1])
                 moves = [leads or any(x.strides[i] for x in axes) for axes, *_ in sides]
                 down, across = (fastest_stride(fast, i) for _, fast, _ in sides)
-                way = across <= down, indexing.vector(i, *sides[across <= down][1:], overrun=i == B)
+                way = across <= down, indexing.vector(i, *sides[across <= down][1:])
                 found.append((i, kind_of(p.strided[i]), tuple(moves), way))
             return tuple(found)
 
@@ -148,7 +147,7 @@ def add_fused(builder: PlanBuilder, work: Joined) -> None:
     require_plain((*terms, *work.weights, whole.out), wide)
     if builder.volume(work.summed) > _MOST_SUMMED:
         raise NotApplicable("the second sum is too long")
-    step = _step(builder, work := _tidied(builder, _oriented(builder, work)), device)
+    step = _step(builder, work := _oriented(builder, work), device)
     if step.shares.number == 1 and whole.c is None and not whole.epilogue:
         builder.steps.append(step)
         return
@@ -171,20 +170,6 @@ def _oriented(builder: PlanBuilder, work: Joined) -> Joined:
     return work
 
 
-def _tidied(builder: PlanBuilder, work: Joined) -> Joined:
-    """Every tile reads all of a small b, so it is worth laying out in whole vectors."""
-    (left, (b, *others)), (batch, _, n, k) = work.sides, work.groups
-    width, lines = PLAN_ALIGNMENT // b.buffer.dtype.itemsize, work.summed or n
-    small = _SMALL * builder.volume(b.strides) < max(builder.volume(x.strides) for x in left)
-    whole = b.buffer.dtype.kind == "c" or all(x == 1 or x % width == 0 for x in b.strides.values())
-    if others or whole or not (small and builder.settings.copy and {*lines} <= b.strides.keys()):
-        return work
-    outer = [mode for mode in (*batch, *k, *n) if mode in b.strides and mode not in lines]
-    reason = "the kernel reads it faster aligned"
-    b = builder.pack(b, b.buffer.dtype, reason, outer, b.ordered(lines), padded=[width])
-    return work._replace(sides=(left, (b,)))
-
-
 def _run_for(p: Product, positions: tuple[int, ...]) -> int:
     """The run that wastes least of its tiles, if a is an outer product along m."""
     if len(p.m) < 2 or len(positions) < 2:
@@ -196,6 +181,28 @@ def _run_for(p: Product, positions: tuple[int, ...]) -> int:
     return min(
         (8, 16, 4), key=lambda x: round_up(fast.extent, x) * round_up(slow, _OUTER_ROWS // x)
     )
+
+
+def _fitted(tile: Tile, p: Product, outer: bool, multiplies: bool) -> Tile:
+    """The tiled kernel's tile, with room in the registers for the further tensors."""
+    k, rows, stages = volume(p.k), tile.rows, tile.stages
+    if tile.dtype.itemsize <= 2:
+        return tile._replace(rows=min(rows, 64), columns=min(tile.columns, 64), warps=4)
+    if tile.pieces[0] or tile.depth == 1:
+        return tile._replace(stages=1)
+    if outer:
+        tile = tile._replace(rows=_OUTER_ROWS, warps=max(tile.warps * _OUTER_ROWS // rows, 1))
+    elif multiplies and (rows, tile.columns, tile.depth) == (128, 32, 16) and k > 128:
+        # Each round then has more addresses to work out, so there are fewer rounds.
+        return tile._replace(depth=32, stages=min(stages, 3))
+    tile = tile._replace(stages=min(stages, 2) if k <= 32 else stages)
+    in_vectors = vector_width(p.a, A, p.axes, p.k if p.along_k(A) else p.m) > 1
+    if in_vectors or p.work.kind == "c" or (p.elements(A) < p.elements(B) and not outer):
+        return tile
+    # Each single element has an address of its own.
+    if tile.columns <= 16:
+        return tile._replace(depth=16) if k <= 32 else tile
+    return tile._replace(stages=1) if k <= 32 else tile._replace(rows=max(tile.rows // 2, 32))
 
 
 def _step(builder: PlanBuilder, work: Joined, device: CudaDevice) -> Fused:
@@ -224,25 +231,15 @@ def _step(builder: PlanBuilder, work: Joined, device: CudaDevice) -> Fused:
     tile = choose_tile(core._replace(a=wide_a, b=wide_b), device, (first, second))
     if tile.dtype == FLOAT64 and min(x.dtype.itemsize for x in p.strided) < 4 < tile.depth:
         raise NotApplicable("Triton cannot feed float64 tensor cores from narrow types")
-    if tile.dtype.itemsize <= 2:
-        # The largest tiles leave no registers for the weights.
-        tile = tile._replace(rows=min(tile.rows, 64), columns=min(tile.columns, 64), warps=4)
     run = _run_for(p, (A, *roles[A])) if tile.depth > 1 else 1
-    if run > 1:
-        tile = tile._replace(rows=_OUTER_ROWS, warps=max(tile.warps * _OUTER_ROWS // tile.rows, 1))
-    elif (
-        (left or right)
-        and (tile.rows, tile.columns, tile.depth) == (128, 32, 16)
-        and volume(p.k) > 128
-    ):
-        # Each round then has more addresses to work out, so there are fewer rounds.
-        tile = tile._replace(depth=32, stages=min(tile.stages, 3))
+    tile = _fitted(tile, p, run > 1, bool(left or right))
     # Each stage of the pipeline holds a tile of every tensor of both operands.
     lines = zip((tile.rows, tile.columns), work.sides, strict=True)
     stage = tile.depth * sum(n * x.buffer.dtype.itemsize for n, side in lines for x in side)
     tile = tile._replace(stages=max(min(tile.stages, device.shared_bytes // stage), 1))
     step = Fused(p, ((A, *roles[A]), (B, *roles[B]), roles[OUT]), summed, tile, Shares(1, 1), run)
-    shares = tile_shares(p, tile, prod(step.grid), device)
+    programs = ceil_div(prod(step.grid) * tile.rows, _OUTER_ROWS if run > 1 else tile.rows)
+    shares = tile_shares(p, tile, programs, device)
     nbytes = sum(builder.volume(x.strides) * x.buffer.dtype.itemsize for x in further)
     tiles = prod(step.grid[:-1]) * ceil_div(volume(summed), step.side)
     # Each further tensor that fills a side of the tile takes as long to fetch as the first.

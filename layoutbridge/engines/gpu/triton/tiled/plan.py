@@ -210,7 +210,8 @@ def choose_tile(
     if pieces and prod(pieces) <= 6 and product.work == dtype == FLOAT32:
         _, m, n, k = product.sizes
         rows, columns = 64 if m <= 64 else 128, 16 if n <= 16 else 64
-        return Tile(rows, columns, 16 if k <= 64 else 32, dtype, pieces=pieces)
+        stages = 1 if writes_odd_rows(product, rows) else 3
+        return Tile(rows, columns, 16 if k <= 64 else 32, dtype, stages=stages, pieces=pieces)
     tile, k = _real_tile(product, device, dtype), volume(product.k)
     if product.work.kind == "c":
         # Each number takes twice the registers, and is slow to fetch through shared memory.
@@ -234,8 +235,10 @@ def _real_tile(product: Product, device: CudaDevice, dtype: DType) -> Tile:
     if dtype.itemsize <= 2:
         long_rows = k >= 512 and product.along_k(A) and product.a.alignment == PLAN_ALIGNMENT
         if n <= 16 < m and product.a.dtype.itemsize == 1 and long_rows:
-            return Tile(64, 16, 256, dtype)
-        if n <= 64 or writes_odd_rows(product, 128):
+            return Tile(64, 16, 128, dtype)
+        if writes_odd_rows(product, 128):
+            return Tile(128, 64, 32, dtype)
+        if n <= 64:
             return Tile(16 if m <= 16 else 128, 16 if n <= 16 else 64, 64, dtype)
         large = n >= 256 and k >= 256 and device.shared_bytes >= 200_000
         return Tile(128, 256, 64, dtype, warps=8) if large else Tile(128, 128, 32, dtype)
