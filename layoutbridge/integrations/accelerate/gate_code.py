@@ -18,9 +18,11 @@ from llvmlite import ir
 from layoutbridge.core.memory import DATA_FIELD
 from layoutbridge.engines.cpu.simd.kernels.words import WORD, Function, Variable, Word
 from layoutbridge.integrations.accelerate.gate_records import (
+    BRIEF,
     MEMO_BITS,
+    PASSED_BRIEF_CALLS,
     PASSED_CALLS,
-    PASSED_SHORT_CALLS,
+    SHORT,
     Reader,
     Record,
 )
@@ -32,11 +34,13 @@ _RANK, _SHAPE, _STRIDES, _, _DTYPE = range(DATA_FIELD // 8 + 1, DATA_FIELD // 8 
 # The top bit of the count of arguments is a flag.
 _COUNT_BITS = 2**63 - 1
 # What is gathered from a call's arguments: a hash, and how many elements and matrices they hold.
-_MARK, _ELEMENTS, _MATRICES = range(3)
+# Then come the hash before any tensor's details, and a list of the tensors that have them.
+_MARK, _ELEMENTS, _MATRICES, _ROUGH_MARK, _LISTED, _TENSORS = range(6)
+_MOST_LISTED = 4
 _MIXER = 0x1E37_79B9_7F4A_7C15
 _DEEPEST_LIST = 2
-# The type of a smaller tensor is not worth asking for, nor are the strides of one below the second.
-_FEW_ELEMENTS, _MANY_ELEMENTS = 1024, 1 << 14
+# The strides and type of a smaller tensor are not worth asking for.
+_FEW_ELEMENTS = 1024
 # One in so many new marks is offered anyway, lest two that share a place keep each other new.
 _NEW_MARKS = 251
 
@@ -91,7 +95,9 @@ def _emit_gate(f: _Writer, records: int, memo: int) -> None:
     def original() -> Word:
         return record[Record.ORIGINAL](record[Record.SELF], *call)
 
-    facts = Word(f.builder, f.builder.ptrtoint(f.room(ir.ArrayType(WORD, 3)), WORD))
+    facts = Word(
+        f.builder, f.builder.ptrtoint(f.room(ir.ArrayType(WORD, _TENSORS + _MOST_LISTED)), WORD)
+    )
     with f.when(record[Record.LEAST].differs(0)):
         passes = f.variable(0)
         _sift(f, record, facts, f.word(memo), place, passes)
@@ -100,10 +106,17 @@ def _emit_gate(f: _Writer, records: int, memo: int) -> None:
     answer = f.python("PyObject_Vectorcall", record[Record.HOOK], *call)
     with f.when(answer.equals(0)):
         f.give(0)
-    for word, calls in ((False, PASSED_CALLS), (..., PASSED_SHORT_CALLS)):
+    is_left = answer.equals(id(None))
+    for word, mark, calls in (
+        (False, _MARK, PASSED_CALLS),
+        (BRIEF, _MARK, PASSED_BRIEF_CALLS),
+        (SHORT, _ROUGH_MARK, PASSED_BRIEF_CALLS),
+    ):
+        is_left |= answer.equals(id(word))
         with f.when(answer.equals(id(word)) & place.differs(0)):
-            place[0], place[1] = facts[_MARK], calls
-    with f.when(answer.equals(id(None)) | answer.equals(id(False)) | answer.equals(id(...))):
+            place.set(_place(f.word(memo), facts[mark]))
+            place[0], place[1] = facts[mark], calls
+    with f.when(is_left):
         f.python("Py_DecRef", answer)
         f.give(original())
     with f.when(answer[_TYPE].differs(id(partial))):
@@ -119,6 +132,14 @@ def _emit_gate(f: _Writer, records: int, memo: int) -> None:
     f.give(result)
 
 
+def _place(memo: Word, mark: Word) -> Word:
+    return memo.at((mark >> 64 - MEMO_BITS) * 2 + 1)
+
+
+def _mix(facts: Word, word: Word) -> None:
+    facts[_MARK] = (facts[_MARK] + word) * _MIXER
+
+
 def _sift(
     f: _Writer, record: Word, facts: Word, memo: Word, place: Variable, passes: Variable
 ) -> None:
@@ -131,7 +152,7 @@ def _sift(
             leave(f.says(id(True), reader[Reader.IS_TRACING]))
         with f.when(names.differs(0)):
             count.set(count + f.python("PyTuple_Size", names))
-        facts[_MARK], facts[_ELEMENTS], facts[_MATRICES] = record, 0, 0
+        facts[_MARK], facts[_ELEMENTS], facts[_MATRICES], facts[_LISTED] = record, 0, 0, 0
         with f.range(0, count) as position:
             f.address_of("gather")(arguments[position], facts, reader, 0)
         leave(facts[_ELEMENTS] < record[Record.LEAST])
@@ -139,12 +160,16 @@ def _sift(
         leave(record[Record.LARGE].equals(0))
         with f.when(reader.differs(0)):
             leave(f.says(id(True), reader[Reader.MUST_REPEAT]))
-        place.set(memo.at((facts[_MARK] >> 64 - MEMO_BITS) * 2 + 1))
-        with f.when(place[0].equals(facts[_MARK])):
-            leave(place[1].equals(0))
-            place[1] -= 1
-            passes.set(1)
-        leave(passes.differs(0))
+        facts[_ROUGH_MARK] = facts[_MARK]
+        for is_rough in (True, False):
+            if not is_rough:
+                _add_details(f, facts, reader)
+            place.set(_place(memo, facts[_MARK]))
+            with f.when(place[0].equals(facts[_MARK]) & place[1].differs(0)):
+                place[1] -= 1
+                passes.set(1)
+            leave(passes.differs(0))
+        leave(place[0].equals(facts[_MARK]))
         place[0], place[1] = facts[_MARK], 0
         memo[0] += 1
         # Each matrix beyond two may multiply the length of the sums.
@@ -154,17 +179,26 @@ def _sift(
         leave(place.differs(0))
 
 
+def _add_details(f: _Writer, facts: Word, reader: Word) -> None:
+    with f.range(0, facts[_LISTED]) as i:
+        x = facts[i + _TENSORS]
+        for question in (Reader.DTYPE, Reader.NEEDS_GRADIENT):
+            _mix(facts, answer := f.ask(reader[question], x))
+            f.python("Py_DecRef", answer)
+        with (
+            f.when(f.says(reader[Reader.DENSE], reader[Reader.LAYOUT], x)),
+            f.when((strides := f.ask(reader[Reader.STRIDES], x)).differs(0)),
+        ):
+            f.address_of("gather")(strides, facts, reader, 0)
+            f.python("Py_DecRef", strides)
+
+
 def _emit_gather(f: _Writer) -> None:
     """Add one object to the facts. It gives the value of an integer, and 0 for anything else."""
     x, facts, reader, depth = f.arguments
     kind, size = x[_TYPE], f.variable(1)
 
-    def mix(word: Word) -> None:
-        facts[_MARK] = (facts[_MARK] + word) * _MIXER
-
-    def mix_answer(question: Reader) -> None:
-        mix(answer := f.ask(reader[question], x))
-        f.python("Py_DecRef", answer)
+    mix = partial(_mix, facts)
 
     def count(rank: Word) -> None:
         facts[_ELEMENTS] += size
@@ -211,14 +245,7 @@ def _emit_gather(f: _Writer) -> None:
         f.give()
     count(items(shape, "Tuple"))
     f.python("Py_DecRef", shape)
-    with f.when(size >= _FEW_ELEMENTS):
-        mix_answer(Reader.DTYPE)
-    with f.when(size >= _MANY_ELEMENTS):
-        mix_answer(Reader.NEEDS_GRADIENT)
-        with (
-            f.when(f.says(reader[Reader.DENSE], reader[Reader.LAYOUT], x)),
-            f.when((strides := f.ask(reader[Reader.STRIDES], x)).differs(0)),
-        ):
-            items(strides, "Tuple")
-            f.python("Py_DecRef", strides)
+    with f.when((size >= _FEW_ELEMENTS) & (facts[_LISTED] < _MOST_LISTED)):
+        facts[facts[_LISTED] + _TENSORS] = x
+        facts[_LISTED] += 1
     f.give()

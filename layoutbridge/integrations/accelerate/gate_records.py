@@ -44,4 +44,6 @@ MEMO_BITS = 13
 MEMO_WORDS = (2 << MEMO_BITS) + 1
 # The hook is asked again after so many calls, since the mark leaves out the framework's settings.
 # Brief calls that are declined for good have less to lose by a longer wait.
-PASSED_CALLS, PASSED_SHORT_CALLS = 32, 512
+PASSED_CALLS, PASSED_BRIEF_CALLS = 32, 512
+# A hook's answers for such a call, and for one so short that its shapes alone may stand for it.
+BRIEF, SHORT = object(), object()

@@ -6,7 +6,7 @@ also break whatever knows the function by identity: Numba, TorchScript, ``__arra
 (PEP 590) is changed.
 
 A hook takes the call's arguments. It returns the result; or ``None`` to leave the call to the
-framework; or ``False``, to leave the next calls like it as well, and ``...`` for many more; or a
+framework; or ``False``, ``BRIEF`` or ``SHORT``, to leave the next calls like it as well; or a
 ``functools.partial``, to leave it and then be given the framework's result.
 """
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from layoutbridge.integrations.accelerate.calls import Function, Mode, Tensors
 from layoutbridge.integrations.accelerate.choice import BRIEF_SECONDS, TOO_SHORT, Choice
-from layoutbridge.integrations.accelerate.gate_records import PASSED_CALLS
+from layoutbridge.integrations.accelerate.gate_records import BRIEF, PASSED_CALLS, SHORT
 from layoutbridge.integrations.accelerate.gpu_choice import GpuChoice
 
 # A key holds the function, its detail, and whatever of its tensors and settings a choice rests on.
@@ -45,8 +45,10 @@ def offer(key: Key, tensors: Tensors, out: Any = None) -> Any:
     if _is_inner(sys._getframe(function.depth).f_back):
         return False
     choice = STATE.choices.get(key) or _new_choice(key, tensors[0])
-    if choice.reason or function.framework.obstacle(tensors, out):
-        return ... if choice.reason and 0 < choice.theirs < BRIEF_SECONDS else False
+    if reason := choice.reason:
+        return SHORT if reason is TOO_SHORT else 0 < choice.theirs < BRIEF_SECONDS and BRIEF
+    if function.framework.obstacle(tensors, out):
+        return False
     answer = choice.serve(tensors, out)
     choice.unseen = PASSED_CALLS * (answer is False)
     return answer

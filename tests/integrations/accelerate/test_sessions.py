@@ -15,6 +15,7 @@ import layoutbridge as lb
 from layoutbridge.core.memory import WORDS
 from layoutbridge.integrations.accelerate import budget, choice, gates, offers, session
 from layoutbridge.integrations.accelerate.calls import Mode
+from layoutbridge.integrations.accelerate.gate_records import SHORT
 from tests.integrations.accelerate.comparing import accelerated, integers, same, tensor
 
 A, B = integers(5, 7), integers(7, 3, seed=1)
@@ -179,6 +180,19 @@ def test_a_very_brief_call_is_mostly_counted_and_seldom_timed(monkeypatch):
     brief.unseen = 32
     assert callable(brief.serve((), None))
     assert brief.stake == pytest.approx(35 * 3e-5)
+
+
+@pytest.mark.parametrize(("answer", "side", "kinds"), [(False, 101, 2), (SHORT, 103, 1)])
+def test_the_gate_tells_layouts_apart_unless_a_call_is_short(monkeypatch, answer, side, kinds):
+    x, offered = tensor(side, side), []
+    monkeypatch.setattr(
+        "layoutbridge.integrations.accelerate.frameworks.torch.offer",
+        lambda key, tensors: offered.append(tensors[1].stride()) or answer,
+    )
+    with lb.accelerate():
+        for _ in range(20):
+            x @ x, x @ x.T
+    assert len(offered) == len(set(offered)) == kinds
 
 
 def test_later_kernels_are_paid_for_by_what_the_first_have_saved():
