@@ -77,7 +77,9 @@ WAKE_SECONDS = 6.5e-6
 THREAD_SECONDS = 1e-5
 THREADS_AT_ONCE = 3
 # Taking a cache line from another core that writes it too.
-CONTENDED_LINE_SECONDS = 1.5e-8
+CONTENDED_LINE_SECONDS = 8e-9
+# Starting on a piece of a row in another page than the last.
+FAR_RUN_SECONDS = 5e-9
 # What leaving some lanes out adds to a load or a store.
 MASKED_CYCLES = {"avx512": 0.1, "avx2": 1, "neon": 4, "plain": 4}
 MULTIPLY_CYCLES = 0.62

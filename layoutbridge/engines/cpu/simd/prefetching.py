@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from layoutbridge.engines.cpu.blocks import REVISITED_BY, Cut, by_stride
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.simd.steps import Ahead
-from layoutbridge.engines.cpu.simd.tiles import Shape, operand_bytes
+from layoutbridge.engines.cpu.simd.tiles import Shape, is_far, operand_bytes
 from layoutbridge.planning.product import OUT, A, B
 
 # A run of addresses this long is worth prefetching as one stream.
@@ -30,6 +30,9 @@ def ahead(shape: Shape, cuts: Sequence[Cut], position: int, machine: Machine) ->
     if shape.packs[position] or cached or getattr(p.sizes, REVISITED_BY[position]) > 64:
         return Ahead.NOTHING
     along_n, groups = cuts[shape.lane].group == "n", list[str]()
+    if along_n and position == B and is_far(cuts, B):
+        # A stream's distance in each of so many rows would crowd the first cache.
+        return Ahead.NEXT_TILE
     for cut in (cuts[i] for i in by_stride(cuts, position) if cuts[i].block > 1):
         if not size <= cut.strides[position] <= 2 * size:
             if size >= _STREAM_BYTES:

@@ -159,8 +159,18 @@ def tiled_product(task: Task, shape: Shape) -> TiledProduct:
         (shape.cycles / busy, traffic - packed),
     )
     lines = contended_lines(blocks, p.out.dtype.itemsize, sizes.index(max(sizes)), step.threads)
-    waiting = lines * costs.CONTENDED_LINE_SECONDS / step.threads
+    waiting = lines * costs.CONTENDED_LINE_SECONDS
+    waiting += _far_runs(shape, blocks, sizes[B]) * costs.FAR_RUN_SECONDS
+    waiting /= step.threads
     return replace(step, seconds=kernel_seconds(phases, step.threads, machine) + waiting)
+
+
+def _far_runs(shape: Shape, blocks: Sequence[Cut], nbytes: int) -> float:
+    """How many pieces of b's rows are read, if those lie far apart."""
+    cut, itemsize = blocks[shape.lane], shape.product.b.dtype.itemsize
+    if cut.group != "n" or cut.strides[B] != itemsize or not is_far(blocks, B):
+        return 0
+    return nbytes * block_count(blocks, "m") / (cut.block * itemsize)
 
 
 def _visit_cycles(shape: Shape, position: int, nbytes: int, machine: Machine) -> float:
@@ -188,7 +198,7 @@ def product_like(task: Task, pattern: TiledProduct) -> TiledProduct | None:
             pattern = replace(pattern, tile=tile)
     cuts = _seeded(p, cuts, pattern.lane, tile.lanes, (tile.rows, tile.columns), pattern.packs)
     seconds = pattern.seconds * volume(p.axes) / volume(pattern.product.axes)
-    blocks, _ = balanced(cuts, resized(cuts, pattern.cuts), pattern.threads, pattern.shares)
+    blocks, _ = balanced(cuts, resized(cuts, pattern.cuts), pattern.threads, task.shares.number)
     return _fitted(task, pattern, p, blocks, seconds)[0]
 
 

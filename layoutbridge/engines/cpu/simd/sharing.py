@@ -46,7 +46,8 @@ def _finer(
     # The longest time is that of so many whole blocks, unless one thread does them all.
     longest = least = ceil_div(tasks, threads) * block if threads > 1 else ideal
     best = cuts
-    for i in kept if tasks < _MANY_TASKS * threads and longest > _EVEN_ENOUGH * ideal else ():
+    uneven = tasks < threads or longest > _EVEN_ENOUGH * ideal
+    for i in kept if uneven and tasks < _MANY_TASKS * threads else ():
         cut = cuts[i]
         for count in range(cut.count, 2 * cut.count + 1):
             size = min(round_up(ceil_div(cut.extent, count), seeds[i].block), cut.block)
