@@ -207,8 +207,10 @@ def _sums(
     # The terms with the real and the imaginary part of x are summed apart, which takes no shuffle.
     apart = v.work.kind == "c" and not any(ones) and tile.real is None
     slots = [[[v.variable() for _ in ys] for _ in range(1 + apart)] for _ in xs]
-    # Short of registers for addresses, LLVM would load all the rows first and spill the sums.
-    crowded = any(tile.ahead) and len(xs) + len(ys) > _MOST_LINES and not tile.depth
+    # LLVM would make many loads first and spill the sums: where it is short of registers for
+    # addresses, and where unrolled steps each pick their lanes from several vectors.
+    picks = any(use.step for use in tile.operands)
+    crowded = any(tile.ahead) and (picks if tile.depth else len(xs) + len(ys) > _MOST_LINES)
     signed = [dtype.kind == "i" for dtype in tile.fours]
     # If a's top bits were flipped, each sum has gained what a row of flipped zeros gives.
     gains = [v.variable() for _ in ys if len({*signed}) == 1 and not tile.units]
