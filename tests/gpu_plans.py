@@ -239,6 +239,15 @@ def check_compact_work(place):
                 result = lb.einsum(subscripts, *map(place.put, values), backend="kernel")
             assert taken or dtype == "complex64"
             assert_product_close(result, subscripts, *values)
+    # The intermediate's last bits lie below the least bfloat16 number.
+    values = [
+        (rng.uniform(1, 2, shape) * 2.0**power).astype(dtypes.to_numpy(dtypes.BFLOAT16))
+        for shape, power in (((20, 2), -66), ((2, 8), -66), ((8, 20), 100))
+    ]
+    with favouring("tiled"):
+        options = {"backend": "kernel", "dtype": "float32", "optimize": [(0, 1), (0, 1)]}
+        result = lb.einsum("ij,jk,kl", *map(place.put, values), **options)
+    assert_product_close(result, "ij,jk,kl", *values)
     for types, k in ((["int8", "float16"], 601), (["float16"] * 2, 514), (["int8"] * 2, 519)):
         a, b = (random_values(rng, *x) for x in zip([(70, k), (k, 3)], types, strict=True))
         given, dtype = (place.put(a), place.put(b)), "int32" if types[1] == "int8" else "float32"

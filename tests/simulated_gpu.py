@@ -10,6 +10,7 @@ import sys
 from dataclasses import replace
 from math import prod
 
+import ml_dtypes
 import numpy as np
 
 from layoutbridge.core import dtypes
@@ -122,7 +123,7 @@ def allow_runtime_loop_bounds():
 
 
 def multiply_bfloat16():
-    """The interpreter keeps bfloat16 as integers, and would multiply those."""
+    """The interpreter multiplies bfloat16 as integers, and casts its subnormals wrongly."""
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -133,6 +134,12 @@ def multiply_bfloat16():
             return x
         return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
+    def narrowed(self, x, dtype, cast=InterpreterBuilder.cast_impl):
+        if (x.dtype.scalar, dtype.scalar) == (tl.float32, tl.bfloat16):
+            return TensorHandle(x.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
+        return cast(self, widened(x) if dtype.scalar != tl.bfloat16 else x, dtype)
+
+    InterpreterBuilder.cast_impl = narrowed
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(
         self, widened(a), widened(b), *rest
     )

@@ -9,6 +9,7 @@ import triton.language as tl
 from layoutbridge.engines.gpu.triton.call import Kind
 
 REAL, COMPLEX, CONJUGATED, BOOLEAN, FLOAT8_E4M3, LOOSE = (tl.constexpr(x.value) for x in Kind)
+_LIFT = tl.constexpr(128.0)
 
 
 @triton.jit
@@ -198,12 +199,16 @@ def multiply(
 
 @triton.jit
 def _pieces(x: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """bfloat16 tiles that add up to a float32 one, the smallest first."""
+    """bfloat16 tiles that add up to a float32 one, if each counts ``_LIFT`` less than the last.
+
+    At their own sizes, the later pieces of a tiny number would underflow.
+    """
     found = ()
     for _ in tl.static_range(COUNT - 1):
         top = (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
-        found, x = (top.to(tl.bfloat16),) + found, x - top  # type: ignore[assignment]  # noqa: RUF005
-    return (x.to(tl.bfloat16),) + found  # noqa: RUF005
+        found += (top.to(tl.bfloat16),)  # type: ignore[assignment]
+        x = (x - top) * _LIFT
+    return found + (x.to(tl.bfloat16),)  # noqa: RUF005
 
 
 @triton.jit
@@ -214,9 +219,13 @@ def _plus_product(
         total += x * y
     elif PRECISION[1] > 0:
         xs, ys = _pieces(x, PRECISION[1]), _pieces(y, PRECISION[2])
-        for i in tl.static_range(len(xs)):
-            for j in tl.static_range(len(ys)):
-                total = tl.dot(xs[i], ys[j], total)
+        lower = tl.zeros_like(total)
+        for level in tl.static_range(len(xs) + len(ys) - 2, 0, -1):
+            for i in tl.static_range(len(xs)):
+                if level - i >= 0 and level - i < len(ys):
+                    lower = tl.dot(xs[i], ys[level - i], lower)
+            lower *= 1 / _LIFT
+        total = tl.dot(xs[0], ys[0], total + lower)
     else:
         total = tl.dot(x, y, total, input_precision=PRECISION[0], out_dtype=total.dtype)
     return total

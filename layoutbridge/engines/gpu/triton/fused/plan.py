@@ -13,14 +13,8 @@ from layoutbridge.engines.gpu.triton import TRITON
 from layoutbridge.engines.gpu.triton.access import vector_width
 from layoutbridge.engines.gpu.triton.call import Indexing, KernelCall, kind_of, scale_arguments
 from layoutbridge.engines.gpu.triton.products import require_plain, share_arguments
-from layoutbridge.engines.gpu.triton.tiled.plan import (
-    Tile,
-    Tiled,
-    choose_tile,
-    pieces_for,
-    tile_shares,
-    tiled_seconds,
-)
+from layoutbridge.engines.gpu.triton.tiled.step import Tiled, tiled_seconds
+from layoutbridge.engines.gpu.triton.tiled.tiles import Tile, choose_tile, pieces_for, tile_shares
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.contraction import add_sum
 from layoutbridge.planning.loops import Axes, fastest_stride, ordered_for, spelled, volume

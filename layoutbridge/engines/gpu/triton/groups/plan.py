@@ -23,7 +23,7 @@ from layoutbridge.engines.gpu.triton.groups.steps import (
     indexing_of,
 )
 from layoutbridge.engines.gpu.triton.products import kernel_type
-from layoutbridge.engines.gpu.triton.tiled.plan import Tile, choose_tile
+from layoutbridge.engines.gpu.triton.tiled.tiles import Tile, choose_tile
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.groups import Grouped, Grouping, Listed, Pair, on_average
 from layoutbridge.planning.modes import Term

@@ -11,7 +11,7 @@ from layoutbridge.core.dtypes import INT64
 from layoutbridge.core.integers import ceil_div
 from layoutbridge.engines.gpu.triton.call import Indexing, Integer, KernelCall
 from layoutbridge.engines.gpu.triton.products import result_arguments, ways_of
-from layoutbridge.engines.gpu.triton.tiled.plan import Tile
+from layoutbridge.engines.gpu.triton.tiled.tiles import Tile
 from layoutbridge.planning.groups import Grouped, Grouping, Listed, Pair
 from layoutbridge.planning.loops import Buffer
 from layoutbridge.planning.product import OUT, A, B, Product

@@ -21,7 +21,7 @@ from layoutbridge.engines.gpu.triton.products import (
     result_arguments,
     ways_of,
 )
-from layoutbridge.engines.gpu.triton.tiled.plan import Tile, sums_in_float64
+from layoutbridge.engines.gpu.triton.tiled.tiles import Tile, sums_in_float64
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import ordered_for
 from layoutbridge.planning.product import OUT, A, B, Product

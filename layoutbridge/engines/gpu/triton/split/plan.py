@@ -12,7 +12,7 @@ from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.triton import TRITON
 from layoutbridge.engines.gpu.triton.call import Indexing, Integer, KernelCall, kind_of
 from layoutbridge.engines.gpu.triton.products import Kernel, banded, result_arguments, ways_of
-from layoutbridge.engines.gpu.triton.tiled.plan import Tile
+from layoutbridge.engines.gpu.triton.tiled.tiles import Tile
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import Axes, Axis, Buffer, fastest_stride, ordered_for, volume
 from layoutbridge.planning.modes import Contraction

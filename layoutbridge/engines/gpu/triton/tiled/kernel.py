@@ -27,7 +27,8 @@ def tile_product(a: tl.tuple, b: tl.tuple, k: tl.tuple, run: tl.tuple, HOW: tl.t
     DEPTH: tl.constexpr = HOW[7]
     real = tl.zeros((a[1].shape[0], b[1].shape[0]), HOW[3])
     imaginary = real
-    for first in range(run[0], run[1], DEPTH):
+    # A loop that is known to take one round keeps no earlier total in registers.
+    for first in range(0 if HOW[6][3] else run[0], DEPTH if HOW[6][3] else run[1], DEPTH):
         terms = first + tl.arange(0, DEPTH)
         present = terms < k[0]
         x = gather(a[0], a[1], a[2], offsets(terms, k, A), present, KINDS[A], DTYPE, WAYS[A])

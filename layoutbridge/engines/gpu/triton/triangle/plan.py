@@ -21,13 +21,8 @@ from layoutbridge.engines.gpu.triton.products import (
     share_arguments,
     ways_of,
 )
-from layoutbridge.engines.gpu.triton.tiled.plan import (
-    Tile,
-    Tiled,
-    choose_tile,
-    tile_shares,
-    tiled_seconds,
-)
+from layoutbridge.engines.gpu.triton.tiled.step import Tiled, tiled_seconds
+from layoutbridge.engines.gpu.triton.tiled.tiles import Tile, choose_tile, tile_shares
 from layoutbridge.errors import BackendError
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.contraction import add_product
