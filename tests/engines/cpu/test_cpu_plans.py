@@ -284,3 +284,13 @@ def test_only_threads_that_split_a_cache_line_contend_for_it():
     assert lines(4, 16) == 16 * 100
     assert 0 < lines(4, 2) < lines(4, 16)
     assert lines(16, 16) == lines(4, 1) == 0
+
+
+def test_many_threads_do_not_split_a_short_innermost_batch(plan_for):
+    plan_for(cores=16, instructions="avx512", cache_bytes=2 << 20, bfloat16_units="tiles")
+    a, b = np.random.default_rng(0).integers(-4, 4, (2, 128, 128, 64)).astype("bfloat16")
+    (step,) = lb.plan("ikc,jkc->ijc", a, b, backend="kernel")._schedule.steps
+    assert block_count(step.cuts, "batch") <= 2
+    exact = np.einsum("ikc,jkc->ijc", a.astype("f4"), b.astype("f4"), optimize=True)
+    result = lb.einsum("ikc,jkc->ijc", a, b, backend="kernel")
+    np.testing.assert_array_equal(result, exact.astype("bfloat16"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -74,8 +75,8 @@ _BLOCK_OVERHEAD = 4096
 _DENSE_SIDE, _DENSE_OPERAND_BYTES = 128, 1 << 20
 # Blocks of the result for each thread. A late thread leaves its own to the others.
 _TASKS_PER_THREAD = 4
-# Each share of k adds partial sums, so only a few threads get two.
-_SPARE_SHARES = 8
+# So few threads can afford two shares of k each, and seldom meet in a cache line.
+_FEW_THREADS = 4
 # Blocks are cut anew if their operands' further passes cost this share of the multiplying.
 _COSTLY_VISITS = 0.04
 # The most terms that a plain sum adds one after another. Those of a product may be ``K_ROWS``.
@@ -98,7 +99,7 @@ class Task(NamedTuple):
 
 def share_tasks(threads: int, batch: int) -> int:
     """The tasks of a product whose k is split. A batch seldom divides evenly among the threads."""
-    return 2 * threads if batch > 1 or 2 * threads <= _SPARE_SHARES else threads
+    return 2 * threads if batch > 1 or threads <= _FEW_THREADS else threads
 
 
 def tiled_product(task: Task, shape: Shape) -> TiledProduct:
@@ -136,6 +137,15 @@ def tiled_product(task: Task, shape: Shape) -> TiledProduct:
             blocks, limits = smaller, tighter
         else:
             sweeps = [i for i in sweeps if i != OUT]
+    leader = sizes.index(max(sizes))
+    contended = partial(
+        contended_lines, itemsize=limits.itemsizes[OUT], leader=leader, threads=threads
+    )
+    if threads > _FEW_THREADS and contended(blocks):
+        # Larger blocks may have whole cache lines to themselves, but must not shorten their sums.
+        larger, more = grow(cuts, limits._replace(tasks=ceil_div(threads, task.shares.number)))
+        if not contended(larger) and block_count(larger, "k") <= block_count(blocks, "k"):
+            blocks, traffic = larger, more
     visits = [_visit_cycles(shape, i, sizes[i], machine) / shape.cycles for i in (A, B)]
     further = sum([x * (block_count(blocks, REVISITED_BY[i]) - 1) for i, x in enumerate(visits)])
     if threads > 1 and further > _COSTLY_VISITS:
@@ -158,8 +168,7 @@ def tiled_product(task: Task, shape: Shape) -> TiledProduct:
         (packing / busy, packed + far * costs.FAR_PACK_MOVING),
         (shape.cycles / busy, traffic - packed),
     )
-    lines = contended_lines(blocks, p.out.dtype.itemsize, sizes.index(max(sizes)), step.threads)
-    waiting = lines * costs.CONTENDED_LINE_SECONDS
+    waiting = contended(blocks) * costs.CONTENDED_LINE_SECONDS
     waiting += _far_runs(shape, blocks, sizes[B]) * costs.FAR_RUN_SECONDS
     waiting /= step.threads
     return replace(step, seconds=kernel_seconds(phases, step.threads, machine) + waiting)
