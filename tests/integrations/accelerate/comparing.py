@@ -23,6 +23,8 @@ def accelerated(**options):
 def outcome(function):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        # torch says so only once, in whichever backward pass first uses cuBLAS.
+        warnings.filterwarnings("ignore", ".*there was no current CUDA context")
         try:
             result = function()
         except Exception as error:
