@@ -15,6 +15,8 @@ from benchmarks.race import IDLE_SECONDS
 from benchmarks.timing import finish_on, seconds_per_call
 
 TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 3e-2, torch.float32: 1e-4, torch.complex64: 1e-4}
+# On a GPU, torch cannot walk more axes than this unless they fold.
+_MOST_AXES = 25
 
 
 def operands_of(case, device):
@@ -94,7 +96,8 @@ def compiled_peers_of(case, tensors):
 
 
 def _is_right(result, reference, dtype):
-    error = torch.linalg.vector_norm(lb.convert(result, "torch").to(reference.dtype) - reference)
+    result = lb.convert(result, "torch", allow_writable=True).to(reference.dtype)
+    error = torch.linalg.vector_norm(result - reference)
     return bool(error <= TOLERANCE.get(dtype, 1e-12) * torch.linalg.vector_norm(reference))
 
 
@@ -103,6 +106,8 @@ def race(case, device, arguments):
     common = reduce(torch.promote_types, [x.dtype for x in tensors])
     wide = torch.promote_types(common, torch.float32)
     reference = opt_einsum.contract(case.subscripts, *(x.to(wide) for x in tensors))
+    if reference.ndim > _MOST_AXES:
+        reference = torch.from_numpy(np.ascontiguousarray(reference.cpu())).to(device)
     on_numpy = device == "cpu" and not arguments.torch
     operands = [lb.convert(x, "numpy") for x in tensors] if on_numpy else tensors
     calls, out = {"ours": partial(lb.einsum, case.subscripts, *operands, **arguments.options)}, []

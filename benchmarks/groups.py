@@ -35,8 +35,8 @@ SYMMETRIC = [
     ("float32", 512, 400000),
 ]
 TOLERANCE = {"bfloat16": 1e-2, "float32": 1e-4, "float64": 1e-12}
-# On a CPU, ragged_dot multiplies every row by every matrix.
-_MOST_DENSE_PRODUCTS = 1 << 36
+# ragged_dot multiplies every row by every matrix. On a GPU it also copies a for each of them.
+_MOST_DENSE_PRODUCTS, _MOST_DENSE_BYTES = 1 << 36, 8 << 30
 
 
 class Bench:
@@ -73,7 +73,8 @@ class Bench:
             calls["numpy loop"] = partial(_loop, np, a.numpy(), b.numpy(), spans)
         ends = sizes.cumsum(0, dtype=torch.int32)
         calls["torch grouped"] = partial(torch.nn.functional.grouped_mm, a, b, offs=ends)
-        if self.device == "cuda" or len(a) * b.numel() < _MOST_DENSE_PRODUCTS:
+        fits = self.device == "cuda" and len(b) * a.nbytes < _MOST_DENSE_BYTES
+        if fits or len(a) * b.numel() < _MOST_DENSE_PRODUCTS:
             calls["ragged_dot"] = _ragged_dot(a, b, sizes)
         return dtype, calls
 

@@ -111,14 +111,14 @@ def test_a_host_that_runs_ahead_holds_bounded_memory(how):
 
 def test_tables_of_pointers_reach_a_busy_stream_without_a_wait():
     q = ones(256, 16, 64, 16, dtype=torch.half).transpose(1, 2)
-    out = lb.matmul(q, q, backend="cublas")
-    assert "pointer array" in str(lb.plan(q, q, backend="cublas"))
+    out = lb.matmul(q, q, backend="cublas", copy=False)
+    assert "pointer array" in str(lb.plan(q, q, backend="cublas", copy=False))
     torch.cuda.synchronize()
     torch.cuda._sleep(3_000_000_000)
     busy = torch.cuda.Event()
     busy.record()
     for _ in range(30):
-        lb.matmul(q, q, out, backend="cublas")
+        lb.matmul(q, q, out, backend="cublas", copy=False)
     assert not busy.query()
     assert (out == 16).all()
 

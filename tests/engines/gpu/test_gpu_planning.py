@@ -72,6 +72,13 @@ def test_dense_float32_leaves_cublas_only_for_fast_float64_cores(device, backend
     assert (plan.backend, len(plan.steps)) == (backend, 1)
 
 
+@pytest.mark.parametrize(("n", "p"), [(128, 64), (136, 63), (125, 77)])
+def test_a_weighted_half_product_is_fused_whatever_its_widths(n, p):
+    shapes = (68, 294, 24, n), (68, 24, 294), (68, 294, 24, p)
+    (step,) = schedule_on("clhn,chl,clhp->chpn", *(spec(x, "bfloat16") for x in shapes)).steps
+    assert kernel_named(step) == "fused"
+
+
 def test_a_short_sum_copies_only_the_operand_that_it_sweeps():
     x = spec((20, 24, 20, 24), "float32")
     copy, product = schedule_on("bgfd,caeg->fedcba", x, x).steps

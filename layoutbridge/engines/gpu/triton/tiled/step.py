@@ -154,7 +154,10 @@ def tiled_seconds(step: Tiled, device: CudaDevice, tiles: int | None = None) -> 
         width = vector_width(buffer, i, p.axes, along, overrun=True)
         if (skew := step.skew).apart > 1 and not skew.of_out:
             width = skew.apart if i == A else 1 if p.along_k(B) else width
-        if width == 1:
+        if width == 1 and tile.pieces[0]:
+            # Pieces are cut in registers, so nothing would be fetched ahead in any case.
+            rate /= costs.TILED_UNVECTORISED_PIECES
+        elif width == 1:
             part = (tile.columns if i else tile.rows) / (tile.rows + tile.columns)
             wide = 1 + part * costs.TILED_UNVECTORISED_WIDE
             rate /= costs.TILED_UNVECTORISED_NARROW if buffer.dtype.itemsize <= 2 else wide

@@ -97,8 +97,7 @@ def choose_tile(
     if pieces and prod(pieces) <= 6 and product.work == dtype == FLOAT32:
         _, m, n, k = product.sizes
         rows, columns = 64 if m <= 64 or 16 < k <= 64 else 128, 16 if n <= 16 else 64
-        stages = 1 if writes_odd_rows(product, rows) else 3
-        return Tile(rows, columns, 16 if k <= 64 else 32, dtype, stages=stages, pieces=pieces)
+        return Tile(rows, columns, 16 if k <= 64 else 32, dtype, stages=1, pieces=pieces)
     tile, k = _real_tile(product, device, dtype), volume(product.k)
     if product.work.kind == "c":
         # Each number takes twice the registers, and is slow to fetch through shared memory.
