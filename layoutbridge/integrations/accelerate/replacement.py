@@ -85,8 +85,10 @@ def prepare(call: Call, outline: Outline, work: Work, steps: Schedule) -> Run:
     launch, probe = make_runner(steps, [adapter] * len(specs), result)[0], adapter.probe
 
     threaded = work.has_blas and any(prod(sizes[1:]) > SERIAL_GEMM for sizes in work.gemms)
-    if threaded and call.on_host and adapter.rules == "numpy" and framework.shares_blas:
-        launch = partial(load("layoutbridge.engines.cpu.simd.threads").on_blas_team, launch)
+    if call.on_host and adapter.rules == "numpy":
+        # A borrowed team stalls beside a library's own threads, and the plan would be dropped.
+        pinned = load("layoutbridge.engines.cpu.simd.threads").pinned
+        launch = partial(pinned, threaded and framework.shares_blas, launch)
     if any(isinstance(step, Triangle) and step.engine.compiles for step in steps.launched):
         _run_on_zeros(call, launch)
 

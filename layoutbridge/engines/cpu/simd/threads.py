@@ -26,18 +26,19 @@ pack_job = Struct(f"{Job.SCALARS:d}q").pack
 
 class _Local(threading.local):
     own = Spaces()
-    joins_blas = False
+    # Whether kernels must run on NumPy's threads, or must run on the helpers.
+    joins_blas: bool | None = None
     # OpenMP has a team for each calling thread, which only torch's results may bring into being.
     torch: Team | None = None
 
 
-def on_blas_team(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a function whose kernels stand in for a product that NumPy's threads would have run."""
+def pinned(joins_blas: bool, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function whose kernels run on NumPy's BLAS threads, or else on our helpers."""
     try:
-        _local.joins_blas = True
+        _local.joins_blas = joins_blas
         return function(*arguments)
     finally:
-        _local.joins_blas = False
+        _local.joins_blas = None
 
 
 _local, _pool = _Local(), Helpers()
@@ -65,8 +66,8 @@ def seated(work: Work) -> tuple[int, int, Spaces]:
 def _team_for(on_torch: bool, seats: int, now: float) -> Team | None:
     """The one team that spins, or if none does, torch's for its own results."""
     blas = blas_team() if seats <= POOL_ALIGNMENT else None
-    if blas and _local.joins_blas:
-        return blas
+    if _local.joins_blas is not None:
+        return blas if _local.joins_blas else None
     if on_torch and _local.torch is None and "torch" in sys.modules:
         _local.torch = torch_team()
     # In a forked child, OpenMP would wait for the parent's threads.
