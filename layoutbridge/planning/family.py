@@ -40,8 +40,7 @@ _COARSE, _MIDDLING, _FINE = _Grain(0, 2, False), _Grain(0, 16, False), _Grain(3,
 _MIDDLING_ROOM = 8
 
 
-def _grain_for(builder: PlanBuilder, work: Contraction) -> _Grain:
-    nbytes, flops = size_of_pair(builder, work)
+def _grain_for(builder: PlanBuilder, work: Contraction, nbytes: int, flops: int) -> _Grain:
     size = max(nbytes / SMALL_BYTES, flops / SMALL_FLOPS)
     fine = size >= _MIDDLING_ROOM or builder.settings.backend == "kernel"
     grain = _FINE if fine else _MIDDLING if size >= 1 else _COARSE
@@ -65,17 +64,17 @@ def decide_by_family(
     builder: PlanBuilder, decide: Callable[..., Decision], pairs: Sequence[Contraction]
 ) -> Decision:
     """What ``decide(builder, *pairs)`` gives for the representative of these pairs."""
-    grain = max(_grain_for(builder, pair) for pair in pairs)
+    grain = max(_grain_for(builder, pair, *size_of_pair(builder, pair)) for pair in pairs)
     key = None if builder.settings.reused else _family_of(builder, pairs, grain)
     return decide(builder.branch(), *pairs) if key is None else _search(decide, *key)
 
 
 def add_by_family(builder: PlanBuilder, add: Add, work: Contraction) -> None:
     """Append what ``add`` would, taking the routes that it chose for the representative."""
-    builder.weigh(*size_of_pair(builder, work))
-    key = (
-        None if builder.settings.reused else _family_of(builder, [work], _grain_for(builder, work))
-    )
+    size = size_of_pair(builder, work)
+    builder.weigh(*size)
+    grain = _grain_for(builder, work, *size)
+    key = None if builder.settings.reused else _family_of(builder, [work], grain)
     if key is not None and (found := _search(_Chooser(add), *key)) is not None:
         choices, notes = found
         trial = builder.branch()

@@ -9,15 +9,16 @@ import torch
 
 from layoutbridge.calls.by_rule.prepare import call_of, from_links
 from layoutbridge.calls.cache import LESSER, PREPARED, remember
+from layoutbridge.calls.fast import MISALIGNMENT
 from layoutbridge.calls.log import debugging
 from layoutbridge.calls.options import BIASED, DEFAULTS
-from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec
+from layoutbridge.core.layout import TensorSpec
 from layoutbridge.engines.rules import is_regular, takes_bias
 from layoutbridge.exchange.torch.adapter import ADAPTER, device_name, dtype_of
 from layoutbridge.planning.recipes import Recipe
 from layoutbridge.problem.problem import Form
 
-_SCALARS, _MISALIGNMENT = DEFAULTS.scalars, PLAN_ALIGNMENT - 1
+_SCALARS = DEFAULTS.scalars
 _MOST_CALLS = _MOST_LAYERS = 1024
 _new = tuple.__new__
 
@@ -56,7 +57,7 @@ def product(form: Form, a: Any, b: Any, bias: Any, p: int, q: int) -> Any:
     """The caller has made sure that nothing watches the call, and that ``p`` and ``q`` are live."""
     dtype, index = a.dtype, a.get_device()
     if (
-        (p | q) & _MISALIGNMENT
+        (p | q) & MISALIGNMENT
         or b.dtype is not dtype
         or b.get_device() != index
         or not (a.is_cuda and b.is_cuda)
@@ -69,7 +70,7 @@ def product(form: Form, a: Any, b: Any, bias: Any, p: int, q: int) -> Any:
     addresses, added = [p, q], None
     if bias is not None:
         added, address, _ = ADAPTER.probe(bias)
-        if address & _MISALIGNMENT:
+        if address & MISALIGNMENT:
             return None
         tensors, addresses = (a, b, bias), [p, q, address]
     key = a.shape, a.stride(), b.shape, b.stride(), form, dtype, index, added, p == q

@@ -24,6 +24,7 @@ from layoutbridge.core.memory import WORDS, address_of
 from layoutbridge.engines import kernel_cache
 from layoutbridge.engines.cpu.limits import thread_limit
 from layoutbridge.engines.cpu.simd import SIMD, launch, native, threads
+from layoutbridge.engines.cpu.simd.helpers import runtime
 from layoutbridge.engines.cpu.simd.records import MOST_SEATS
 from layoutbridge.engines.cpu.simd.steps import Module
 from layoutbridge.engines.registry import Unavailable
@@ -129,7 +130,7 @@ def _add(
     moves = words - words[0]
     rows = np.column_stack([words[0], moves.argmax(0), moves.argmin(0)]).astype(np.int64, "C")
     listed = np.array(offsets, np.int64)
-    share = ctypes.cast(threads.runtime().share, ctypes.c_void_p).value
+    share = ctypes.cast(runtime().share, ctypes.c_void_p).value
     spans = [address_of(table) + end for table in (rows, listed) for end in (0, table.nbytes)]
     script = np.array([WORDS[bucket], key, share, places[0][0], *spans], np.int64)
     held = steps, places, rows, listed, script

@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 
 from layoutbridge.core.memory import FIRST_PROCESS
 from layoutbridge.engines.cpu.limits import thread_limit
-from layoutbridge.engines.cpu.simd.helpers import Helpers, Spaces
-from layoutbridge.engines.cpu.simd.helpers import runtime as runtime
+from layoutbridge.engines.cpu.simd.helpers import Helpers, Spaces, runtime
 from layoutbridge.engines.cpu.simd.records import MOST_SEATS, POOL_ALIGNMENT, Job
 from layoutbridge.engines.cpu.simd.teams import Team, blas_team, torch_team
 
