@@ -50,9 +50,7 @@ def capsule_function(name: str, result: Any, *arguments: Any) -> Callable[..., A
 
 
 _capsule_name = capsule_function("GetName", ctypes.c_char_p, ctypes.py_object)
-_capsule_pointer = capsule_function(
-    "GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
-)
+capsule_pointer = capsule_function("GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 CapsuleType: type = type(np.empty(0).__dlpack__())
 
 
@@ -61,7 +59,7 @@ def _pointer_field() -> int:
     sample = np.empty(0).__dlpack__()
     first = id(sample) >> 3
     words = _WORDS[first : first + CapsuleType.__basicsize__ // 8].tolist()
-    return words.index(_capsule_pointer(sample, b"dltensor"))
+    return words.index(capsule_pointer(sample, b"dltensor"))
 
 
 _POINTER_FIELD = _pointer_field()

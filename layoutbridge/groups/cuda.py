@@ -21,9 +21,10 @@ def prepare(step: Step, index: int) -> registry.Run:
 
 def is_captured_by_another(result: Adapter, adapters: Iterable[Adapter], index: int) -> bool:
     """Results in another framework's graph need its memory, which only single calls arrange."""
+    if (find := ordering.capture_finder(result, adapters, index)) is None:
+        return False
     with driver.entered(index):
-        find = ordering.capture_finder(result, adapters, index)
-        return bool(find and find())
+        return bool(find())
 
 
 def run(

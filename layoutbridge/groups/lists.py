@@ -16,7 +16,7 @@ import numpy as np
 
 from layoutbridge.calls import cache, dispatch, scopes
 from layoutbridge.calls.fast import SHORTCUTS
-from layoutbridge.calls.options import Choices, Request
+from layoutbridge.calls.options import DEFAULTS, Choices, Request
 from layoutbridge.calls.reading import home_of, read
 from layoutbridge.calls.running import quiet, reraise
 from layoutbridge.core import dtypes
@@ -70,16 +70,25 @@ def on_memory(a: list[Any], b: list[Any], outs: list[Any] | None, options: Any) 
 
 
 def _by_shortcuts(a: list[Any], b: list[Any]) -> list[Any] | None:
-    """A few small products on the host take less time than their table would."""
+    """A few products take less time than their table would, unless they are large on the host."""
     tensors = a + b
     if not all(SHORTCUTS[type(x)] for x in tensors):
         return None
+    if all(getattr(x, "is_cuda", False) for x in tensors):
+        return [*map(_alone, range(len(a)), a, b)]
     # A tensor with no strided memory has no size in bytes either.
     with suppress(RuntimeError):
         if sum([x.nbytes for x in tensors]) < _FEW_BYTES:
             results = [SHORTCUTS[type(x)](None, x, y, None) for x, y in zip(a, b, strict=True)]
             return None if any(x is None for x in results) else results
     return None
+
+
+def _alone(number: int, a: Any, b: Any) -> Any:
+    if (result := SHORTCUTS[type(a)](None, a, b, None)) is not None:
+        return result
+    with about_pair(number):
+        return dispatch.call(None, (a, b), None, DEFAULTS)
 
 
 def require_no_tensor(request: Request) -> None:
@@ -186,7 +195,8 @@ def _prepared(kinds: tuple[Kind, ...], request: Request, table: Any) -> Prepared
     if (results := m * n).max() >= ADDRESS_LIMIT // 32:
         raise ShapeError("A result would not fit in any memory.")
     flops = int(2 * np.add.reduce(results * k))
-    large = len(m) > FEW_GROUPS or model.worth_compiling(0, flops)
+    # A GPU runs a few launches in less time than it takes to make a table.
+    large = len(m) > FEW_GROUPS or (device == CPU and model.worth_compiling(0, flops))
     traits = planner_for(model).traits_of(table)
     key = _FORM, kinds, request.choices, large, traits
     if (prepared := cache.PREPARED.get(key)) is None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.numpy import matrices as numpy_matrices
 from layoutbridge.exchange.registry import READERS
+from layoutbridge.groups.problem import FEW_GROUPS
 
 # The rows of a stack's table. Strides count bytes.
 ADDRESS, ROWS, COLUMNS, DOWN, ACROSS = range(5)
@@ -61,7 +62,7 @@ def stack_of(name: str, tensors: Sequence[Any]) -> Stack:
         types = set(map(type, tensors))
         if types == {np.ndarray}:
             table = numpy_matrices.table_of(tensors)
-        elif kind.adapter.name == "torch" and "torch" in sys.modules:
+        elif kind.adapter.name == "torch" and len(tensors) > FEW_GROUPS:
             table = load("layoutbridge.exchange.torch.matrices").table_of(tensors, types)
     size = kind.spec.dtype.itemsize
     if table is None or np.bitwise_or.reduce(table[[ADDRESS, DOWN, ACROSS]], None) % size:
@@ -69,23 +70,24 @@ def stack_of(name: str, tensors: Sequence[Any]) -> Stack:
     return Stack(name, tensors, table, [kind], tensors, {})
 
 
+@lru_cache(maxsize=4096)
+def _described(adapter: Adapter, key: Any, offset: int) -> tuple[TensorSpec, Kind, tuple[int, ...]]:
+    spec = adapter.describe(key)
+    alignment = alignment_of(offset, limit=spec.dtype.itemsize)
+    like = spec._replace(shape=(2, 2), strides=(2, 1), alignment=alignment)
+    shape, strides = spec.byte_layout if len(spec.shape) == 2 else ((0, 0), (0, 0))
+    return spec, Kind(adapter, like, adapter.why_copied(key)), (*shape, *strides)
+
+
 def _one_by_one(name: str, tensors: Sequence[Any]) -> Stack:
     columns, kinds, keepalive, others = [], [], [], {}
-    described: dict[Any, tuple[TensorSpec, Kind, tuple[int, ...]]] = {}
     for i, tensor in enumerate(tensors):
         adapter, probe = READERS[type(tensor)]
         try:
             key, address, held = probe(tensor)
         except ExchangeError as error:
             raise type(error)(f"Cannot use {name}[{i}]: {error}") from error.__cause__
-        if (known := described.get(whole := (adapter, key, address % PLAN_ALIGNMENT))) is None:
-            spec = adapter.describe(key)
-            alignment = alignment_of(address, limit=spec.dtype.itemsize)
-            like = spec._replace(shape=(2, 2), strides=(2, 1), alignment=alignment)
-            shape, strides = spec.byte_layout if len(spec.shape) == 2 else ((0, 0), (0, 0))
-            kind = Kind(adapter, like, adapter.why_copied(key))
-            known = described[whole] = spec, kind, (*shape, *strides)
-        spec, kind, layout = known
+        spec, kind, layout = _described(adapter, key, address % PLAN_ALIGNMENT)
         if len(spec.shape) != 2:
             others[i] = spec
         columns.append((address, *layout))

@@ -7,7 +7,10 @@ import jax
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import layoutbridge as lb
 from layoutbridge.calls import cache, fast, integration
@@ -123,7 +126,8 @@ def freed(x):
 )
 def test_a_known_shape_is_declined_for_other_tensors(slot, change):
     tensors = [torch.ones(2, 3), torch.ones(3, 4), torch.ones(4)]
-    assert shortcut(None, *tensors) is not None
+    for _ in range(2):
+        assert shortcut(None, *tensors) is not None
     tensors[slot] = change(tensors[slot])
     assert shortcut(None, *tensors) is None
 
@@ -137,7 +141,7 @@ def test_a_known_shape_is_declined_in_other_states():
 
     for context in (nullcontext(), torch.autocast("cpu", torch.bfloat16)):
         with context:
-            assert shortcut(None, a, b).dtype == (a @ b).dtype
+            assert {shortcut(None, a, b).dtype for _ in range(3)} == {(a @ b).dtype}
     for context in (
         Watching(),
         torch.autocast("cpu", torch.float16),
@@ -150,9 +154,33 @@ def test_a_known_shape_is_declined_in_other_states():
     assert seen == [None] * 5
 
 
+def test_a_known_weight_follows_its_layout_and_subscripts():
+    a, b = torch.randn(3, 3), torch.randn(3, 3)
+    for other in (b, b.T, b[:, :1], b, b.view(9)[:3]):
+        for _ in range(3):
+            assert_product_close(lb.matmul(a, other), a, other)
+    for form in ("ik,kj->ij", "ik,jk->ij", "ik,kj->ji", "ik,kj->ij") * 3:
+        for _ in range(3):
+            assert_product_close(lb.einsum(form, a, b), form, a, b)
+
+
+def test_a_known_weight_is_followed_by_torchs_tools():
+    a, b = torch.ones(2, 3), torch.ones(3, 4)
+    for _ in range(3):
+        lb.matmul(a, b)
+    with FlopCounterMode(display=False) as counter:
+        lb.matmul(a, b)
+    assert counter.get_total_flops() == 48
+    with forward_ad.dual_level():
+        result = lb.matmul(forward_ad.make_dual(a, 2 * a), b)
+        assert (forward_ad.unpack_dual(result).tangent == 6).all()
+    assert (make_fx(lambda x, y: lb.matmul(x, y))(a, b)(2 * a, b) == 6).all()
+
+
 def test_a_known_shape_stays_exact_when_torch_may_round():
     a, b = torch.full((64, 64), 1 + 2**-12), torch.eye(64)
-    assert torch.equal(lb.matmul(a, b), a)
+    for _ in range(2):
+        assert torch.equal(lb.matmul(a, b), a)
     flags = torch.backends.mkldnn.matmul
     before, flags.fp32_precision = flags.fp32_precision, "bf16"
     try:

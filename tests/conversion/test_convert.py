@@ -231,7 +231,7 @@ class Counted:
 
     def __dlpack__(self, **keywords):
         capsule = self.array.__dlpack__(max_version=(1, 0))
-        pointer = dlpack._capsule_pointer(capsule, b"dltensor_versioned")
+        pointer = dlpack.capsule_pointer(capsule, b"dltensor_versioned")
         field = ctypes.c_void_p.from_address(pointer + 16)
         self.original = type(self.deleter)(field.value)
         field.value = ctypes.cast(self.deleter, ctypes.c_void_p).value

@@ -76,7 +76,7 @@ class Legacy:
 
     def __dlpack__(self, stream=None):
         capsule = self.array.__dlpack__()
-        words = (ctypes.c_int64 * 6).from_address(dlpack._capsule_pointer(capsule, b"dltensor"))
+        words = (ctypes.c_int64 * 6).from_address(dlpack.capsule_pointer(capsule, b"dltensor"))
         words[0], words[4], words[5] = words[0] - 24, 0, 24
         return capsule
 

@@ -30,7 +30,28 @@ def test_the_kernels():
 @pytest.mark.parametrize("dtype", [*FLOATS, "int32"])
 def test_on_a_gpu(dtype):
     for seed in range(20):
-        check_lists(np.random.default_rng(seed), GPU, [dtype], 200)
+        backend = "kernel" if seed % 2 else None
+        check_lists(np.random.default_rng(seed), GPU, [dtype], 200, backend=backend)
+
+
+@pytest.mark.parametrize("count", [3, 40])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_one_unusual_tensor_among_torchs(device, count):
+    x = torch.randn(8, 8, dtype=torch.complex64, device=device)
+    freed, usual = x.clone()[4:], [x] * (count - 1)
+    freed.untyped_storage().resize_(0)
+    for odd in (x.mH, torch._neg_view(x), x.real, x[0], x[None], x[:0], x[:1].expand(5, 8), x[::2]):
+        *_, before, result = lb.grouped_matmul([*usual, odd], [*usual, x])
+        assert_product_close(before, x, x)
+        assert_product_close(result, odd, x)
+    for bad in (
+        freed,
+        x.to_sparse(),
+        x.to("meta"),
+        torch._efficientzerotensor(8, 8, dtype=x.dtype),
+    ):
+        with pytest.raises(lb.ExchangeError, match=rf"(a_list\[|In pair ){count - 1}"):
+            lb.grouped_matmul([*usual, bad], [*usual, x])
 
 
 def test_many_shapes_share_one_plan():

@@ -124,7 +124,7 @@ def test_the_pointer_runs_on_the_given_stream():
 
     a, b, out = (TORCH_GPU.put(values(*shape)) for shape in ((3, 2), (3, 5), (2, 5)))
     capsules, side = [torch.utils.dlpack.to_dlpack(x) for x in (a, b, out)], torch.cuda.Stream()
-    arguments = *(dlpack._capsule_pointer(x, b"dltensor") for x in capsules), 1, 0, 1, 0
+    arguments = *(dlpack.capsule_pointer(x, b"dltensor") for x in capsules), 1, 0, 1, 0
     gemm = GEMM(lb.tvm.gemm_pointer())
     a.mul_(1)
     assert gemm(*arguments, side.cuda_stream) == 0, lb.tvm.last_error()

@@ -29,7 +29,7 @@ from layoutbridge.exchange.torch.private import (
     profiling,
     transforms_active,
 )
-from layoutbridge.exchange.torch.state import PLAIN_TYPES, may_be_symmetric
+from layoutbridge.exchange.torch.state import LOW_ADDRESS, PLAIN_TYPES, may_be_symmetric
 from layoutbridge.planning.sizes import SMALL_BYTES, SMALL_FLOPS
 from layoutbridge.problem.problem import Form
 
@@ -40,14 +40,18 @@ _ndarray, _grad_enabled, _autocast_type = (
 )
 _FLOAT32, _BFLOAT16, _IN_FULL = torch.float32, torch.bfloat16, ("none", "ieee")
 _PATTERNS = Patterns(ADAPTER, lambda dtype: torch.empty(0, dtype=dtype, device="cpu"))
-_MOST_SHAPES, _MOST_VARIANTS = 256, 4
-# The address of a tensor whose storage was freed is only its offset, and so below this.
-_LOW = 1 << 44
+_MOST_SHAPES, _MOST_VARIANTS, _MOST_WEIGHTS = 256, 4, 1024
 
-# By subscripts and shapes: a test that the tensors' metadata and torch's state are as they were,
-# torch's function, the size of an element, and perhaps a further condition.
-_OWN: dict[Any, tuple[tuple[Callable[..., bool], Any, int, Any], ...]] = {}
-cache.LESSER.append(_OWN)
+# Subscripts, a test that the tensors' metadata and torch's state are as they were, torch's
+# function, the size of an element, and a test of the rest of that state.
+_Entry = tuple[Any, Callable[..., bool], Any, int, Callable[[], bool]]
+# By subscripts and shapes.
+_OWN: dict[Any, tuple[_Entry, ...]] = {}
+# By the address of b. A weight usually meets the same shapes again, and those are slow to read.
+_LATEST: dict[int, _Entry] = {}
+_LATEST_BIASED: dict[int, _Entry] = {}
+_TABLES: list[dict[Any, Any]] = [_OWN, _LATEST, _LATEST_BIASED]
+cache.LESSER += _TABLES
 _forked = os.getpid() != FIRST_PROCESS
 
 
@@ -55,7 +59,8 @@ def _after_fork() -> None:
     """torch's functions would wait for the OpenMP threads of the parent."""
     global _forked
     _forked = True
-    _OWN.clear()
+    for table in _TABLES:
+        table.clear()
 
 
 if hasattr(os, "register_at_fork"):
@@ -63,44 +68,44 @@ if hasattr(os, "register_at_fork"):
 
 
 def product(form: Form, a: Any, b: Any, bias: Any) -> Any:
-    if (
-        type(b) not in PLAIN_TYPES
-        or modes_active()
-        or jit_tracing()
-        or profiling()
-        or has_torch_function_variadic(a)
-        or dual_level() >= 0
-    ):
+    if type(b) not in PLAIN_TYPES or has_torch_function_variadic(a) or profiling():
         return None
     try:
-        p, q, on_host = a.data_ptr(), b.data_ptr(), a.is_cpu
-        if (p < _LOW or q < _LOW) and not (_has_memory(a) and _has_memory(b)):
+        p, q = a.data_ptr(), b.data_ptr()
+        if (p < LOW_ADDRESS or q < LOW_ADDRESS) and not (_has_memory(a) and _has_memory(b)):
             return None
-        if bias is not None and type(bias) not in PLAIN_TYPES:
+        # A nested tensor has no shape. In a test of metadata it would end the process.
+        if bias is None:
+            tensors: tuple[Any, ...] = a, b
+            addresses, latest = p | q, _LATEST
+        elif type(bias) not in PLAIN_TYPES or bias.is_nested:
             return None
-        if not (on_host or autocast_active() or transforms_active()):
+        elif (r := bias.data_ptr()) >= LOW_ADDRESS or _has_memory(bias):
+            tensors, addresses, latest = (bias, a, b), p | q | r, _LATEST_BIASED
+        else:
+            return None
+        if (entry := latest.get(q)) and p != q and not (a.is_nested or b.is_nested):
+            old, is_same, own, size, holds = entry
+            if old is form and is_same(*tensors) and not addresses % size and holds():
+                return own(*tensors)
+        if modes_active() or jit_tracing() or dual_level() >= 0:
+            return None
+        if not ((on_host := a.is_cpu) or autocast_active() or transforms_active()):
             needs = a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
             if not (needs and _grad_enabled()):
                 return _on_gpu(form, a, b, bias, p, q)
-        if bias is None:
-            if p == q and on_host and may_be_symmetric(form, a, b):
-                return None
-            tensors: tuple[Any, ...] = a, b
-            key: tuple[Any, ...] = form, a.shape, b.shape
-        elif (r := bias.data_ptr()) >= _LOW or _has_memory(bias):
-            # A nested tensor has no shape. In a test of metadata it would end the process.
-            tensors, key, q = (bias, a, b), (form, a.shape, b.shape, bias.shape), q | r
-        else:
+        if p == q and bias is None and on_host and may_be_symmetric(form, a, b):
             return None
+        key = (form, a.shape, b.shape) if bias is None else (form, a.shape, b.shape, bias.shape)
         if form is None or type(form) is str:
-            for is_same, own, size, holds in _OWN.get(key, ()):
-                if (
-                    is_same(*tensors)
-                    and not (p | q) % size
-                    and (holds() if holds else fp32_precision("mkldnn", "matmul") in _IN_FULL)
-                ):
+            for entry in _OWN.get(key, ()):
+                _, is_same, own, size, holds = entry
+                if is_same(*tensors) and not addresses % size and holds():
+                    if len(latest) >= _MOST_WEIGHTS:
+                        latest.clear()
+                    latest[q] = entry
                     return own(*tensors)
-        return _new(key, a, b, tensors, p | q) if on_host else None
+        return _new(key, a, b, tensors, addresses) if on_host else None
     except (RuntimeError, ExchangeError):
         # The general path takes what torch refuses, or says in our words what is wrong.
         return None
@@ -170,7 +175,7 @@ def _own(key: Any, tensors: tuple[Any, ...], sized: Sized, dtype: Any, narrows: 
             return None
         if x.dtype is not dtype and not narrows:
             return None
-    holds: Any = None
+    holds = _in_full
     if narrows or a.requires_grad or b.requires_grad or (bias and bias[0].requires_grad):
         nbytes = (m * k + k * n + m * n) * dtype.itemsize
         # Only of small real products are torch's casts and derivatives as good as ours.
@@ -195,7 +200,7 @@ def learn(form: Form, tensors: tuple[Any, ...], own: Any, holds: Any) -> None:
         if len(_OWN) >= _MOST_SHAPES:
             _OWN.clear()
         key = form, a.shape, b.shape, *[x.shape for x in bias]
-        entry = metadata_test(*tensors), own, max(x.itemsize for x in tensors), holds
+        entry = form, metadata_test(*tensors), own, max(x.itemsize for x in tensors), holds
         _OWN[key] = entry, *_OWN.get(key, ())[: _MOST_VARIANTS - 1]
 
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from itertools import repeat
-from struct import pack
 from typing import Any
 
 import numpy as np
 import torch
 
 from layoutbridge.core.dtypes import DType
+from layoutbridge.exchange import dlpack_table
 from layoutbridge.exchange.torch import private
-from layoutbridge.exchange.torch.state import PLAIN_TYPES
+from layoutbridge.exchange.torch.state import LOW_ADDRESS, PLAIN_TYPES
+
+_Tensor = torch.Tensor
 
 
 def table_of(tensors: Sequence[Any], types: set[type]) -> Any:
@@ -22,28 +24,24 @@ def table_of(tensors: Sequence[Any], types: set[type]) -> Any:
     """
     if not types <= PLAIN_TYPES:
         return None
-    first, words = tensors[0], list[int]()
-    dtype, is_complex, on_host = first.dtype, first.is_complex(), first.is_cpu
-    index = first.get_device()
     try:
-        # One pass, as many tensors do not fit the cache.
-        for x in tensors:
-            if x.dtype is not dtype or not (
-                x.is_cpu if on_host else x.is_cuda and x.get_device() == index
-            ):
-                return None
-            if x.is_neg() or (is_complex and x.is_conj()):
-                return None
-            (rows, columns), (down, across) = x.shape, x.stride()
-            words += x.data_ptr(), rows, columns, down, across, x.storage_offset()
-    except (RuntimeError, ValueError):
-        # It has no strided memory, or is no matrix.
+        table = dlpack_table.table_of(tensors, _Tensor)
+    except (RuntimeError, BufferError):
+        # One has no strided memory.
         return None
-    table = np.frombuffer(pack(f"{len(words)}q", *words), np.int64).reshape(-1, 6).T.copy()
+    first = tensors[0]
+    if table is None or any(map(_Tensor.is_neg, tensors)):
+        return None
+    if first.is_complex() and any(map(_Tensor.is_conj, tensors)):
+        return None
     table[3:] *= first.itemsize
-    addresses, rows, columns, _, _, offsets = table
-    # A zero tensor, and one whose storage was freed, start at the null address.
-    return None if ((addresses <= offsets) & (rows > 0) & (columns > 0)).any() else table[:-1]
+    addresses, rows, columns, _, _ = table
+    if addresses.min() < LOW_ADDRESS:
+        # A zero tensor, and one whose storage was freed, start at the null address.
+        offsets = np.fromiter(map(_Tensor.storage_offset, tensors), np.int64) * first.itemsize
+        if ((addresses <= offsets) & (rows > 0) & (columns > 0)).any():
+            return None
+    return table
 
 
 def new_matrices(
@@ -56,4 +54,4 @@ def new_matrices(
         return None
     empty = private.empty_on_host if index is None else private.empty_on_cuda
     made = [*map(empty, shapes, strides, repeat(getattr(torch, dtype)))]
-    return made, [*map(torch.Tensor.data_ptr, made)]
+    return made, [*map(_Tensor.data_ptr, made)]

@@ -17,6 +17,8 @@ from layoutbridge.exchange.torch.private import (
 )
 
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+# The address of a tensor whose storage was freed is only its offset, and so below this.
+LOW_ADDRESS = 1 << 44
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 _KEEPS_SUBCLASS = torch.Tensor.__torch_function__.__func__
 _NO_FUNCTION = torch.nn.Parameter.__torch_function__

@@ -151,12 +151,11 @@ class ListedTiles(Listed):
 
     def arranged(self, pairs: Any) -> tuple[Any, int]:
         """The kernel's table, in which addresses and strides count real parts, and its programs."""
-        table = pairs[: Pair.MIRROR + 1].copy()
-        for position, buffer in enumerate(self.product.matrices):
-            strides = Pair.A_M + 2 * position
-            table[[position, strides, strides + 1]] //= buffer.dtype.component.itemsize
-        tiles = -(-table[Pair.M] // self.tile.rows) * -(-table[Pair.N] // self.tile.columns)
-        ends = np.cumsum(tiles)
+        a, b, out = (x.dtype.component.itemsize.bit_length() - 1 for x in self.product.matrices)
+        shifts = np.array([a, b, out, 0, 0, 0, a, a, b, b, out, out, 0])
+        table = pairs[: Pair.MIRROR + 1] >> shifts[:, None]
+        tiles = table[Pair.M] // -self.tile.rows * (table[Pair.N] // -self.tile.columns)
+        ends = tiles.cumsum()
         table[-1] = ends - tiles
         return table, int(ends[-1])
 
