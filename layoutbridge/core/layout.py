@@ -18,6 +18,8 @@ MAX_RANK = 64
 
 # No backend gains from an address aligned further, so plans tell no more apart.
 PLAN_ALIGNMENT = 16
+# A GPU fetches a row that starts on a line of its cache with fewer requests.
+GPU_LINE_BYTES = 128
 
 
 class Order(StrEnum):

@@ -103,7 +103,9 @@ class HostRule:
             return None
         few = lone and 1 < min(m, n) <= (_FEW_ROWS if torchs_model else _FEW_ROWS_BYTES // size)
         if few and nbytes >= _REPACKED_BYTES and m * n * k >= _REPACKED_PRODUCTS:
-            return None
+            thin = is_thin_layer(number, m, n, k)
+            if not (thin and torchs_model and torchs_model().machine.thin_torch):
+                return None
         # A stack of GEMMs would run on one thread.
         stackable = not lone or products < _STACKED_PRODUCTS
         left, right = whole.copies_left, whole.copies_right
@@ -123,9 +125,18 @@ class HostRule:
             return whole if few_bytes and nbytes < _HOST_BYTES and not only_turns else None
         if nbytes < _HOST_BYTES:
             return whole
-        if number > 1 or k < _LAYER_WIDTH or n < _LAYER_WIDTH or k > _HOST_TERMS:
+        if not _is_layer(number, n, k) or k > _HOST_TERMS:
             return None
         return whole if m >= _LAYER_WIDTH or nbytes < _HOST_LAYER_BYTES else None
+
+
+def _is_layer(number: int, n: int, k: int) -> bool:
+    return number == 1 and n >= _LAYER_WIDTH and k >= _LAYER_WIDTH
+
+
+def is_thin_layer(number: int, m: int, n: int, k: int) -> bool:
+    """Whether a few rows, or a few columns, multiply one wide matrix."""
+    return 1 < min(m, n) <= _FEW_ROWS and _is_layer(number, max(m, n), k) and k <= _HOST_TERMS
 
 
 def _cuda(
@@ -194,7 +205,7 @@ def suits_cublas(recipe: Recipe, dtype: DType, room: int = 1) -> bool:
         runs |= a_step | b_step
     if runs * size % PLAN_ALIGNMENT:
         return False
-    if number == 1 and k >= _LAYER_WIDTH and n >= _LAYER_WIDTH:
+    if _is_layer(number, n, k):
         if dtype == FLOAT32 and products > _CUDA_SINGLE_PRODUCTS:
             return False
         if m >= _LAYER_WIDTH or nbytes < _CUDA_LAYER_BYTES:

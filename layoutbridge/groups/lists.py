@@ -191,12 +191,13 @@ def _alike(stacks: Sequence[Stack], singles: list[int]) -> Any:
 
 def _prepared(kinds: tuple[Kind, ...], request: Request, table: Any) -> Prepared:
     require_supported_device("a", device := kinds[0].spec.device)
-    model, (m, n, k) = models.model_of(device), table[Pair.M : Pair.A_M].astype(float)
-    if (results := m * n).max() >= ADDRESS_LIMIT // 32:
+    model, extents = models.model_of(device), table[Pair.M : Pair.A_M].astype(float)
+    if np.maximum.reduce(extents[0] * extents[1]) >= ADDRESS_LIMIT // 32:
         raise ShapeError("A result would not fit in any memory.")
-    flops = int(2 * np.add.reduce(results * k))
     # A GPU runs a few launches in less time than it takes to make a table.
-    large = len(m) > FEW_GROUPS or (device == CPU and model.worth_compiling(0, flops))
+    large = table.shape[1] > FEW_GROUPS or (
+        device == CPU and model.worth_compiling(0, 2 * int(extents.prod(0).sum()))
+    )
     traits = planner_for(model).traits_of(table)
     key = _FORM, kinds, request.choices, large, traits
     if (prepared := cache.PREPARED.get(key)) is None:
@@ -210,7 +211,9 @@ def _too_large(table: Any, device: str) -> list[int]:
     if cuda_index(device) is None:
         return []
     most = planner_for(models.model_of(device)).MOST_LISTED_PRODUCTS
-    return (table[Pair.M : Pair.A_M].prod(0, float) > most).nonzero()[0].tolist()
+    if int(np.maximum.reduce(extents := table[Pair.M : Pair.A_M], None)) ** 3 <= most:
+        return []
+    return (extents.prod(0, float) > most).nonzero()[0].tolist()
 
 
 def _takes_table(prepared: Prepared, kinds: tuple[Kind, ...]) -> bool:

@@ -65,9 +65,15 @@ def stack_of(name: str, tensors: Sequence[Any]) -> Stack:
         elif kind.adapter.name == "torch" and len(tensors) > FEW_GROUPS:
             table = load("layoutbridge.exchange.torch.matrices").table_of(tensors, types)
     size = kind.spec.dtype.itemsize
-    if table is None or np.bitwise_or.reduce(table[[ADDRESS, DOWN, ACROSS]], None) % size:
+    if table is None or _any_bits(table) % size:
         return _one_by_one(name, tensors)
     return Stack(name, tensors, table, [kind], tensors, {})
+
+
+def _any_bits(table: Any) -> int:
+    """Those that are set in any address or stride."""
+    address, _, _, down, across = np.bitwise_or.reduce(table, 1).tolist()
+    return address | down | across
 
 
 @lru_cache(maxsize=4096)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from math import prod
+from math import lcm, prod
 from typing import Any, TypeVar
 
 from layoutbridge.core.dtypes import UINT8, DType
 from layoutbridge.core.integers import round_up
-from layoutbridge.core.layout import PLAN_ALIGNMENT
+from layoutbridge.core.layout import GPU_LINE_BYTES, PLAN_ALIGNMENT
 from layoutbridge.errors import CopyRequiredError, ExchangeError
 from layoutbridge.planning.loops import ONE, Buffer, Scale
 from layoutbridge.planning.modes import Contraction, Groups, Term, axes_of
@@ -24,6 +24,7 @@ Routes = Callable[["PlanBuilder", Work], Iterable[Route]]
 Choice = tuple[Routes[Any], Route]
 
 _RIVALS_SHOWN = 3
+_LONG_ROW = 4 * GPU_LINE_BYTES
 
 
 @dataclass(slots=True)
@@ -87,10 +88,13 @@ class PlanBuilder:
     ) -> Term:
         """A scratch tensor with these groups of modes, slowest first.
 
-        ``padded`` rounds the sizes of the last groups up to these multiples.
+        ``padded`` rounds the sizes of the last groups up to these multiples. Long rows that are
+        padded to vectors also fill whole lines.
         """
         strides, count = {}, 1
         multiples = [1] * (len(groups) - len(padded)) + list(padded)
+        if padded and padded[-1] > 1 and self.volume(groups[-1]) * dtype.itemsize >= _LONG_ROW:
+            multiples[-1] = lcm(padded[-1], GPU_LINE_BYTES // dtype.itemsize)
         for modes, multiple in zip(reversed(groups), reversed(multiples), strict=True):
             unit = count
             for mode in reversed(modes):

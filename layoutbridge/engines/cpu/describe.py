@@ -27,6 +27,7 @@ def this_machine() -> Machine:
         small_gemms=instructions == "avx512" and bool(kernels) and kernels <= _SMALL_GEMM_KERNELS,
         bfloat16_units=units,
         narrow_torch=instructions == "avx512" and "AuthenticAMD" in flags,
+        thin_torch="GenuineIntel" in flags,
         byte_dots=not flags.isdisjoint({"avx512_vnni", "avx_vnni"}),
     )
 

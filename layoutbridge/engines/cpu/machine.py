@@ -23,6 +23,7 @@ class Machine:
     BLAS multiplies small real matrices as they lie, without its locked buffers. ``bfloat16_units``
     is ``"tiles"`` for AMX, ``"dots"`` for AVX-512's dot products, or ``None``. With
     ``narrow_torch``, torch's BLAS leaves half of each vector unused, as MKL does on AMD's AVX-512.
+    With ``thin_torch``, it reads a matrix in place for a few rows, as MKL does on Intel's cores.
     With ``byte_dots``, the vectors have dot products of bytes (VNNI).
     """
 
@@ -34,6 +35,7 @@ class Machine:
     bfloat16_units: str | None = None
     narrow_torch: bool = False
     byte_dots: bool = False
+    thin_torch: bool = False
 
     @property
     def vector_bytes(self) -> int:

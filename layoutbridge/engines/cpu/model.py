@@ -8,7 +8,7 @@ from functools import partial
 
 from layoutbridge.core.dtypes import BFLOAT16
 from layoutbridge.engines.cpu import costs
-from layoutbridge.engines.cpu.blas import NUMPY
+from layoutbridge.engines.cpu.blas import NUMPY, TORCH
 from layoutbridge.engines.cpu.blas.library import library_for
 from layoutbridge.engines.cpu.blas.passes import add_combine, add_reduce, library_pass
 from layoutbridge.engines.cpu.blas.routes import (
@@ -18,12 +18,14 @@ from layoutbridge.engines.cpu.blas.routes import (
     in_place,
     is_dense,
 )
+from layoutbridge.engines.cpu.blas.steps import has_blas
 from layoutbridge.engines.cpu.describe import this_machine
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.cpu.simd import chains
 from layoutbridge.engines.cpu.simd.passes import pass_route
 from layoutbridge.engines.cpu.simd.routes import kernel_routes
 from layoutbridge.engines.cpu.tensors import is_ones
+from layoutbridge.engines.rules import is_thin_layer
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.fusion import add_apart, add_chains
 from layoutbridge.planning.loops import ONE
@@ -101,6 +103,9 @@ class HostModel:
             library = library_for(builder, work, self.machine)
             at_best = not (library.is_narrow or library.crowded)
             if at_best and is_dense(gemm.product.sizes, gemm.product.a.dtype):
+                return
+            thin_at_best = gemm.engine == TORCH and self.machine.thin_torch
+            if thin_at_best and has_blas(work.work) and is_thin_layer(*gemm.product.sizes):
                 return
             if gemm.seconds < costs.KERNEL_SECONDS + _least_gain(builder):
                 return

@@ -51,6 +51,16 @@ def test_kernels_take_only_large_awkward_products(arguments, backend):
     assert planned(*arguments, copy=False).copied_bytes == 0
 
 
+@pytest.mark.parametrize("width", [768, 3072])
+@pytest.mark.parametrize(("thin_torch", "backend"), [(False, "kernel"), (True, "blas")])
+def test_a_few_rows_stay_with_torch_where_it_reads_the_matrix_in_place(width, thin_torch, backend):
+    x, weight = torch.ones(8, width), torch.ones(width, width).T
+    with planning_for(HostModel(Machine(4, "avx2", thin_torch=thin_torch))):
+        assert lb.plan(x, weight).backend == backend
+        assert lb.plan(x.numpy(), weight.numpy()).backend == "kernel"
+        assert (lb.matmul(x, weight) == width).all()
+
+
 def test_without_llvmlite_the_kernel_backend_says_what_to_install():
     with pytest.raises(lb.BackendError, match=r"pip install '\.\[fast\]'"):
         planned(empty(2, 2), empty(2, 2), compiler=False, backend="kernel")

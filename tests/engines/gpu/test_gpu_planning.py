@@ -57,6 +57,11 @@ def test_odd_half_matrices_are_padded_only_when_that_pays():
     assert "m=4096 n=4096 k=4095" in str(large)
 
 
+def test_long_rows_of_a_copy_fill_whole_lines():
+    plan = schedule_on(None, *[spec((3075, 3075), "float16")] * 2)
+    assert "lda=3136 ldb=3136 ldc=3136" in str(plan)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float64", "complex64"])
 def test_dense_products_stay_on_cublas(dtype):
     plan = schedule_on(None, *[spec((4096, 4096), dtype)] * 2)

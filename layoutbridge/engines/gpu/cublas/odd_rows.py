@@ -39,7 +39,8 @@ def add_odd_rows(builder: PlanBuilder, work: Contraction, blas: Blas) -> None:
         aligned = term.buffer.alignment == PLAN_ALIGNMENT and not any(x % _CLASSES for x in steps)
         if not (k and aligned and term.strides.get(k[-1]) == 1):
             reason = "any of its lines must start on a vector"
-            factors[i] = builder.pack(term, work.work, reason, work.out.ordered(groups.free(i)), k)
+            lines = work.out.ordered(groups.free(i))
+            factors[i] = builder.pack(term, work.work, reason, lines, k, padded=[_CLASSES])
     p = builder.product(work._replace(a=factors[A], b=factors[B]))
     p = p.swapped() if p.out_along_m else p
     if (len(p.m), len(p.n), len(p.k)) != (1, 1, 1) or p.n[0].strides[OUT] != 1:

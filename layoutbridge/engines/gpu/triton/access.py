@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from math import gcd
 
-from layoutbridge.core.layout import PLAN_ALIGNMENT
+from layoutbridge.core.layout import GPU_LINE_BYTES, PLAN_ALIGNMENT, alignment_of
 from layoutbridge.engines.gpu import costs
-from layoutbridge.planning.loops import Axes, Buffer, ordered_for
+from layoutbridge.planning.loops import Axes, Buffer, ordered_for, volume
 from layoutbridge.planning.product import Product
 
 WARP = 32
@@ -15,14 +15,17 @@ WARP = 32
 SECTOR_BYTES = 32
 
 
+def _adjacent(along: Axes, position: int) -> Axes:
+    """The last of these axes, as far as a buffer's elements follow one another along them."""
+    run, start = 1, len(along)
+    while start and along[start - 1].strides[position] == run:
+        start -= 1
+        run *= along[start].extent
+    return along[start:]
+
+
 def contiguous_run(along: Axes, position: int) -> int:
-    """How many elements of a buffer are adjacent along the last of these axes."""
-    run = 1
-    for extent, strides in reversed(along):
-        if strides[position] != run:
-            break
-        run *= extent
-    return run
+    return volume(_adjacent(along, position))
 
 
 def vector_width(
@@ -36,18 +39,14 @@ def vector_width(
 ) -> int:
     """How many elements of a buffer one instruction may move, in a tile's run of ``side``.
 
-    With ``overrun``, it is harmless to touch the spare end of a padded buffer's rows. A vector has
-    16 bytes, or two elements, or the ``least``. Each width is a new kernel, so there are no others.
-    Under 4 bytes none is fetched ahead.
+    With ``overrun``, it is harmless to touch the spare end of a padded buffer's rows. Each width is
+    a new kernel, so a vector has 16 bytes, or else 8 for 4-byte types and ``least`` for others.
     """
     if buffer.dtype.kind == "c":
         return 1
-    run, start = 1, len(along)
-    while start and along[start - 1].strides[position] == run:
-        start -= 1
-        run *= along[start].extent
-    spare = overrun and buffer.padded and start == 0 and run > 1
-    others = [axis.strides[position] for axis in Counter(axes) - Counter(along[start:])]
+    run = volume(adjacent := _adjacent(along, position))
+    spare = overrun and buffer.padded and len(adjacent) == len(along) and run > 1
+    others = [axis.strides[position] for axis in Counter(axes) - Counter(adjacent)]
     common, size = gcd(0 if spare else run, *others), buffer.dtype.itemsize
     for nbytes in (PLAN_ALIGNMENT, 8 if size == 4 else least):
         if size < nbytes <= buffer.alignment and common * size % nbytes == 0:
@@ -82,6 +81,12 @@ def spread(product: Product, position: int, along: Axes) -> float:
                 break
             step = run = run * axis.extent
     return max(min(step, 64) / run, 1)
+
+
+def straddled_lines(buffer: Buffer, position: int, axes: Axes) -> float:
+    """The share of a buffer's rows that do not start on a line of the cache."""
+    steps = [x.strides[position] * buffer.unit for x in axes if x.strides[position] != 1]
+    return 1 - alignment_of(*steps, limit=GPU_LINE_BYTES) / GPU_LINE_BYTES
 
 
 def scatter(buffer: Buffer, position: int, along: Axes) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from layoutbridge.core.layout import PLAN_ALIGNMENT, alignment_of
@@ -15,7 +15,7 @@ from layoutbridge.engines.gpu.triton.split.plan import SPLIT
 from layoutbridge.engines.gpu.triton.tiled.plan import TILED
 from layoutbridge.engines.gpu.triton.tiny_batch.plan import TINY_BATCH
 from layoutbridge.planning.builder import PlanBuilder
-from layoutbridge.planning.modes import Contraction, Groups
+from layoutbridge.planning.modes import Contraction, Groups, Term
 from layoutbridge.planning.product import A, B
 from layoutbridge.planning.routes import Route
 
@@ -62,19 +62,24 @@ def _is_tidy(builder: PlanBuilder, contraction: Contraction, groups: Groups, pos
     return term.strides[term.fastest] == 1 and alignment == PLAN_ALIGNMENT
 
 
+def tidy_copy(
+    builder: PlanBuilder, term: Term, batch: Sequence[int], free: Sequence[int], k: Sequence[int]
+) -> Term:
+    # Lines can be padded to whole vectors, but the spare terms of a sum would count.
+    width = PLAN_ALIGNMENT // term.buffer.dtype.itemsize
+    order = (k, free) if builder.volume(k) % width else (free, k)
+    reason = "the kernel reads it faster aligned and in the result's order"
+    return builder.pack(term, term.buffer.dtype, reason, batch, *order, padded=[width])
+
+
 def after_packing(
     builder: PlanBuilder, contraction: Contraction, positions: tuple[int, ...]
 ) -> None:
     terms, out, groups = [*contraction.factors], contraction.out, contraction.groups
     k = terms[1 - positions[0]].ordered(groups.k)
     for i in positions:
-        dtype, free = terms[i].buffer.dtype, out.ordered(groups.free(i))
         batch = out.ordered(mode for mode in groups.batch if terms[i].strides.get(mode))
-        # Lines can be padded to whole vectors, but the spare terms of a sum would count.
-        width = PLAN_ALIGNMENT // dtype.itemsize
-        order = (k, free) if builder.volume(k) % width else (free, k)
-        reason = "the kernel reads it faster aligned and in the result's order"
-        terms[i] = builder.pack(terms[i], dtype, reason, batch, *order, padded=[width])
+        terms[i] = tidy_copy(builder, terms[i], batch, out.ordered(groups.free(i)), k)
     builder.choose_engine(_tidy_routes, contraction._replace(a=terms[A], b=terms[B]))
 
 

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from layoutbridge.core.dtypes import INT32, INT64
 from layoutbridge.core.integers import power_of_two
 from layoutbridge.core.layout import PLAN_ALIGNMENT
@@ -100,11 +102,11 @@ def add_grouped(builder: PlanBuilder, step: Grouped) -> None:
 def traits_of(table: Any) -> Traits:
     """Each pair counts by the work in it."""
     extents = table[Pair.M : Pair.A_M].astype(float)
-    weights = extents.prod(0) + 1
-    weights /= weights.sum()
-    sizes = tuple(16 if x <= 16 else 32 if x <= 48 else _TALL for x in extents @ weights)
-    down, across = (abs(table[start : Pair.MIRROR : 2]) for start in (Pair.A_M, Pair.A_K))
-    return Traits(sizes, tuple(((across <= down) @ weights > 0.5).tolist()))
+    weights, strides = np.multiply.reduce(extents) + 1, abs(table[Pair.A_M : Pair.MIRROR])
+    weights /= np.add.reduce(weights)
+    sizes = [16 if x <= 16 else 32 if x <= 48 else _TALL for x in extents.dot(weights).tolist()]
+    by_rows = [x > 0.5 for x in (strides[1::2] <= strides[::2]).dot(weights).tolist()]
+    return Traits(tuple(sizes), tuple(by_rows))
 
 
 def add_listed(builder: PlanBuilder, step: Listed, traits: Traits) -> None:

@@ -23,6 +23,10 @@ class Skew(NamedTuple):
     apart: int = 1
     of_out: bool = False
 
+    @property
+    def of_a(self) -> bool:
+        return self.apart > 1 and not self.of_out
+
     def ways(self, usual: Ways) -> Ways:
         """No other vector runs along m, or along the side that is shifted."""
         if self.apart == 1:

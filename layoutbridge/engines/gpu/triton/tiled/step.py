@@ -18,6 +18,7 @@ from layoutbridge.engines.gpu.triton.access import (
     contiguous_run,
     scatter,
     spread,
+    straddled_lines,
     vector_width,
 )
 from layoutbridge.engines.gpu.triton.call import KernelCall
@@ -61,7 +62,7 @@ class Tiled(ProductStep):
         m, run = p.m[:cut], p.m[cut:]
         side = self.run
         rows = tile.rows // side
-        runs, (apart, of_out) = ceil_div(volume(run), side), self.skew
+        runs, (apart, of_out) = ceil_div(volume(run), side), (skew := self.skew)
         # Matrices that share sectors are multiplied at the same time.
         near = volume(p.batch[-1:]) if interleaves(p) else 1
         grid = (
@@ -72,16 +73,17 @@ class Tiled(ProductStep):
             ),
             volume(p.batch) // near,
         )
-        ways = self.skew.ways(ways_of(p, indexing, m, run, (rows, side, tile.columns, tile.depth)))
-        ends = tile._replace(depth=32 // tile.dtype.itemsize).how(p, ((True, 1), *ways[1:]))
-        skew = (apart, of_out, ends) if apart > 1 and not of_out else (apart, of_out)
+        ways = skew.ways(ways_of(p, indexing, m, run, (rows, side, tile.columns, tile.depth)))
+        ends = []
+        if skew.of_a:
+            ends = [tile._replace(depth=32 // tile.dtype.itemsize).how(p, ((True, 1), *ways[1:]))]
         arguments = (
             *result_arguments(p, p.m, p.n),
             share_arguments(p, self.shares, indexing),
             *map(indexing.group, (p.batch, m, run, p.n, p.k)),
             tuple(map(indexing.divisor, (*grid, runs))),
             tile.how(p, ways),
-            skew,
+            (apart, of_out, *ends),
             rows,
             side,
             tile.columns,
@@ -148,11 +150,11 @@ def tiled_seconds(step: Tiled, device: CudaDevice, tiles: int | None = None) -> 
     if step.following_out:
         run = volume(p.m[cut:])
         m = m // run * round_up(run, step.run)
-    nbytes, starting, waiting = float(p.nbytes), 0.0, 0.0
+    nbytes, starting, waiting, skew = float(p.nbytes), 0.0, 0.0, step.skew
     for i, buffer in enumerate(p.factors):
         along = p.k if p.along_k(i) else p.n if i else p.m[:cut]
         width = vector_width(buffer, i, p.axes, along, overrun=True)
-        if (skew := step.skew).apart > 1 and not skew.of_out:
+        if skew.of_a:
             width = skew.apart if i == A else 1 if p.along_k(B) else width
         if width == 1 and tile.pieces[0]:
             # Pieces are cut in registers, so nothing would be fetched ahead in any case.
@@ -166,6 +168,8 @@ def tiled_seconds(step: Tiled, device: CudaDevice, tiles: int | None = None) -> 
             starting += costs.TILED_SPILLING_SECONDS * (
                 buffer.dtype.itemsize <= 2 and tile.columns > 64
             )
+        elif tile.dtype.itemsize <= 2 and tile.columns > 64:
+            rate /= (1 + costs.TILED_STRADDLED_LINES * straddled_lines(buffer, i, p.axes)) ** 0.5
         if (fetched := max(spread(p, i, along), scatter(buffer, i, along))) > 1:
             # Such loads also make each tile slower to start.
             starting += costs.TILED_GATHERING_SECONDS

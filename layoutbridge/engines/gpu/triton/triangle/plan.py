@@ -9,7 +9,6 @@ from math import prod
 from typing import Any
 
 from layoutbridge.core.integers import ceil_div
-from layoutbridge.core.layout import PLAN_ALIGNMENT
 from layoutbridge.engines.gpu.cublas.odd_rows import has_odd_rows
 from layoutbridge.engines.gpu.triton import TRITON
 from layoutbridge.engines.gpu.triton.call import KernelCall
@@ -21,6 +20,7 @@ from layoutbridge.engines.gpu.triton.products import (
     share_arguments,
     ways_of,
 )
+from layoutbridge.engines.gpu.triton.routes import tidy_copy
 from layoutbridge.engines.gpu.triton.tiled.step import Tiled, tiled_seconds
 from layoutbridge.engines.gpu.triton.tiled.tiles import Tile, choose_tile, tile_shares
 from layoutbridge.errors import BackendError
@@ -36,6 +36,9 @@ from layoutbridge.planning.split_k import Shares, into_partials
 from layoutbridge.planning.step import ProductStep
 from layoutbridge.planning.symmetry import own_modes, symmetry_of
 from layoutbridge.problem.problem import Problem
+
+# Longer rows come from memory and not from the cache, so they are fetched further ahead.
+_STREAMED_TERMS = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,11 +120,7 @@ def _add_packed(builder: PlanBuilder, work: Contraction) -> None:
     m, n = own_modes(a, b, builder.extents), own_modes(b, a, builder.extents)
     if a.negated or b.negated or {*m} != {*groups.m}:
         raise NotApplicable("the operands are negated or broadcast")
-    dtype, k = a.buffer.dtype, a.ordered(groups.k)
-    width = PLAN_ALIGNMENT // dtype.itemsize
-    order = (k, m) if builder.volume(k) % width else (m, k)
-    reason = "the kernel reads it faster aligned"
-    x = builder.pack(a, dtype, reason, a.ordered(groups.batch), *order, padded=[width])
+    x = tidy_copy(builder, a, a.ordered(groups.batch), m, a.ordered(groups.k))
     twins = dict(zip(m, n, strict=True))
     y = x._replace(
         buffer=x.buffer._replace(conjugated=a.buffer.conjugated != b.buffer.conjugated),
@@ -154,6 +153,8 @@ def _add_triangle(builder: PlanBuilder, work: Contraction) -> None:
     tile = tile._replace(rows=side, columns=side, warps=8 if side > 64 else tile.warps)
     if side == 64 and p.work.itemsize < tile.dtype.itemsize and volume(k) > 32:
         tile = tile._replace(depth=32)
+    if side == 128 and tile.depth == 64 and volume(k) > _STREAMED_TERMS:
+        tile = tile._replace(stages=5)
     step = Triangle(
         p, tile, Shares(1, 1), a.buffer.conjugated != b.buffer.conjugated, engine=TRITON
     )
