@@ -32,6 +32,9 @@ PROGRAMS = {
     "XLNet training": ("transformers", "learning:xlnet_training", True),
     "Longformer inference": ("transformers", "learning:longformer_inference", True),
     "PyG message passing": ("torch_geometric", "learning:message_passing", True),
+    "torch-kf tracking": ("torch_kf", "geometry:tracking", True),
+    "pytorch-kinematics Jacobians": ("pytorch_kinematics", "geometry:kinematics", True),
+    "Kornia depth warping": ("kornia", "geometry:depth_warping", True),
 }
 # The largest difference between the two results, as a share of the largest value.
 TOLERANCE, HALF_TOLERANCE = 1e-4, 5e-2

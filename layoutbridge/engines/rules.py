@@ -77,7 +77,7 @@ class HostRule:
     def __call__(self, pair: Pair, a: Layouts, b: Layouts) -> Recipe | None:
         if (recipe := recipe_of(pair, a, b)) is None:
             return None
-        _, _, number, m, n, k, _, _, copies_left, copies_right, _ = recipe
+        pair, _, number, m, n, k, _, _, copies_left, copies_right, _ = recipe
         # A larger batch seldom spares both copies.
         may_loop = (copies_left or copies_right or pair.turn) and not (copies_left and copies_right)
         looped = copy_free(pair.looped, a, b) if may_loop else None
@@ -151,7 +151,7 @@ def _cuda(
 ) -> Recipe | None:
     if (recipe := recipe_of(pair, a, b, True)) is None:
         return None
-    _, _, number, m, n, k, (_, left), (_, right), copies_left, copies_right, _ = recipe
+    pair, _, number, m, n, k, (_, left), (_, right), copies_left, copies_right, _ = recipe
     if number > 1 and not batches:
         return None
     if not (copies_left or copies_right or pair.turn):

@@ -56,6 +56,8 @@ class Pair(NamedTuple):
     interleaves: bool
     # The same product with more axes in its batch, which may need no copy where this one does.
     looped: Pair | None = None
+    # The same with no turn, if the result's last axis has extent 1, as in ``matrix @ columns``.
+    squeezed: Pair | None = None
 
 
 class Recipe(NamedTuple):
@@ -128,6 +130,11 @@ def pair_of(a: Modes, b: Modes, kept: Modes, in_order: bool) -> Pair | None:
     if result and result[-1] in m and n:
         m, n = n, m
     whole = _pair(a, b, batch, m, n, result)
+    if whole.turn and result[:-1] == batch + n[:-1] + m:
+        squeezed = _pair(a, b, batch, n, m, batch + n + m)
+        axes = b + a if squeezed.swapped else a + b
+        shape = picker(tuple(map(axes.index, result)))
+        whole = whole._replace(squeezed=squeezed._replace(shape=shape, is_matmul=False))
     # The last axes of the result can be its matrices, and all before them a batch.
     columns = tuple(takewhile(n.__contains__, result[::-1]))[::-1] if m else n[-1:]
     rows = result[: len(result) - len(columns)][-1:] if m else ()
@@ -171,8 +178,10 @@ def recipe_of(
 
     With ``one_stride``, a factor whose batch axes do not fold into one is copied too.
     """
-    left, right, swapped, _, result, _, _, interleaves, _ = pair
+    left, right, swapped, _, result, _, _, interleaves, _, squeezed = pair
     (x_shape, x_strides), (y_shape, y_strides) = (b, a) if swapped else (a, b)
+    if squeezed and y_shape[right.columns[0]] == 1:
+        return recipe_of(squeezed, a, b, one_stride)
     if left.shared(x_shape) != right.shared(y_shape):
         return None
     m, k, x = _matrix(x_shape, x_strides, left)

@@ -160,6 +160,21 @@ def test_grouped_queries_need_no_search(place):
 
 
 @each([NUMPY, TORCH, TORCH_GPU, CUPY])
+@pytest.mark.parametrize("stack", [(50,), (4, 9)])
+def test_a_matrix_times_a_stack_of_columns_is_one_gemm(place, stack):
+    rng = np.random.default_rng(0)
+    a, b = (place.put(rng.random(shape)) for shape in ((3, 6), (*stack, 6, 1)))
+    plan = lb.plan(a, b)
+    assert (plan.copied_bytes, "batch" in str(plan)) == (0, False)
+    for result in (lb.matmul(a, b), plan(a, b), by_its_steps(None, (a, b), {})):
+        assert_product_close(result, a, b)
+    for bias in (place.put(rng.random(shape)) for shape in ((1,), (3, 1))):
+        assert_product_close(lb.matmul(a, b, bias=bias), a, b, bias=bias)
+    with pytest.raises(lb.ShapeError):
+        lb.matmul(a, b, bias=place.put(np.ones((2, 1))))
+
+
+@each([NUMPY, TORCH, TORCH_GPU, CUPY])
 def test_a_copy_is_reported_and_can_be_forbidden(place):
     a, b = (place.put(np.ones(shape)) for shape in ((4, 5, 6), (2, 5, 3)))
     assert lb.plan("ijk,njl->iknl", a, b).copied_bytes == (4 * 5 * 6 + 2 * 5 * 3) * 8

@@ -131,7 +131,7 @@ class Pattern(dict[Shape, Sized | None]):
         a, b = map(_dense, (least[:rank], least[rank:]), self._orders)
         if (whole := recipe_of(self._pair, a, b)) is None:
             return ()
-        looped = copy_free(self._pair.looped, a, b)
+        looped = copy_free(whole.pair.looped, a, b)
         return _way(whole, least, rank), looped and _way(looped, least, rank)
 
 

@@ -81,7 +81,7 @@ class Choice:
     seen = served = unseen = 0
     # How much compiling there had been when ``pending`` last found a kernel missing.
     _tried_after = -1.0
-    next_check, longest = 2, inf
+    next_check, longest, _was_held_up = 2, inf, False
 
     def __init__(self, function: Function, detail: Any, mode: Mode) -> None:
         self.function, self.detail, self.mode = function, detail, mode
@@ -206,8 +206,12 @@ class Choice:
         if self.served > 1:
             most = _LEAD_CALLS * self.theirs + _LEAD_SECONDS
             self.lead = min(self.lead + _MOST_SHARE * self.theirs - seconds - self.backward, most)
-            if self.lead < -most / 10:
+            if self.lead >= -most / 10:
+                return
+            if self._was_held_up or self.theirs >= _LONG_SECONDS:
                 self._decline("our plan was tried, and was not faster")
+            # A thread that is slow to wake can take longer than many brief calls.
+            self.lead, self._was_held_up = 0.0, True
 
     def _account_wasted(self, seconds: float) -> None:
         """Our plan has left the call to the framework after all."""

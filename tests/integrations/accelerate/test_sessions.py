@@ -171,6 +171,16 @@ def test_a_plan_that_loses_to_the_clock_is_dropped():
     assert winning.reason is None
 
 
+def test_a_plan_outlives_one_call_that_was_held_up():
+    each = choice.Choice(None, None, Mode.MEASURING)
+    each.theirs = 1e-3
+    for seconds in (3e-4, 2e-2, 3e-4, 1.1e-3, 3e-4):
+        each._account(seconds)
+    assert each.reason is None
+    each._account(2e-2)
+    assert "not faster" in each.reason
+
+
 def test_a_very_brief_call_is_mostly_counted_and_seldom_timed(monkeypatch):
     monkeypatch.setattr(choice, "BUDGET", budget.Budget())
     brief = choice.Choice(None, None, Mode.MEASURING)
