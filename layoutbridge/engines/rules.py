@@ -101,6 +101,8 @@ class HostRule:
             and torchs_model().machine.narrow_torch
         ):
             return None
+        if k == 1 and lone and nbytes >= _HOST_COPYING_BYTES:
+            return None
         few = lone and 1 < min(m, n) <= (_FEW_ROWS if torchs_model else _FEW_ROWS_BYTES // size)
         if few and nbytes >= _REPACKED_BYTES and m * n * k >= _REPACKED_PRODUCTS:
             thin = is_thin_layer(number, m, n, k)

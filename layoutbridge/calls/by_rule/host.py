@@ -14,14 +14,13 @@ from layoutbridge.core.dtypes import DType, to_numpy
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import CPU, TensorSpec
 from layoutbridge.core.memory import FROM_ONE, OCTETS, address_of
+from layoutbridge.engines.cpu.multipliers import numpy_multiplier
 from layoutbridge.engines.rules import interleaves, is_bare, runs_on_torch
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.numpy.adapter import ADAPTER, NumPyAdapter, aligned_empty
 from layoutbridge.planning.recipes import Link, Recipe, result_steps
 from layoutbridge.problem.equation import Shape
 
-# ``dot`` starts in half the time of ``matmul``, but clears its result first.
-_DOT_ELEMENTS = 1 << 12
 # Moving so few bytes into a new tensor is quicker than making a view of it.
 _FEW_BYTES = 2048
 _TORCH = "layoutbridge.engines.cpu.blas.torch"
@@ -29,15 +28,12 @@ _ndarray, _dot = np.ndarray, np.ndarray.dot
 
 
 def multiplier(
-    number: int, m: int, n: int, k: int, rules: str, bare: bool, padded: bool
+    number: int, m: int, n: int, k: int, rules: str, bare: bool, padded: bool, turned: bool
 ) -> tuple[Any, bool]:
     """What multiplies a stack of such matrices, and whether it is torch's."""
     if runs_on_torch(m * n * k, rules, bare):
         return load(_TORCH).matmul, True
-    # dot would copy a padded matrix.
-    if number == 1 and m * n <= _DOT_ELEMENTS and m > 1 and n > 1 and k > 1 and not padded:
-        return _dot, False
-    return np.matmul, False
+    return numpy_multiplier(number, m, n, k, not padded, turned), False
 
 
 class HostProduct(ByRule):
@@ -81,7 +77,7 @@ class HostProduct(ByRule):
             y_stack, y_shape = y_shape, pair.right.pick(b[0])
             y_steps = tuple([step * size for step in pair.right.pick(b[1])])
         padded = lda != (m if x_turned else k) or ldb != (k if y_turned else n)
-        multiply, on_torch = multiplier(number, m, n, k, maker.result.rules, bare, padded)
+        multiply, on_torch = multiplier(number, m, n, k, maker.result.rules, bare, padded, x_turned)
         scaled, nbytes = maker.scaled and is_last, number * m * n * size
         small = (
             multiply is _dot and nbytes <= _FEW_BYTES and not (turn or scaled or bias or into_out)

@@ -106,7 +106,7 @@ class Pattern(dict[Shape, Sized | None]):
             sample, _, rows, columns, _, stacks, result, moves = looped
             number, m, n = loops, prod(rows(numbers)), prod(columns(numbers))
         bare = moves[-1]
-        multiply, on_torch = multiplier(number, m, n, k, self._rules, bare, False)
+        multiply, on_torch = multiplier(number, m, n, k, self._rules, bare, False, sample.left[0])
         if on_torch and (number > 1 or sample.pair.interleaves):
             # torch needs the batch folded, and each stack broadcast to it.
             return None

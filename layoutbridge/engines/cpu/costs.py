@@ -28,6 +28,8 @@ TORCH_CALL_SECONDS = 1.4e-5
 TORCH_LOOP_SECONDS = 8e-6
 # It gives a thread at least this many elements of a pass.
 TORCH_GRAIN = 1 << 15
+# NumPy converts half types one by one, so torch's call pays from this many elements.
+TORCH_HALF_ELEMENTS = 1 << 12
 
 # BLAS
 BLAS_CALL_SECONDS = 3.5e-8
@@ -37,6 +39,8 @@ BLAS_COMPLEX_VECTOR_CYCLES = 3.0
 BLAS_ROW_CYCLES = 4.0
 # A short row that lies far from the last, where no prefetcher finds it.
 BLAS_FAR_ROW_SECONDS = 3e-9
+# A row that is shorter than a cache line, and has a gap after it, is read without vectors.
+BLAS_STEPPED_SECONDS = 5e-10
 BLAS_THIN_MOVING = 1.55
 BLAS_MOVING = 1.35
 BLAS_GEMV_MOVING = 1.2

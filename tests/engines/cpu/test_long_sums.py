@@ -52,6 +52,18 @@ def test_products(backend, cores, wrap, subscripts, dtype):
     np.testing.assert_allclose(np.asarray(result), exact, rtol=600 * np.finfo(wide).eps)
 
 
+@ROUTES
+@pytest.mark.parametrize("terms", [100, 4096, 100_003])
+def test_dot_products_of_columns(backend, cores, wrap, terms):
+    a, b = (np.full((terms, 24), 0.1, "f4") * np.arange(1, 25, dtype="f4") for _ in "ab")
+    with planning_for(HostModel(Machine(cores))):
+        plan = lb.plan("kj,kj->j", wrap(a), wrap(b), backend=backend)
+        results = plan(wrap(a), wrap(b)), lb.einsum("kj,kj->j", wrap(a), wrap(b))
+    assert plan.copied_bytes == 0
+    for result in results:
+        np.testing.assert_allclose(np.asarray(result), terms * a[0].astype("f8") ** 2, rtol=1e-4)
+
+
 @pytest.mark.parametrize("backend", ["blas", "kernel"])
 def test_an_infinite_term_stays_infinite(backend):
     x = np.ones((LONG, 2), "f4")

@@ -15,6 +15,7 @@ from layoutbridge.engines.cpu.blas.steps import HostGemm, has_blas
 from layoutbridge.engines.cpu.blas.sums import in_runs
 from layoutbridge.engines.cpu.blas.views import Array, Matmul, blocks, view_at
 from layoutbridge.engines.cpu.limits import thread_limit
+from layoutbridge.engines.cpu.multipliers import DOT_ELEMENTS, numpy_multiplier
 from layoutbridge.engines.registry import Run
 from layoutbridge.planning.gemm import matrices
 from layoutbridge.planning.loops import ONE, Buffer
@@ -24,8 +25,6 @@ from layoutbridge.planning.step import Gemm, Step
 # Elements in one block of workspace, and in one of its rows.
 _GEMM_BLOCK = 1 << 20
 _GEMM_BLOCK_WIDTH = 1 << 11
-# ``dot`` starts in half the time of ``matmul``, but clears its result first.
-_DOT_ELEMENTS = 1 << 12
 _PARTS_PER_THREAD = 2
 
 
@@ -60,14 +59,12 @@ def matrix_views(p: Product) -> list[tuple[Callable[[int], Array], Buffer]]:
     return [*views, c]
 
 
-def _multiplier(p: Product) -> Matmul:
-    _, m, n, k = p.sizes
-    if p.batch or min(m, n, k) == 1 or m * n > _DOT_ELEMENTS or not has_blas(p.a.dtype):
+def _multiplier(p: Product, whole: bool = True) -> Matmul:
+    if not has_blas(p.a.dtype):
         return np.matmul
-    # ``dot`` would copy a padded matrix, and takes a lone element for a scalar.
     layouts = matrices(p)
-    compact = all(x.is_contiguous for x in layouts) and layouts[OUT].strides[1] == 1
-    return np.ndarray.dot if compact else np.matmul
+    compact = whole and all(x.is_contiguous for x in layouts) and layouts[OUT].strides[1] == 1
+    return numpy_multiplier(*p.sizes, compact and not p.batch, layouts[A].strides[1] != 1)
 
 
 def gemm(step: Gemm, matmul: Matmul | None = None) -> Run:
@@ -75,10 +72,10 @@ def gemm(step: Gemm, matmul: Matmul | None = None) -> Run:
     (a, _), (b, _), (out, _), (c, _) = matrix_views(p)
     a_slot, b_slot, out_slot, c_slot = (x.slot for x in (p.a, p.b, p.out, p.c or p.out))
     threads, length = (step.threads, step.run) if isinstance(step, HostGemm) else (1, 0)
-    multiply = in_runs(matmul or (np.matmul if length else _multiplier(p)), length)
+    multiply = in_runs(matmul or _multiplier(p, whole=not length), length)
     # Given interleaved arrays, NumPy would copy the whole result to be safe. That is harmless
     # only if the result is small.
-    small, scaled = p.elements(OUT) <= _DOT_ELEMENTS, p.alpha != ONE
+    small, scaled = p.elements(OUT) <= DOT_ELEMENTS, p.alpha != ONE
 
     def whole(x: Array, y: Array, z: Array, addend: Any, scalars: tuple[complex, ...]) -> None:
         if addend is None and (

@@ -11,7 +11,8 @@ from layoutbridge.core.gemm_args import GemmArgs
 from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blas import NUMPY, TORCH
 from layoutbridge.engines.cpu.blas.steps import SERIAL_GEMM, HostGemm, has_blas
-from layoutbridge.engines.cpu.machine import Machine
+from layoutbridge.engines.cpu.machine import LINE_BYTES, Machine
+from layoutbridge.engines.cpu.multipliers import FEW_DOTS
 from layoutbridge.engines.cpu.tensors import is_ones
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import ONE
@@ -117,7 +118,11 @@ class Library(NamedTuple):
         passes = (product.alpha != ONE) + 2 * (product.c is not None)
         finishing = costs.STEP_SECONDS * (1 + 8 * bool(run))
         finishing += machine.streaming(passes * count * m * n * dtype.itemsize)
-        finishing += count * _far_rows(arguments, dtype) * costs.BLAS_FAR_ROW_SECONDS
+        if alternates(product):
+            seconds = finishing + costs.BLAS_GEMV_MOVING * machine.streaming(product.nbytes)
+            seconds += k * count / product.batch[-1].extent * costs.UFUNC_LOOP_SECONDS
+            return HostGemm(product, arguments, False, 1, run, engine=NUMPY, seconds=seconds)
+        finishing += count * _gaps_seconds(arguments, dtype)
         # Each run is a GEMM of its own.
         sizes = (count * k / run, m, n, run) if run else sizes  # type: ignore[assignment]
         serial = _SERIAL_COMPLEX[min(m, n) == 1] if dtype.kind == "c" else SERIAL_GEMM
@@ -174,17 +179,27 @@ class Library(NamedTuple):
         return not large and (seconds > costs.UNCONTENDED_SECONDS or unlocked)
 
 
-def _far_rows(call: GemmArgs, dtype: DType) -> int:
-    """The short lines of one GEMM's matrices that lie far apart."""
+def alternates(product: Product) -> bool:
+    """Whether it is many dot products whose terms alternate in memory, as ``einsum`` takes them."""
+    count, m, n, _ = product.sizes
+    plain = has_blas(product.a.dtype) and not (product.a.conjugated or product.b.conjugated)
+    return plain and m * n == 1 and count > FEW_DOTS and product.batch[-1].strides[:2] == (1, 1)
+
+
+def _gaps_seconds(call: GemmArgs, dtype: DType) -> float:
+    """What the short lines of one GEMM's matrices add, if they do not follow one another."""
     a = (call.m, call.k) if call.transa == "N" else (call.k, call.m)
     b = (call.k, call.n) if call.transb == "N" else (call.n, call.k)
-    return sum(
-        lines
-        for (length, lines), step in ((a, call.lda), (b, call.ldb), ((call.m, call.n), call.ldc))
-        if lines > 1
-        and length * dtype.itemsize < _SHORT_BYTES
-        and step * dtype.itemsize >= _FAR_BYTES
-    )
+    seconds, size = 0.0, dtype.itemsize
+    for (length, lines), step in ((a, call.lda), (b, call.ldb), ((call.m, call.n), call.ldc)):
+        if lines == 1 or step == length or length * size >= _SHORT_BYTES:
+            continue
+        if step * size >= _FAR_BYTES:
+            seconds += lines * costs.BLAS_FAR_ROW_SECONDS
+        elif length * size < LINE_BYTES:
+            unused = min(step * size, LINE_BYTES) - length * size
+            seconds += lines * (costs.BLAS_STEPPED_SECONDS + unused / costs.BYTES_PER_SECOND)
+    return seconds
 
 
 def _integer_seconds(count: int, call: GemmArgs) -> float:

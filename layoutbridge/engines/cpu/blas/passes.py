@@ -33,7 +33,7 @@ def _seconds(axes: Axes, buffers: Sequence[Buffer], machine: Machine, on_torch: 
         nbytes *= costs.UFUNC_STRIDED_SLOWDOWN
         looping += count * costs.UFUNC_STRIDED_SECONDS
     if on_torch:
-        threads = min(machine.cores, count // costs.TORCH_GRAIN)
+        threads = min(machine.cores, max(count // costs.TORCH_GRAIN, 1))
         return costs.TORCH_CALL_SECONDS + machine.streaming(nbytes, threads) + looping / threads
     types = {buffer.dtype for buffer in buffers}
     casting = count * costs.FLOAT16_CAST_SECONDS * (FLOAT16 in types and len(types) > 1)
@@ -41,9 +41,10 @@ def _seconds(axes: Axes, buffers: Sequence[Buffer], machine: Machine, on_torch: 
 
 
 def _suits_torch(builder: PlanBuilder, axes: Axes, buffers: Sequence[Buffer]) -> bool:
+    halves = any(x.dtype.kind == "f" and x.dtype.itemsize == 2 for x in buffers)
     return (
         builder.settings.rules == "torch"
-        and volume(axes) >= costs.TORCH_GRAIN
+        and volume(axes) >= (costs.TORCH_HALF_ELEMENTS if halves else costs.TORCH_GRAIN)
         and all(stride >= 0 for axis in axes for stride in axis.strides)
         and not any(buffer.irregularity or buffer.conjugated for buffer in buffers)
     )

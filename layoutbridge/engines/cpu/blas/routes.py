@@ -7,7 +7,7 @@ from functools import partial
 
 from layoutbridge.core.dtypes import BFLOAT16, FLOAT16, DType
 from layoutbridge.engines.cpu.blas.blocking import add_blocked
-from layoutbridge.engines.cpu.blas.library import Library, is_dots, library_for
+from layoutbridge.engines.cpu.blas.library import Library, alternates, is_dots, library_for
 from layoutbridge.engines.cpu.blas.steps import SERIAL_GEMM, has_blas
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.planning.builder import PlanBuilder
@@ -56,6 +56,9 @@ def blas_routes(builder: PlanBuilder, work: Contraction, machine: Machine) -> It
                 yield refusal(route.name, "whole copies would take too much memory")
             else:
                 yield route
+    is_dot = not (work.groups.m or work.groups.n)
+    if is_dot and (gemm := in_place(builder, work, machine)) and alternates(gemm.product):
+        return
     largest = max(builder.volume(term.strides) for term in work.factors)
     if machine.small_gemms and largest > SERIAL_GEMM // _THIN:
         yield Route("BLAS on panels", partial(_add_panels, library=library))

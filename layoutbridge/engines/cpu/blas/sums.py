@@ -8,17 +8,46 @@ from typing import Any
 
 import numpy as np
 
+from layoutbridge.core.memory import address_of, view
 from layoutbridge.engines.cpu.blas.views import Array, Matmul
 
 _RUN = 32
+_FEW_ELEMENTS, _EINSUM_AXES = 1024, 32
 # Elements that one reduction reads, which bounds its temporaries.
 _MOST_ELEMENTS = 1 << 21
+
+
+def _short_total(values: Array, axes: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    if values.size < _FEW_ELEMENTS or values.dtype != dtype or values.ndim > _EINSUM_AXES:
+        return np.asarray(np.add.reduce(values, tuple(axes), dtype, keepdims=True))
+    # A short inner loop takes ``reduce`` three times as long.
+    kept = [axis for axis in range(values.ndim) if axis not in axes]
+    result = np.empty([n if axis in kept else 1 for axis, n in enumerate(values.shape)], dtype)
+    np.einsum(values, [*range(values.ndim)], kept, out=result.squeeze(tuple(axes)))
+    return result
+
+
+def _folded(values: Array, axes: Sequence[int]) -> Array:
+    """The same elements, with summed axes that continue one another as one."""
+    shape, strides = [*values.shape], values.strides
+    long = sorted([axis for axis in axes if shape[axis] > 1], key=lambda axis: abs(strides[axis]))
+    if len(long) < 2:
+        return values
+    inner = long[0]
+    for axis in long[1:]:
+        if strides[axis] == strides[inner] * shape[inner]:
+            shape[inner], shape[axis] = shape[inner] * shape[axis], 1
+        else:
+            inner = axis
+    return view(address_of(values), tuple(shape), strides, values.dtype)
 
 
 def total(values: Array, axes: Sequence[int], dtype: np.dtype[Any]) -> Array:
     """The sum over some axes, which are kept with an extent of 1."""
     if dtype.kind not in "fc" or prod([values.shape[axis] for axis in axes]) <= _RUN:
-        return np.asarray(np.add.reduce(values, tuple(axes), dtype, keepdims=True))
+        return _short_total(values, axes, dtype)
+    # The view owns nothing, so the array must be held.
+    _held, values = values, _folded(values, axes)
     axis = max(axes, key=lambda axis: (values.shape[axis] > 1, abs(values.strides[axis])))
     before, extent = (slice(None),) * axis, values.shape[axis]
     if values.size > _MOST_ELEMENTS:

@@ -23,12 +23,13 @@ from layoutbridge.engines.cpu.tensors import add_strided, is_ones
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import Axis
 from layoutbridge.planning.modes import Contraction, Term
-from layoutbridge.planning.product import Product
+from layoutbridge.planning.product import OUT, Product
 from layoutbridge.planning.routes import NotApplicable, Route, refusal
 from layoutbridge.planning.split_k import Shares, into_partials, share_out
 
 # The fewest terms in a share of k.
 _SHARE_DEPTH = 128
+_ALTERNATING = 1024
 # A result with this many rows or columns for each thread needs no split.
 _ROWS_PER_THREAD = 1024
 # Choosing blocks is the slow part of planning, so only this many ways to vectorise get it, of those
@@ -129,6 +130,9 @@ def _add(
 def _shares(product: Product, machine: Machine) -> Shares:
     """Split k where the result is too small to keep the cores busy."""
     count, m, n, _ = product.sizes
+    # Matrices that alternate in memory make one task, or each thread would read all of it.
+    adjacent = [x.extent for x in product.batch if 1 in x.strides[:OUT]]
+    count = ceil_div(count, min(max(adjacent, default=1), _ALTERNATING))
     threads = threads_for(product.flops / machine.vector_bytes, product.nbytes, machine)
     # A share must be long enough to outweigh the writing and reading of its partial sums.
     shortest = min(max(16 * min(m, n), _SHARE_DEPTH), 4 * _SHARE_DEPTH)
