@@ -10,6 +10,7 @@ import numpy as np
 import layoutbridge as lb
 from layoutbridge.core import dtypes
 from layoutbridge.core.layout import TensorSpec, compact_strides
+from layoutbridge.engines import rules
 from layoutbridge.engines.gpu import orders
 from layoutbridge.engines.gpu.cublas import odd_rows
 from layoutbridge.engines.gpu.cublas import routes as cublas
@@ -19,6 +20,7 @@ from layoutbridge.engines.gpu.real_parts import add_as_real
 from layoutbridge.engines.gpu.triton import fusion, routes
 from layoutbridge.engines.gpu.triton.tiled import skew
 from layoutbridge.engines.gpu.triton.triangle import plan as triangle
+from layoutbridge.planning.contraction import ELEMENTWISE
 from layoutbridge.planning.routes import NotApplicable, Route
 from layoutbridge.planning.schedule import schedule
 from layoutbridge.problem.problem import pose
@@ -185,6 +187,30 @@ def check_packed_groups(place, m, sides):
             assert_groups_close(lb.ragged_matmul(a.T, y, sizes), a.T, y, sizes)
             assert_groups_close(lb.ragged_matmul(a, b, sizes, copy=False), a, b, sizes)
         assert [call.copied_bytes > 0 for call in calls] == [True, True, True, False]
+
+
+def check_elementwise(count, places):
+    """Products with no sum, each on the elementwise kernel."""
+    taken, usual = [], CudaModel.product_routes
+
+    def only(model, builder, work):
+        builder.may_compile = True
+        routes = [*usual(model, builder, work)]
+        if ELEMENTWISE not in routes:
+            return routes
+        taken.append(work)
+        return [ELEMENTWISE]
+
+    forms = ["a,ab->ba", "ab,ba->ab", "a,b->ab", "acb,ba->cab", "abc,cd->dbac"]
+    with patch.object(CudaModel, "product_routes", only), patch.object(rules, "MANY_MATRICES", 0):
+        for case in range(count):
+            forget_plans()
+            rng, form = np.random.default_rng(case), forms[case % len(forms)]
+            extents = dict(zip("abcd", map(int, rng.permutation([2, 3, 37, 64])), strict=True))
+            shapes = [tuple(map(extents.get, term)) for term in form.split("->")[0].split(",")]
+            check_product(rng, places, [pick(rng, ["float16", *_TYPES])], form, shapes)
+    forget_plans()
+    assert 4 * len(taken) > count
 
 
 def check_real_parts(count, places):

@@ -167,6 +167,7 @@ def main(name, count):
     if name == "rearranged":
         simulate(CudaDevice(multiprocessors=4))
         gpu_plans.check_real_parts(count, [NUMPY, TORCH])
+        gpu_plans.check_elementwise(2 * count, [NUMPY, TORCH])
         gpu_plans.check_orders(count, [NUMPY, TORCH])
         gpu_plans.check_compact_work(TORCH)
         gpu_plans.check_odd_rows(TORCH, 64, 72, 8)

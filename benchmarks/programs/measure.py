@@ -14,7 +14,7 @@ from time import perf_counter
 
 import numpy as np
 
-WARMING_SECONDS, RACING_SECONDS, LEAST_ROUNDS = 2, 3, 4
+WARMING_SECONDS, RACING_SECONDS, TURN_SECONDS, LEAST_ROUNDS = 2, 3, 0.1, 4
 # A race goes on until its ratio is known this well, or for so long.
 ERROR, MOST_SECONDS = 0.03, 15
 
@@ -32,12 +32,14 @@ def fetched(result):
     return result.get() if hasattr(result, "get") else np.array(result)
 
 
-def timed(program, session):
-    start = perf_counter()
+def timed(program, session, least=0):
+    """A session lasts longer than one short run, so it is repeated for the ``least`` seconds."""
     with session():
-        result = program()
-        values = fetched(result)
-    return perf_counter() - start, (values, getattr(result, "itemsize", 8) == 2)
+        start, runs = perf_counter(), 0
+        while not runs or perf_counter() - start < least:
+            values, runs = fetched(result := program()), runs + 1
+        seconds = (perf_counter() - start) / runs
+    return seconds, (values, getattr(result, "itemsize", 8) == 2)
 
 
 def error_of(*series):
@@ -46,7 +48,7 @@ def error_of(*series):
 
 
 def is_settled(plain, ours):
-    spent = sum(plain) + sum(ours)
+    spent = sum(max(seconds, TURN_SECONDS) for seconds in (*plain, *ours))
     if len(ours) < LEAST_ROUNDS or spent < RACING_SECONDS:
         return False
     return error_of(plain, ours) < ERROR or spent > MOST_SECONDS
@@ -55,7 +57,9 @@ def is_settled(plain, ours):
 def main(setup, device, job):
     program = resolve_name(f"{__package__}.{setup}")(device)
     if job in ("plain", "accelerated"):
-        return timed(program, nullcontext if job == "plain" else accelerated)[0]
+        start = perf_counter()
+        timed(program, nullcontext if job == "plain" else accelerated)
+        return perf_counter() - start
     # This fills the cache of kernels, as earlier runs would have. No choice carries over from it.
     timed(program, lambda: accelerated(everything=True))
     warming = 0
@@ -66,7 +70,7 @@ def main(setup, device, job):
     times, results = {nullcontext: [], accelerated: []}, {}
     while not is_settled(*times.values()):
         for session in [*times][:: (-1) ** len(times[accelerated])]:
-            seconds, results[session] = timed(program, session)
+            seconds, results[session] = timed(program, session, TURN_SECONDS)
             times[session].append(seconds)
     plain, ours = map(median, times.values())
     theirs, half = results[nullcontext]

@@ -31,6 +31,8 @@ Layouts = tuple[Shape, Shape]
 # Bytes of a whole product, and of its copies. A product in a chain counts as copied whole.
 _HOST_BYTES, _HOST_COPYING_BYTES = 4 << 20, 512 << 10
 _CUDA_BYTES, _CUDA_MATRICES = 8 << 20, 2048
+# cuBLAS takes nanoseconds for each matrix, so more outer products than this are worth a kernel.
+MANY_MATRICES = 1 << 14
 # Tensors of many axes come in too many layouts to compile for. A GPU copies and multiplies one of
 # so many times that size while Python launches the two.
 _COPIED_ROOM = 4
@@ -154,7 +156,7 @@ def _cuda(
     if (recipe := recipe_of(pair, a, b, True)) is None:
         return None
     pair, _, number, m, n, k, (_, left), (_, right), copies_left, copies_right, _ = recipe
-    if number > 1 and not batches:
+    if (number > 1 and not batches) or (lone and k == 1 and number > MANY_MATRICES):
         return None
     if not (copies_left or copies_right or pair.turn):
         return recipe if suits_cublas(recipe, dtype, room) else None
@@ -199,7 +201,8 @@ def suits_cublas(recipe: Recipe, dtype: DType, room: int = 1) -> bool:
         and products < _CUDA_SINGLE_PRODUCTS
     ):
         return True
-    if _is_thin(recipe) and m * n * k >= _TINY_PRODUCT and size == 2 and number > 1:
+    wide = min(m * n, k) >= _FULL_TILE // 2 and m * n * k >= _TINY_PRODUCT
+    if _is_thin(recipe) and wide and size == 2 and number > 1:
         # cuBLAS reads such matrices at the speed of memory.
         return True
     runs = lda | ldb | n | (m if a_turned else k) | (k if b_turned else 0)

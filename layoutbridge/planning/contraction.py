@@ -8,7 +8,7 @@ from functools import partial
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import ONE
 from layoutbridge.planning.modes import Contraction, axes_of
-from layoutbridge.planning.routes import Route
+from layoutbridge.planning.routes import NotApplicable, Route
 from layoutbridge.planning.staging import finish, staged_out
 from layoutbridge.planning.step import Reduce
 from layoutbridge.problem.epilogue import NO_EPILOGUE
@@ -27,6 +27,17 @@ def _product_routes(builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
         yield from _unfused_routes(work, add_product)
     else:
         yield from builder.model.product_routes(builder, work)
+
+
+def _multiply(builder: PlanBuilder, work: Contraction) -> None:
+    if work.groups.k:
+        raise NotApplicable("there is a sum")
+    inputs = [(work.a, work.alpha), (work.b, ONE)]
+    builder.combine(inputs, work.out, work.work.accumulator, "multiply")
+
+
+# For a contraction with no ``c`` and no epilogue.
+ELEMENTWISE = Route("an elementwise product", _multiply)
 
 
 def add_sum(builder: PlanBuilder, work: Contraction) -> None:

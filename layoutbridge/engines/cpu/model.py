@@ -27,10 +27,10 @@ from layoutbridge.engines.cpu.simd.routes import kernel_routes
 from layoutbridge.engines.cpu.tensors import is_ones
 from layoutbridge.engines.rules import is_thin_layer
 from layoutbridge.planning.builder import PlanBuilder
+from layoutbridge.planning.contraction import ELEMENTWISE
 from layoutbridge.planning.fusion import add_apart, add_chains
-from layoutbridge.planning.loops import ONE
 from layoutbridge.planning.modes import Contraction
-from layoutbridge.planning.routes import NotApplicable, Route
+from layoutbridge.planning.routes import Route
 from layoutbridge.planning.staging import with_copy_handicap
 from layoutbridge.planning.step import Combine, Fill, Gemm
 
@@ -74,7 +74,7 @@ class HostModel:
         regular = not any(term.buffer.irregularity for term in work.matrices)
         has_kernel, has_blas = any(x.trial for x in kernels), builder.allows("blas")
         if not work.groups.k and work.c is None and regular and (has_blas or has_kernel):
-            yield Route("an elementwise product", _multiply)
+            yield ELEMENTWISE
         elif not has_blas:
             pass
         elif not (regular and has_kernel and _outruns_copies(builder, work)):
@@ -156,10 +156,3 @@ def _outruns_copies(builder: PlanBuilder, work: Contraction) -> bool:
 
 def _least_gain(builder: PlanBuilder) -> float:
     return 0 if builder.settings.reused else 1e-6 * costs.KERNEL_LEAST_GAIN_MICROSECONDS
-
-
-def _multiply(builder: PlanBuilder, work: Contraction) -> None:
-    if work.groups.k:
-        raise NotApplicable("there is a sum")
-    inputs = [(work.a, work.alpha), (work.b, ONE)]
-    builder.combine(inputs, work.out, work.work.accumulator, "multiply")

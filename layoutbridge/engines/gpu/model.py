@@ -18,8 +18,10 @@ from layoutbridge.engines.gpu.relay import add_relay
 from layoutbridge.engines.gpu.triton import fusion
 from layoutbridge.engines.gpu.triton.combine.plan import add_tiled_combine
 from layoutbridge.engines.gpu.triton.routes import kernel_routes, sum_route
+from layoutbridge.engines.rules import MANY_MATRICES
 from layoutbridge.planning.builder import PlanBuilder
-from layoutbridge.planning.loops import Axis, forwards, volume
+from layoutbridge.planning.contraction import ELEMENTWISE
+from layoutbridge.planning.loops import ONE, Axis, forwards, volume
 from layoutbridge.planning.modes import Contraction
 from layoutbridge.planning.routes import Route
 from layoutbridge.planning.sizes import SMALL_BYTES, SMALL_FLOPS
@@ -64,6 +66,10 @@ class CudaModel:
         return max(seconds * _KERNEL_HANDICAP, seconds + least)
 
     def product_routes(self, builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
+        if not (groups := work.groups).k:
+            builder.may_compile |= builder.volume(groups.batch) > MANY_MATRICES
+            if builder.may_compile and _is_elementwise(builder, work):
+                yield ELEMENTWISE
         yield from self._blas_routes(builder, work)
         # cuTENSOR refuses some half layouts, by no published rule, and is no faster on the rest.
         wanted = work.work.itemsize > 2 or builder.settings.backend == "cutensor"
@@ -125,6 +131,16 @@ class CudaModel:
         seconds = volume(loops) * costs.LAUNCH_SECONDS + moving
         axes = (*loops, pitched, run)
         builder.steps.append(replace(step, out=out, axes=axes, engine=MEMSET, seconds=seconds))
+
+
+def _is_elementwise(builder: PlanBuilder, work: Contraction) -> bool:
+    """For a product with no sum. That kernel turns a transposed operand in shared memory."""
+    buffers = [term.buffer for term in work.matrices]
+    plain = all(x.dtype == work.work and not x.irregularity for x in buffers)
+    floating = work.work.kind in "fc" and not work.work.is_float8
+    # It would apply alpha to one factor first, which spoils the symmetry of x * x.T.
+    bare = work.c is None and work.alpha == ONE
+    return plain and floating and bare and builder.settings.backend is None
 
 
 def _libraries_suffice(work: Contraction) -> bool:

@@ -99,6 +99,10 @@ class Choice:
     def _backward_seconds(self) -> float:
         return verdict.BACKWARD_SECONDS
 
+    def _cost(self, seconds: float) -> float:
+        """To the program, of a call of ours that took so long."""
+        return verdict.with_aftermath(seconds) + self.backward
+
     def serve(self, tensors: Tensors, out: Any) -> Any:
         """A hook's answer."""
         self.seen += 1 + self.unseen
@@ -205,7 +209,7 @@ class Choice:
         # The first call starts threads and touches new memory.
         if self.served > 1:
             most = _LEAD_CALLS * self.theirs + _LEAD_SECONDS
-            self.lead = min(self.lead + _MOST_SHARE * self.theirs - seconds - self.backward, most)
+            self.lead = min(self.lead + _MOST_SHARE * self.theirs - self._cost(seconds), most)
             if self.lead >= -most / 10:
                 return
             if self._was_held_up or self.theirs >= _LONG_SECONDS:

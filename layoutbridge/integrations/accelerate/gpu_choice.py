@@ -14,7 +14,7 @@ from layoutbridge.integrations.accelerate.choice import BRIEF_SECONDS, Choice
 from layoutbridge.integrations.accelerate.verdict import BACKWARD_SECONDS
 
 # Where the device has been waiting for the program, so much of its time passes unnoticed.
-_HIDDEN_SECONDS = 1e-4
+_HIDDEN_SECONDS = 3e-4
 # What it costs to time a call, how many may await their times, and how many of a plan's calls are
 # timed: the first few, and then one in as many.
 _TIMING_SECONDS, _MOST_LAPS, _FEW_CALLS = 5e-5, 3, 16
@@ -33,6 +33,9 @@ class GpuChoice(Choice):
     def _backward_seconds(self) -> float:
         """A busy device hides the Python of our gradients."""
         return 2 * BACKWARD_SECONDS * (self._idle >= 0)
+
+    def _cost(self, seconds: float) -> float:
+        return seconds + self.backward
 
     def serve(self, tensors: Tensors, out: Any) -> Any:
         if self._laps:

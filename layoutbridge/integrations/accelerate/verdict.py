@@ -21,6 +21,8 @@ _LEAST_GPU_GAIN_SECONDS = 3e-5
 # What a call costs in Python besides its steps, and what its backward pass does.
 _CALL_SECONDS, _GPU_CALL_SECONDS, BACKWARD_SECONDS = 8e-6, 4e-5, 1e-4
 _CHECKED_BYTES_PER_SECOND = 2e10
+# A result that other cores wrote slows what comes next: by this share of the call, up to a limit.
+_AFTERMATH_SHARE, _AFTERMATH_SECONDS = 0.3, 1e-3
 # A library is at its best on matrices whose sides are all at least this long.
 _DENSE = 48
 
@@ -82,9 +84,14 @@ def our_seconds(call: Call, outline: Outline, steps: float) -> float:
     return steps + _CALL_SECONDS if call.on_host else max(steps, python)
 
 
+def with_aftermath(seconds: float) -> float:
+    """What a call of ours on the host costs the program."""
+    return seconds + min(_AFTERMATH_SHARE * seconds, _AFTERMATH_SECONDS)
+
+
 def require_gain(call: Call, theirs: float, ours: float, is_timed: bool) -> None:
     if call.on_host:
-        least = ours * (_GAIN_IF_TIMED if is_timed else _GAIN_IF_PREDICTED)
+        least = with_aftermath(ours) * (_GAIN_IF_TIMED if is_timed else _GAIN_IF_PREDICTED)
     else:
         least = ours + _LEAST_GPU_GAIN_SECONDS if is_timed else ours * _GAIN_ON_GPU
     if theirs < least:

@@ -48,6 +48,10 @@ def test_complex_products_as_real_ones():
     gpu_plans.check_real_parts(18, PLACES)
 
 
+def test_products_with_no_sum():
+    gpu_plans.check_elementwise(36, PLACES)
+
+
 def test_other_orders_and_layouts():
     gpu_plans.check_orders(30, PLACES)
 

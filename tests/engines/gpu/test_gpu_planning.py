@@ -57,6 +57,19 @@ def test_odd_half_matrices_are_padded_only_when_that_pays():
     assert "m=4096 n=4096 k=4095" in str(large)
 
 
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [
+        ("a,ab->ba", [(2000,), (2000, 7000)]),
+        ("ab,ab->ab", [(1000, 300), (1000, 300)]),
+        ("b,ab->ba", [(40,), (400_000, 40)]),
+    ],
+)
+def test_large_products_with_no_sum_are_one_pass(subscripts, shapes):
+    plan = schedule_on(subscripts, *[spec(shape, "float16") for shape in shapes])
+    assert (plan.backend, len(plan.steps)) == ("kernel", 1)
+
+
 def test_long_rows_of_a_copy_fill_whole_lines():
     plan = schedule_on(None, *[spec((3075, 3075), "float16")] * 2)
     assert "lda=3136 ldb=3136 ldc=3136" in str(plan)

@@ -163,7 +163,7 @@ def test_torchs_deterministic_mode_waits():
 
 def test_a_plan_that_loses_to_the_clock_is_dropped():
     losing, winning = (choice.Choice(None, None, Mode.MEASURING) for _ in "ab")
-    for each, seconds in ((losing, 1.05e-3), (winning, 0.8e-3)):
+    for each, seconds in ((losing, 0.9e-3), (winning, 0.7e-3)):
         each.theirs = 1e-3
         for _ in range(100):
             each._account(seconds)

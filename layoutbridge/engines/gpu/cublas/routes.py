@@ -59,6 +59,12 @@ def _require_narrow_layout(product: Product, g: GemmArgs) -> None:
         raise NotApplicable(f"it has no {product.a.dtype} kernel for this layout")
 
 
+def _is_long_sum(product: Product) -> bool:
+    """Whether one float32 result of at most a tile takes all the terms."""
+    count, m, n, k = product.sizes
+    return product.a.dtype == FLOAT32 and count == 1 and 1 < max(m, n) <= 64 and k > 1 << 16
+
+
 class Cublas(NamedTuple):
     device: CudaDevice
 
@@ -116,6 +122,8 @@ class Cublas(NamedTuple):
         # Work is done in whole tiles, whose narrow side can shrink only so far.
         side = 8 if narrow <= 16 else 32 if narrow <= 32 else 64
         tiled = round_up(narrow, side) * round_up(wide, 32 if wide <= 32 else 64)
+        if narrow == 1 and _is_long_sum(product):
+            tiled = wide
         # Starting and finishing a tile costs as much as some more terms would.
         least = costs.CUBLAS_FEWEST_TERMS[size if size in (4, 8) else 2] * (size != 8 or count > 1)
         terms = max(round_up(k, 32 if size <= 2 else 8) + costs.CUBLAS_EXTRA_TERMS, least)
@@ -149,7 +157,14 @@ class Cublas(NamedTuple):
         single = costs.CUBLAS_SINGLE if alignment == 16 else costs.CUBLAS_MISALIGNED_SINGLE
         single *= costs.CUBLAS_BATCHED_SINGLE if g.batch > 1 else 1
         single = costs.CUBLAS_NARROW_SINGLE if narrow <= 32 else single
-        return single if dtype == FLOAT32 else 1, costs.CUBLAS_SKINNY_MOVING if skinny else 1
+        moving = costs.CUBLAS_SKINNY_MOVING if skinny else 1
+        if dtype != FLOAT32:
+            return 1, moving
+        if _is_long_sum(product):
+            moving = costs.CUBLAS_LONG_SUM_MOVING if narrow > 1 else costs.CUBLAS_LONG_VECTOR_MOVING
+        elif narrow == 1 and g.batch > 1:
+            moving = costs.CUBLAS_BATCHED_VECTOR_MOVING
+        return single, moving
 
 
 def cublas_routes(builder: PlanBuilder, work: Contraction, device: CudaDevice) -> Iterator[Route]:

@@ -140,8 +140,19 @@ def _seconds(step: Direct, device: CudaDevice) -> float:
         issuing * (costs.DIRECT_ONE_THREAD_ISSUING if lanes.depth == 1 else 1),
         rounds * costs.ROUND_SECONDS,
     )
-    return costs.LAUNCH_SECONDS + overlapped(
-        working, costs.DIRECT_MOVING * p.nbytes / device.bandwidth
+    moving = costs.DIRECT_TRANSPOSING if _transposes(step) else costs.DIRECT_MOVING
+    return costs.LAUNCH_SECONDS + overlapped(working, moving * p.nbytes / device.bandwidth)
+
+
+def _transposes(step: Direct) -> bool:
+    """Whether a product with no sum leaves most of each line of a large operand to later tiles."""
+    p, inner = step.product, step.kept
+    while inner[1:] and volume(inner[1:]) >= step.lanes.results:
+        inner = inner[1:]
+    return not p.k and any(
+        4 * p.elements(i) >= p.elements(OUT)
+        and fastest_stride(inner, i) > fastest_stride(step.kept, i)
+        for i in (A, B)
     )
 
 

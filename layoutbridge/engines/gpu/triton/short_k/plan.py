@@ -10,7 +10,12 @@ from layoutbridge.core.integers import ceil_div, round_up
 from layoutbridge.engines.gpu import costs
 from layoutbridge.engines.gpu.device import CudaDevice, overlapped
 from layoutbridge.engines.gpu.triton import TRITON
-from layoutbridge.engines.gpu.triton.access import spread, vector_width
+from layoutbridge.engines.gpu.triton.access import (
+    SECTOR_BYTES,
+    contiguous_run,
+    spread,
+    vector_width,
+)
 from layoutbridge.engines.gpu.triton.call import Integer, KernelCall
 from layoutbridge.engines.gpu.triton.products import (
     Kernel,
@@ -97,6 +102,9 @@ def _seconds(step: ShortK, device: CudaDevice) -> float:
     )
     if vector_width(p.out, OUT, p.axes, p.n) == 1:
         computing += results * costs.SHORT_K_UNVECTORISED_RESULT_SECONDS / device.multiprocessors
+    if (run := contiguous_run(p.n, OUT)) < n and run * p.out.dtype.itemsize < SECTOR_BYTES:
+        pieces = count * m * n / run
+        computing += pieces * costs.TILED_SCATTERED_RESULT_SECONDS / device.multiprocessors
     # b is read once a sweep and a in every round, and both are slow to gather from far apart.
     a_along, b_along = (p.k if p.along_k(i) else free for i, free in enumerate((p.m, p.n)))
     slowdown = costs.SHORT_K_SPREAD_A if spread(p, A, a_along) > 1 else 1
