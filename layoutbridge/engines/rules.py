@@ -153,6 +153,12 @@ def _cuda(
     a: Layouts,
     b: Layouts,
 ) -> Recipe | None:
+    # A query meets a longer cache in each call, so this comes first.
+    has_vector = not (pair.left.rows and pair.right.columns) or 1 in a[0] + b[0]
+    may_be_query = matvecs and batches and has_vector and pair.left.batch[1:]
+    stacked = copy_free(pair, a, b) if may_be_query else None
+    if stacked and len(stacked.batch) == 2 and _takes_matvec(stacked, dtype):
+        return stacked
     if (recipe := recipe_of(pair, a, b, True)) is None:
         return None
     pair, _, number, m, n, k, (_, left), (_, right), copies_left, copies_right, _ = recipe
@@ -165,13 +171,10 @@ def _cuda(
         return None
     nbytes = number * (m * k + k * n + m * n) * size
     small = _is_small(number, nbytes, products, room)
-    stacked = None if pair.turn or number == 1 else copy_free(pair, a, b)
+    stacked = None if pair.turn or number == 1 else stacked or copy_free(pair, a, b)
     if stacked and len(stacked.batch) == 2 and _is_near(stacked, size):
         (outer, *_), (_, *steps) = stacked.batch
-        if _is_thin(stacked):
-            if matvecs and _takes_matvec(stacked, dtype):
-                return stacked
-        elif small and outer <= _FEW_LAUNCHES and min(steps) >= 0:
+        if small and outer <= _FEW_LAUNCHES and min(steps) >= 0 and not _is_thin(stacked):
             return stacked
     if not small:
         in_network = number == 1 and max(len(a[0]), len(b[0])) > 3 and not pair.is_matmul

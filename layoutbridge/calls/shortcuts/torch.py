@@ -40,7 +40,7 @@ _ndarray, _grad_enabled, _autocast_type = (
 )
 _FLOAT32, _BFLOAT16, _IN_FULL = torch.float32, torch.bfloat16, ("none", "ieee")
 _PATTERNS = Patterns(ADAPTER, lambda dtype: torch.empty(0, dtype=dtype, device="cpu"))
-_MOST_SHAPES, _MOST_VARIANTS, _MOST_WEIGHTS = 256, 4, 1024
+_MOST_SHAPES, _MOST_VARIANTS, _MOST_WEIGHTS = 1024, 4, 1024
 
 # Subscripts, a test that the tensors' metadata and torch's state are as they were, torch's
 # function, the size of an element, and a test of the rest of that state.

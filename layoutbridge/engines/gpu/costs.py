@@ -36,10 +36,9 @@ CUBLAS_EXTRA_TERMS = 16
 # Slowdowns of computing and of moving, by the alignment of half matrices.
 CUBLAS_MISALIGNED_HALF = {2: (6, 2.5), 4: (4.2, 1.4), 8: (2.2, 1.4)}
 CUBLAS_SKINNY_MOVING = 1.4
-# In float32: a batch of vectors, a long sum into a small matrix, and one into a short vector.
+# In float32: a batch of vectors, and a long sum into a small matrix.
 CUBLAS_BATCHED_VECTOR_MOVING = 2.5
 CUBLAS_LONG_SUM_MOVING = 2.8
-CUBLAS_LONG_VECTOR_MOVING = 1.8
 CUBLAS_MISALIGNED_DOUBLE = 1.35
 CUBLAS_SPLIT_SECTOR_DOUBLE = 1.15
 CUBLAS_NARROW_SINGLE = 1.6
@@ -58,6 +57,8 @@ CUTENSOR_COMPLEX = 1.5
 CUTENSOR_MOST_AXES = 12
 CUTENSOR_MANY_AXES = 100.0
 CUTENSOR_MOVING = 4.0
+# The same where the results of a batch alternate in memory.
+CUTENSOR_ALTERNATING_MOVING = 12.0
 CUTENSOR_SUM_MOVING = 2.0
 CUTENSOR_ELEMENTWISE_MOVING = 1.4
 # How much slower than that both libraries copy elements of one or two bytes.

@@ -269,7 +269,7 @@ class Choice:
 
     def _plan(self, call: Call, outline: Outline, work: Work, kernels: bool) -> Callable[[], Run]:
         replacement = _planner(call)
-        steps = replacement.plan(call, outline.spec, work.copied_bytes, kernels)
+        steps = replacement.plan(call, outline.spec, work, kernels)
         ours = verdict.our_seconds(call, outline, steps.seconds) + self.backward
         if self.mode is not Mode.EVERYTHING:
             verdict.require_difference(call, work, steps)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -22,7 +23,7 @@ from layoutbridge.integrations.accelerate.calls import Call, Declined, Outline, 
 from layoutbridge.integrations.accelerate.prices import model_for, seconds_of
 from layoutbridge.integrations.accelerate.work import Work
 from layoutbridge.planning.schedule import Schedule, schedule
-from layoutbridge.problem.problem import pose
+from layoutbridge.problem.problem import Problem, pose
 from layoutbridge.problem.settings import Settings
 
 __all__ = ["model_for", "plan", "prepare", "seconds_of"]
@@ -30,6 +31,7 @@ __all__ = ["model_for", "plan", "prepare", "seconds_of"]
 # Beyond this, scratch memory may be only twice what the call's tensors and the framework's copies
 # take. A loop over all labels at once needs none, so the program may have none to spare.
 _FREE_BYTES = 256 << 20
+_FETCHED_BYTES_PER_SECOND = 1.5e10
 _SCALARS = DEFAULTS.scalars
 
 
@@ -38,7 +40,23 @@ def _alignment(call: Call, spec: TensorSpec) -> int:
     return spec.dtype.component.itemsize if call.on_host else PLAN_ALIGNMENT
 
 
-def plan(call: Call, result: TensorSpec | None, copied: int, kernels: bool = True) -> Schedule:
+def _is_threaded(work: Work) -> bool:
+    """Whether NumPy's own call runs on several threads."""
+    return work.has_blas and any(prod(sizes[1:]) > SERIAL_GEMM for sizes in work.gemms)
+
+
+def _among_serial_work(problem: Problem, model: Any) -> Schedule:
+    """Threads leave the tensors in other cores' caches, from which the program must fetch them."""
+    steps, machine = schedule(problem, model), model.machine
+    nbytes = sum(operand.spec.nbytes for operand in problem.operands)
+    scattered = min(nbytes / machine.cores, machine.cache_bytes) * (machine.cores - 1)
+    if (fetching := scattered / _FETCHED_BYTES_PER_SECOND) < steps.seconds / 2:
+        return steps
+    alone = schedule(problem, replace(model, machine=replace(machine, cores=1)))
+    return alone if alone.seconds < steps.seconds + fetching else steps
+
+
+def plan(call: Call, result: TensorSpec | None, work: Work, kernels: bool = True) -> Schedule:
     """Plan for a result with these strides, or for a row-major one."""
     function, device, count = call.function, call.specs[0].device, len(call.factors)
     specs = [spec._replace(alignment=_alignment(call, spec)) for spec in call.specs]
@@ -60,9 +78,11 @@ def plan(call: Call, result: TensorSpec | None, copied: int, kernels: bool = Tru
     # NumPy's x @ x.T is exactly symmetric, and so must ours be.
     if call.same_memory:
         steps: Schedule = load(model.symmetric_planner).plan_symmetric(problem, model, usual)
+    elif call.on_host and settings.rules == "numpy" and not _is_threaded(work):
+        steps = _among_serial_work(problem, model)
     else:
         steps = usual(problem)
-    held = copied + sum(operand.spec.nbytes for operand in problem.operands)
+    held = work.copied_bytes + sum(operand.spec.nbytes for operand in problem.operands)
     needed = steps.scratch_bytes
     if needed > max(_FREE_BYTES, 2 * held) or not limits.fits(needed, None, device):
         raise Declined(f"our plan would need {needed:,} more bytes of memory")
@@ -84,11 +104,10 @@ def prepare(call: Call, outline: Outline, work: Work, steps: Schedule) -> Run:
     result = framework.result_adapter(outline) if call.out is None else adapter
     launch, probe = make_runner(steps, [adapter] * len(specs), result)[0], adapter.probe
 
-    threaded = work.has_blas and any(prod(sizes[1:]) > SERIAL_GEMM for sizes in work.gemms)
     if call.on_host and adapter.rules == "numpy":
         # A borrowed team stalls beside a library's own threads, and the plan would be dropped.
         pinned = load("layoutbridge.engines.cpu.simd.threads").pinned
-        launch = partial(pinned, threaded and framework.shares_blas, launch)
+        launch = partial(pinned, _is_threaded(work) and framework.shares_blas, launch)
     if any(isinstance(step, Triangle) and step.engine.compiles for step in steps.launched):
         _run_on_zeros(call, launch)
 

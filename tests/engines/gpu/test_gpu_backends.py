@@ -48,6 +48,15 @@ def test_complex_products_as_real_ones():
     gpu_plans.check_real_parts(18, PLACES)
 
 
+@pytest.mark.parametrize("dtype", [torch.half, torch.float32, torch.complex64])
+@pytest.mark.parametrize("k", [17, 24, 53, 64, 85, 255])
+def test_dot_products_of_short_rows(dtype, k):
+    a, b = (torch.randint(-2, 3, (30_001, k), device="cuda").to(dtype) for _ in "ab")
+    with gpu_plans.favouring("direct") as taken:
+        assert torch.equal(lb.einsum("nd,nd->n", a, b, backend="kernel"), (a * b).sum(1))
+    assert taken
+
+
 def test_products_with_no_sum():
     gpu_plans.check_elementwise(36, PLACES)
 

@@ -13,9 +13,14 @@ import torch
 
 import layoutbridge as lb
 from layoutbridge.core.memory import WORDS
-from layoutbridge.integrations.accelerate import budget, choice, gates, offers, session
+from layoutbridge.engines.cpu.machine import Machine
+from layoutbridge.engines.cpu.model import HostModel
+from layoutbridge.integrations.accelerate import budget, choice, gates, offers, replacement, session
 from layoutbridge.integrations.accelerate.calls import Mode
 from layoutbridge.integrations.accelerate.gate_records import SHORT
+from layoutbridge.problem.problem import pose
+from layoutbridge.problem.settings import Settings
+from tests.gpu_plans import spec
 from tests.integrations.accelerate.comparing import accelerated, integers, same, tensor
 
 A, B = integers(5, 7), integers(7, 3, seed=1)
@@ -169,6 +174,14 @@ def test_a_plan_that_loses_to_the_clock_is_dropped():
             each._account(seconds)
     assert "not faster" in losing.reason
     assert winning.reason is None
+
+
+@pytest.mark.parametrize(("terms", "threaded"), [(8, False), (4000, True)])
+def test_brief_work_among_numpys_serial_calls_stays_on_one_thread(terms, threaded):
+    a, b = spec((500, terms), "float64"), spec((terms, 500), "float64")
+    problem = pose(None, [x._replace(device="cpu") for x in (a, b)], {}, Settings(backend="kernel"))
+    steps = replacement._among_serial_work(problem, HostModel(Machine(16, "avx512")))
+    assert (steps.launched[0].threads > 1) == threaded
 
 
 def test_a_plan_outlives_one_call_that_was_held_up():

@@ -27,6 +27,7 @@ from layoutbridge.planning.step import Gemm
 # The host fills a table of addresses on every call, so it is kept within 1 MiB.
 MAX_POINTER_BATCH = (1 << 20) // 32
 _POINTER_ARRAYS_SINCE = 120900
+_LONG_SUM, _FETCHED_BYTES = 1 << 16, 64
 
 
 def gemm_types(contraction: Contraction, device: CudaDevice) -> list[GemmTypes]:
@@ -59,10 +60,10 @@ def _require_narrow_layout(product: Product, g: GemmArgs) -> None:
         raise NotApplicable(f"it has no {product.a.dtype} kernel for this layout")
 
 
-def _is_long_sum(product: Product) -> bool:
-    """Whether one float32 result of at most a tile takes all the terms."""
-    count, m, n, k = product.sizes
-    return product.a.dtype == FLOAT32 and count == 1 and 1 < max(m, n) <= 64 and k > 1 << 16
+def _stepped_bytes(g: GemmArgs, size: int) -> int:
+    """What one GEMM fetches in vain, if the terms of a vector do not follow one another."""
+    steps = [g.lda] * (g.m == 1 and g.transa == "N") + [g.ldb] * (g.n == 1 and g.transb != "N")
+    return g.k * sum(min(step * size, _FETCHED_BYTES) - size for step in steps)
 
 
 class Cublas(NamedTuple):
@@ -122,16 +123,13 @@ class Cublas(NamedTuple):
         # Work is done in whole tiles, whose narrow side can shrink only so far.
         side = 8 if narrow <= 16 else 32 if narrow <= 32 else 64
         tiled = round_up(narrow, side) * round_up(wide, 32 if wide <= 32 else 64)
-        if narrow == 1 and _is_long_sum(product):
-            tiled = wide
         # Starting and finishing a tile costs as much as some more terms would.
         least = costs.CUBLAS_FEWEST_TERMS[size if size in (4, 8) else 2] * (size != 8 or count > 1)
         terms = max(round_up(k, 32 if size <= 2 else 8) + costs.CUBLAS_EXTRA_TERMS, least)
         computing = product.flops * tiled / (m * n) * terms / k / rate
         # Each matrix of a batch reads a broadcast operand again, from the cache at best.
-        rereading = (
-            count * (m * k + k * n + m * n) * size / (costs.CUBLAS_CACHE_SPEEDUP * bandwidth)
-        )
+        each = (m * k + k * n + m * n) * size + _stepped_bytes(g, size)
+        rereading = count * each / (costs.CUBLAS_CACHE_SPEEDUP * bandwidth)
         moving = max(product.nbytes / bandwidth, rereading)
         if size > 2:
             moving = overlapped(moving, computing)
@@ -160,8 +158,8 @@ class Cublas(NamedTuple):
         moving = costs.CUBLAS_SKINNY_MOVING if skinny else 1
         if dtype != FLOAT32:
             return 1, moving
-        if _is_long_sum(product):
-            moving = costs.CUBLAS_LONG_SUM_MOVING if narrow > 1 else costs.CUBLAS_LONG_VECTOR_MOVING
+        if g.batch == 1 and narrow > 1 and wide <= 64 and g.k > _LONG_SUM:
+            moving = costs.CUBLAS_LONG_SUM_MOVING
         elif narrow == 1 and g.batch > 1:
             moving = costs.CUBLAS_BATCHED_VECTOR_MOVING
         return single, moving

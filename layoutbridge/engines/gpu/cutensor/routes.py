@@ -13,9 +13,18 @@ from layoutbridge.engines.gpu.device import INT32_MAX, CudaDevice
 from layoutbridge.engines.gpu.relay import through_workspace
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.contraction import reduction
-from layoutbridge.planning.loops import ONE, Axes, Axis, Buffer, forwards, ordered_for, volume
+from layoutbridge.planning.loops import (
+    ONE,
+    Axes,
+    Axis,
+    Buffer,
+    fastest_stride,
+    forwards,
+    ordered_for,
+    volume,
+)
 from layoutbridge.planning.modes import Contraction, Term
-from layoutbridge.planning.product import A, B, Product
+from layoutbridge.planning.product import OUT, A, B, Product
 from layoutbridge.planning.routes import NotApplicable
 from layoutbridge.planning.staging import input_obstacle, output_obstacle, staged_out, staging_type
 from layoutbridge.planning.step import Combine, ProductStep
@@ -94,9 +103,11 @@ def _seconds(product: Product, device: CudaDevice) -> float:
         slowdown * tiled * product.flops / device.flop_rate(product.a.dtype, product.precision)
     )
     of_type = costs.CUTENSOR_COMPLEX if product.work.kind == "c" else 1
+    alternating = fastest_stride(product.batch, OUT) == 1 and min(m, n) > 1
+    moving = costs.CUTENSOR_ALTERNATING_MOVING if alternating else costs.CUTENSOR_MOVING
     return costs.CUTENSOR_CALL_SECONDS + of_type * max(
         computing,
-        costs.CUTENSOR_MOVING * product.nbytes / device.bandwidth,
+        moving * product.nbytes / device.bandwidth,
         count * costs.CUTENSOR_MATRIX_SECONDS,
     )
 

@@ -138,7 +138,10 @@ def add_tiled_combine(builder: PlanBuilder, step: Combine, device: CudaDevice) -
     efficiency = costs.RAGGED_EFFICIENCY if ragged else 1
     if ragged and size < 4:
         efficiency = costs.RAGGED_NARROW_EFFICIENCY
-    nbytes = volume(axes) * sum(buffer.dtype.itemsize for buffer in buffers)
+    nbytes = sum(
+        volume(tuple(axis for axis in axes if axis.strides[i])) * buffer.dtype.itemsize
+        for i, buffer in enumerate(buffers)
+    )
     builder.steps.append(
         TiledCombine(
             *(buffers[:-1], out, axes, step.scales, step.work, step.op, step.activation),

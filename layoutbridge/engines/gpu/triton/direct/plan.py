@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from layoutbridge.core.integers import ceil_div, round_up
+from layoutbridge.core.layout import PLAN_ALIGNMENT
 from layoutbridge.engines.gpu import costs
 from layoutbridge.engines.gpu.device import CudaDevice, overlapped
 from layoutbridge.engines.gpu.triton import TRITON
@@ -28,6 +29,8 @@ from layoutbridge.planning.loops import Axes, fastest_stride, ordered_for, volum
 from layoutbridge.planning.product import OUT, A, B, Product
 from layoutbridge.planning.split_k import Shares, into_partials
 from layoutbridge.planning.step import ProductStep
+
+_SHORT_ROW = 256
 
 
 class Lanes(NamedTuple):
@@ -113,6 +116,14 @@ def _lanes(product: Product, source: int) -> Lanes:
     if k <= 16:
         return Lanes(512 if k <= 4 else 256, 1, False)
     if fastest_stride(product.k, source) < fastest_stride(kept, source):
+        buffer = product.factors[source]
+        width = vector_width(buffer, source, product.axes, product.k)
+        if k <= _SHORT_ROW and width * buffer.dtype.itemsize < PLAN_ALIGNMENT:
+            # Each lane is then a load of its own, so few may be idle or hold registers.
+            lines, depth = (128, 16) if k <= 24 else (32, 32)
+            return Lanes(min(lines, cells // depth, _bucket(results)), depth, True)
+        if 48 < k <= 64:
+            return Lanes(min(32, _bucket(results)), 64, True)
         depth = 32 if k <= 48 else 128 if k <= 1024 else 1024
         cells //= 2 if depth == 128 and product.factors[source].dtype.itemsize == 2 else 1
         return Lanes(min(cells // depth, _bucket(results)), depth, True)
