@@ -76,7 +76,7 @@ def test_bad_groups_give_nan(place):
 
 @pytest.mark.gpu
 def test_large_groups_of_odd_halves_are_repacked():
-    check_packed_groups(TORCH_GPU, 700, [(200, 203), (201, 208), (200, 204), (201, 203)])
+    check_packed_groups(TORCH_GPU, 700, [(200, 203), (201, 208), (200, 204), (301, 323)])
 
 
 @pytest.mark.gpu

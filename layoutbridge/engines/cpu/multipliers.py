@@ -18,7 +18,7 @@ def _dots(x: Any, y: Any, out: Any) -> Any:
 
 
 def numpy_multiplier(number: int, m: int, n: int, k: int, compact: bool, stepped: bool) -> Any:
-    """``compact`` matrices have no padding. ``stepped`` says that no row of ``x`` is adjacent."""
+    """``compact`` matrices have no padding. In ``stepped`` ones, the terms of ``x`` lie apart."""
     if k == 1:
         # ``matmul`` would not call BLAS, and its own loop has no vectors.
         return np.multiply

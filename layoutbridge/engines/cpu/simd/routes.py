@@ -29,6 +29,7 @@ from layoutbridge.planning.split_k import Shares, into_partials, share_out
 
 # The fewest terms in a share of k.
 _SHARE_DEPTH = 128
+# One task takes up to so many matrices whose elements alternate in memory.
 _ALTERNATING = 1024
 # A result with this many rows or columns for each thread needs no split.
 _ROWS_PER_THREAD = 1024
@@ -130,7 +131,7 @@ def _add(
 def _shares(product: Product, machine: Machine) -> Shares:
     """Split k where the result is too small to keep the cores busy."""
     count, m, n, _ = product.sizes
-    # Matrices that alternate in memory make one task, or each thread would read all of it.
+    # Threads that shared out such matrices would each read all of their memory.
     adjacent = [x.extent for x in product.batch if 1 in x.strides[:OUT]]
     count = ceil_div(count, min(max(adjacent, default=1), _ALTERNATING))
     threads = threads_for(product.flops / machine.vector_bytes, product.nbytes, machine)
