@@ -22,8 +22,9 @@ def allocation(case: Case) -> None:
             lb.einsum("ab,cd->abcd", a, b, like=like)
     else:
         x, out = place.view(flat, (extent,) * 4, (1,) * 4, 0)[0], place.put(flat[0])
+        # Under the default limit it would be sliced, and run for hours.
         with refused(lb.OutOfMemoryError):
-            lb.einsum("abcd,cdef,efab->", x, x, x, out=out)
+            lb.einsum("abcd,cdef,efab->", x, x, x, out=out, memory_limit=1 << 62)
         assert fetch(out) == 1, "a call that ran out of memory wrote"
     ones = place.put(flat[:5])
     assert fetch(lb.matmul(ones, ones)) == 5, "the call after the failure is wrong"
