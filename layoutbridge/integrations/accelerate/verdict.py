@@ -91,7 +91,8 @@ def with_aftermath(seconds: float) -> float:
 
 def require_gain(call: Call, theirs: float, ours: float, is_timed: bool) -> None:
     if call.on_host:
-        least = with_aftermath(ours) * (_GAIN_IF_TIMED if is_timed else _GAIN_IF_PREDICTED)
+        # Where the clock has the last word, it counts the aftermath.
+        least = ours * _GAIN_IF_TIMED if is_timed else with_aftermath(ours) * _GAIN_IF_PREDICTED
     else:
         least = ours + _LEAST_GPU_GAIN_SECONDS if is_timed else ours * _GAIN_ON_GPU
     if theirs < least:
