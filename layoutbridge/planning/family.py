@@ -73,8 +73,9 @@ def add_by_family(builder: PlanBuilder, add: Add, work: Contraction) -> None:
     """Append what ``add`` would, taking the routes that it chose for the representative."""
     size = size_of_pair(builder, work)
     builder.weigh(*size)
-    grain = _grain_for(builder, work, *size)
-    key = None if builder.settings.reused else _family_of(builder, [work], grain)
+    key = None
+    if not builder.settings.reused:
+        key = _family_of(builder, [work], _grain_for(builder, work, *size))
     if key is not None and (found := _search(_Chooser(add), *key)) is not None:
         choices, notes = found
         trial = builder.branch()

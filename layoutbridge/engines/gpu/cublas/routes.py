@@ -27,7 +27,7 @@ from layoutbridge.planning.step import Gemm
 # The host fills a table of addresses on every call, so it is kept within 1 MiB.
 MAX_POINTER_BATCH = (1 << 20) // 32
 _POINTER_ARRAYS_SINCE = 120900
-_LONG_SUM, _FETCHED_BYTES = 1 << 16, 64
+_LONG_SUM = 1 << 16
 
 
 def gemm_types(contraction: Contraction, device: CudaDevice) -> list[GemmTypes]:
@@ -63,7 +63,7 @@ def _require_narrow_layout(product: Product, g: GemmArgs) -> None:
 def _stepped_bytes(g: GemmArgs, size: int) -> int:
     """What one GEMM fetches in vain, if the terms of a vector do not follow one another."""
     steps = [g.lda] * (g.m == 1 and g.transa == "N") + [g.ldb] * (g.n == 1 and g.transb != "N")
-    return g.k * sum(min(step * size, _FETCHED_BYTES) - size for step in steps)
+    return g.k * sum(min(step * size, costs.FETCHED_BYTES) - size for step in steps)
 
 
 class Cublas(NamedTuple):

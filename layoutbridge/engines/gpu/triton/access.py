@@ -80,7 +80,7 @@ def spread(product: Product, position: int, along: Axes) -> float:
             if (step := abs(axis.strides[position]) * buffer.unit) != run:
                 break
             step = run = run * axis.extent
-    return max(min(step, 64) / run, 1)
+    return max(min(step, costs.FETCHED_BYTES) / run, 1)
 
 
 def straddled_lines(buffer: Buffer, position: int, axes: Axes) -> float:
