@@ -66,6 +66,13 @@ class Adapter(StreamRules):
         spec, address, flags = dlpack.read_capsule(capsule)
         return spec, address, (flags, capsule)
 
+    def table_of(self, tensors: Sequence[Any]) -> Any:
+        """A quicker way to read many matrices, if all are like the first, which was probed.
+
+        It gives an array with rows of addresses, both extents and both strides in bytes.
+        """
+        return None
+
     def for_inspection(self, x: Any) -> Any:
         """The same memory without its derivative, for uses that read only the layout."""
         return x
@@ -128,6 +135,17 @@ class Adapter(StreamRules):
             return result, result.address
 
         return allocate
+
+    def new_matrices(self, extents: Any, like: TensorSpec, stream: int) -> tuple[list[Any], Any]:
+        """A row-major result for each column of ``extents``, and their addresses."""
+        made = [
+            self.allocator(TensorSpec((m, n), (max(n, 1), 1), like.dtype, like.device))(stream)
+            for m, n in extents.T.tolist()
+        ]
+        return [x for x, _ in made], [address for _, address in made]
+
+    def publish_matrices(self, results: list[Any], stream: int | None) -> list[Any]:
+        return [self.publish(x, stream) for x in results]
 
     def publish(self, result: Any, stream: int | None) -> Any:
         """Turn what the allocator made into the caller's result, once its work is queued."""

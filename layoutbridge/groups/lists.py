@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,8 +25,6 @@ from layoutbridge.core.memory import ADDRESS_LIMIT, address_of
 from layoutbridge.engines import models, registry
 from layoutbridge.errors import LayoutBridgeError, OptionError, ShapeError
 from layoutbridge.exchange.adapter import Adapter
-from layoutbridge.exchange.numpy.adapter import NumPyAdapter
-from layoutbridge.exchange.numpy.matrices import addresses_of
 from layoutbridge.groups.problem import FEW_GROUPS, K, M, N, planner_for
 from layoutbridge.groups.ragged import PREPARED_BYTES, request_of
 from layoutbridge.groups.separation import require_writable
@@ -283,9 +280,7 @@ def _run(batch: _Batch, stacks: Sequence[Stack], request: Request) -> list[Any] 
             for i in numbers:
                 result.mark_written(stacks[2].tensors[i], stream)
             return None
-        # These two have nothing to do to a matrix.
-        plain = result.name in ("numpy", "torch")
-        return made if plain else [result.publish(x, stream) for x in made]
+        return result.publish_matrices(made, stream)
 
     try:
         if (index := cuda_index(spec.device)) is not None:
@@ -303,24 +298,7 @@ def _run(batch: _Batch, stacks: Sequence[Stack], request: Request) -> list[Any] 
 
 def _allocate(result: Adapter, like: TensorSpec, table: Any, stream: int) -> list[Any]:
     """Make each pair's result, and enter it in the table."""
-    m, n = table[Pair.M : Pair.K].tolist()
-    shapes, size = zip(m, n, strict=True), like.dtype.itemsize
+    size = like.dtype.itemsize
     table[Pair.OUT_M], table[Pair.OUT_N] = table[Pair.N] * size, size
-    if isinstance(result, NumPyAdapter) and like.device == CPU:
-        made = [*map(np.empty, shapes, repeat(dtypes.to_numpy(like.dtype)))]
-        table[Pair.OUT] = addresses_of(made)
-        return made
-    strides = zip(np.maximum(table[Pair.N], 1).tolist(), repeat(1))
-    if result.name == "torch":
-        new = load("layoutbridge.exchange.torch.matrices").new_matrices
-        if found := new(shapes, strides, like.dtype, cuda_index(like.device)):
-            made, table[Pair.OUT] = found
-            return made
-    if (allocate := result.quick_allocator(like.dtype, like.device)) is None:
-
-        def allocate(shape: Any, steps: Any, stream: int) -> tuple[Any, int]:
-            return result.allocator(TensorSpec(shape, steps, like.dtype, like.device))(stream)
-
-    flat: list[Any] = [*chain.from_iterable(map(allocate, shapes, strides, repeat(stream)))]
-    table[Pair.OUT] = flat[1::2]
-    return flat[::2]
+    made, table[Pair.OUT] = result.new_matrices(table[Pair.M : Pair.K], like, stream)
+    return made

@@ -8,13 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layoutbridge.core.imports import load
 from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec, alignment_of
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.adapter import Adapter
-from layoutbridge.exchange.numpy import matrices as numpy_matrices
 from layoutbridge.exchange.registry import READERS
-from layoutbridge.groups.problem import FEW_GROUPS
 
 # The rows of a stack's table. Strides count bytes.
 ADDRESS, ROWS, COLUMNS, DOWN, ACROSS = range(5)
@@ -57,13 +54,7 @@ class Stack(NamedTuple):
 def stack_of(name: str, tensors: Sequence[Any]) -> Stack:
     first = _one_by_one(name, tensors[:1])
     kind = first.kinds[0]
-    table = None
-    if not (first.others or kind.copied):
-        types = set(map(type, tensors))
-        if types == {np.ndarray}:
-            table = numpy_matrices.table_of(tensors)
-        elif kind.adapter.name == "torch" and len(tensors) > FEW_GROUPS:
-            table = load("layoutbridge.exchange.torch.matrices").table_of(tensors, types)
+    table = None if first.others or kind.copied else kind.adapter.table_of(tensors)
     size = kind.spec.dtype.itemsize
     if table is None or _any_bits(table) % size:
         return _one_by_one(name, tensors)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import repeat
 from math import prod
 from typing import Any
 
@@ -13,6 +14,7 @@ from layoutbridge.core.layout import CPU, Layout, TensorSpec, spec_from_bytes
 from layoutbridge.core.memory import DATA_FIELD, WORDS
 from layoutbridge.errors import DeviceError, ExchangeError
 from layoutbridge.exchange.adapter import Adapter, Allocator, Probe, transposes
+from layoutbridge.exchange.numpy import matrices
 from layoutbridge.exchange.tensor import HOST_ALIGNMENT
 
 _ndarray = np.ndarray
@@ -38,6 +40,9 @@ class NumPyAdapter(Adapter):
                 )
             x = np.asarray(x)
         return (x.shape, x.strides, x.dtype), WORDS[(id(x) + DATA_FIELD) >> 3], x
+
+    def table_of(self, tensors: Sequence[Any]) -> Any:
+        return matrices.table_of(tensors) if set(map(type, tensors)) == {_ndarray} else None
 
     def describe(self, key: Any) -> TensorSpec:
         shape, strides, dtype = key
@@ -91,6 +96,15 @@ class NumPyAdapter(Adapter):
                 return result, WORDS[(id(result) + DATA_FIELD) >> 3]
 
         return allocate
+
+    def new_matrices(self, extents: Any, like: TensorSpec, stream: int) -> tuple[list[Any], Any]:
+        if like.device != CPU:
+            return super().new_matrices(extents, like, stream)
+        made = [*map(np.empty, zip(*extents.tolist(), strict=True), repeat(to_numpy(like.dtype)))]
+        return made, matrices.addresses_of(made)
+
+    def publish_matrices(self, results: list[Any], stream: int | None) -> list[Any]:
+        return results
 
     def publish(self, result: Any, stream: int | None) -> Any:
         return result if result.ndim else result[()]

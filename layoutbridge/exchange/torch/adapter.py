@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch.overrides import has_torch_function_unary
 
 from layoutbridge.core.dtypes import DType, named
+from layoutbridge.core.imports import load
 from layoutbridge.core.layout import CPU, Layout, TensorSpec
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.adapter import Adapter, Allocator, Probe, transposes
@@ -21,12 +23,14 @@ from layoutbridge.exchange.torch.state import (
     has_derivative,
     is_recording,
 )
-from layoutbridge.exchange.torch.streams import TorchStreams
+from layoutbridge.exchange.torch.streams import TorchStreams, empty_on
 
 _grad_enabled = torch.is_grad_enabled
 # The last fields of a spec, which are the same for every torch tensor.
 _REGULAR = TensorSpec((), (), named("bool"), CPU)[6:]
 _INSPECTED = "_layoutbridge_inspected"
+# So few tensors are read sooner one by one than through a table.
+_FEW_TENSORS = 16
 
 
 @cache
@@ -87,6 +91,11 @@ class TorchAdapter(TorchStreams, Adapter):
                 f"this torch tensor has no strided memory to read ({error}). Pass a dense tensor."
             ) from error
 
+    def table_of(self, tensors: Sequence[Any]) -> Any:
+        if len(tensors) <= _FEW_TENSORS or not PLAIN_TYPES.issuperset(map(type, tensors)):
+            return None
+        return load(f"{__package__}.matrices").table_of(tensors)
+
     def for_inspection(self, x: Any) -> Any:
         alias = x.detach()
         setattr(alias, _INSPECTED, True)
@@ -144,6 +153,15 @@ class TorchAdapter(TorchStreams, Adapter):
 
     def allocator(self, spec: TensorSpec) -> Allocator:
         return partial(self.quick_allocator(spec.dtype, spec.device), spec.shape, spec.strides)
+
+    def new_matrices(self, extents: Any, like: TensorSpec, stream: int) -> tuple[list[Any], Any]:
+        shapes = zip(*extents.tolist(), strict=True)
+        strides = zip(extents[1].clip(1).tolist(), repeat(1))
+        made = [*map(empty_on(like.device), shapes, strides, repeat(getattr(torch, like.dtype)))]
+        return made, [*map(torch.Tensor.data_ptr, made)]
+
+    def publish_matrices(self, results: list[Any], stream: int | None) -> list[Any]:
+        return results
 
     def publish(self, result: Any, stream: int | None) -> Any:
         return result

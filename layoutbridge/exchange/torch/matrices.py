@@ -1,29 +1,24 @@
-"""Read or make many tensors at once."""
+"""Read many tensors at once."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from itertools import repeat
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from layoutbridge.core.dtypes import DType
 from layoutbridge.exchange import dlpack_table
-from layoutbridge.exchange.torch import private
-from layoutbridge.exchange.torch.state import LOW_ADDRESS, PLAIN_TYPES
+from layoutbridge.exchange.torch.state import LOW_ADDRESS
 
 _Tensor = torch.Tensor
 
 
-def table_of(tensors: Sequence[Any], types: set[type]) -> Any:
+def table_of(tensors: Sequence[Any]) -> Any:
     """Rows of addresses, both extents and both strides in bytes, or ``None`` to read them singly.
 
     The caller has probed the first tensor, and knows that torch follows none of them.
     """
-    if not types <= PLAIN_TYPES:
-        return None
     try:
         table = dlpack_table.table_of(tensors, _Tensor)
     except (RuntimeError, BufferError):
@@ -42,16 +37,3 @@ def table_of(tensors: Sequence[Any], types: set[type]) -> Any:
         if ((addresses <= offsets) & (rows > 0) & (columns > 0)).any():
             return None
     return table
-
-
-def new_matrices(
-    shapes: Iterable[Any], strides: Iterable[Any], dtype: DType, index: int | None
-) -> tuple[list[Any], list[int]] | None:
-    """Tensors on the host or on torch's current device, and their addresses."""
-    if index is not None and not (
-        torch.cuda.is_initialized() and private.current_device() == index
-    ):
-        return None
-    empty = private.empty_on_host if index is None else private.empty_on_cuda
-    made = [*map(empty, shapes, strides, repeat(getattr(torch, dtype)))]
-    return made, [*map(_Tensor.data_ptr, made)]

@@ -15,6 +15,21 @@ from layoutbridge.exchange.stream_rules import Keeper, StreamRules
 from layoutbridge.exchange.torch import private
 
 
+@cache
+def empty_on(device: str) -> Callable[[Any, Any, Any], Any]:
+    """The quickest function that makes a tensor from a shape, strides and a dtype."""
+    if (index := cuda_index(device)) is None:
+        return private.empty_on_host
+    torch.cuda.init()
+
+    def empty(shape: Any, strides: Any, dtype: Any) -> Any:
+        if private.current_device() == index:
+            return private.empty_on_cuda(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=index)
+
+    return private.empty_on_cuda if torch.cuda.device_count() == 1 else empty
+
+
 class TorchStreams(StreamRules):
     can_capture = True
     current_stream: Any = staticmethod(private.current_stream)
@@ -26,19 +41,10 @@ class TorchStreams(StreamRules):
 
     @cache  # noqa: B019
     def quick_allocator(self, dtype: DType, device: str) -> Callable[..., tuple[Any, int]]:
-        native, index = getattr(torch, dtype), cuda_index(device)
-        if index is None:
-            empty = private.empty_on_host
-        else:
-            torch.cuda.init()
-            empty = private.empty_on_cuda
-        anywhere = index is None or torch.cuda.device_count() == 1
+        native, empty = getattr(torch, dtype), empty_on(device)
 
         def allocate(shape: Any, strides: Any, stream: int) -> tuple[Any, int]:
-            if anywhere or private.current_device() == index:
-                result = empty(shape, strides, native)
-            else:
-                result = torch.empty_strided(shape, strides, dtype=native, device=index)
+            result = empty(shape, strides, native)
             return result, result.data_ptr()
 
         return allocate
