@@ -22,7 +22,14 @@ from layoutbridge.planning.recipes import (
     pair_of,
     recipe_of,
 )
-from layoutbridge.planning.sizes import SMALL_BYTES, SMALL_FLOPS, TINY_BYTES, TRIANGLE_PRODUCTS
+from layoutbridge.planning.sizes import (
+    EVEN_EXTENT,
+    LONG_EXTENT,
+    SMALL_BYTES,
+    SMALL_FLOPS,
+    TINY_BYTES,
+    TRIANGLE_PRODUCTS,
+)
 from layoutbridge.problem.equation import Shape
 from layoutbridge.problem.settings import Factor, Path, Settings
 
@@ -64,6 +71,8 @@ _HOST_TERMS = 4096
 # Beyond this many multiplications, our own float32 kernel repays its planning.
 _CUDA_SINGLE_PRODUCTS = 1 << 32
 _CUDA_PRODUCTS = 1 << 31
+# So many results give each processor a tile, even if the sum is not split.
+_MANY_RESULTS = 1 << 21
 # A network of more operands would need a kernel for nearly every pair, so its limits are wider.
 _FEW_OPERANDS, _NETWORK_ROOM = 7, 64
 
@@ -162,14 +171,16 @@ def _cuda(
     if (recipe := recipe_of(pair, a, b, True)) is None:
         return None
     pair, _, number, m, n, k, (_, left), (_, right), copies_left, copies_right, _ = recipe
-    if (number > 1 and not batches) or (lone and k == 1 and number > MANY_MATRICES):
+    size, products = dtype.itemsize, number * m * n * k
+    nbytes = number * (m * k + k * n + m * n) * size
+    if (number > 1 and not batches) or (
+        lone and k == 1 and (number > MANY_MATRICES or nbytes >= SMALL_BYTES)
+    ):
         return None
     if not (copies_left or copies_right or pair.turn):
         return recipe if suits_cublas(recipe, dtype, room) else None
-    size, products = dtype.itemsize, number * m * n * k
     if max(left, right, m, n, k) * size > _INT32_MAX:
         return None
-    nbytes = number * (m * k + k * n + m * n) * size
     small = _is_small(number, nbytes, products, room)
     stacked = None if pair.turn or number == 1 else stacked or copy_free(pair, a, b)
     if stacked and len(stacked.batch) == 2 and _is_near(stacked, size):
@@ -198,19 +209,22 @@ def suits_cublas(recipe: Recipe, dtype: DType, room: int = 1) -> bool:
     nbytes = number * (m * k + k * n + m * n) * size
     if max(lda, ldb, m, n, k) * size > _INT32_MAX:
         return False
+    if k > LONG_EXTENT and nbytes >= SMALL_BYTES and splits_badly(size, number, m, n, k):
+        return False
     if _is_small(number, nbytes, products, room) or (
         min(m, n, k) >= _FULL_TILE
         and nbytes < _CUDA_TILED_BYTES
         and products < _CUDA_SINGLE_PRODUCTS
     ):
         return True
-    wide = min(m * n, k) >= _FULL_TILE // 2 and m * n * k >= _TINY_PRODUCT
-    if _is_thin(recipe) and wide and size == 2 and number > 1:
-        # cuBLAS reads such matrices at the speed of memory.
-        return True
     runs = lda | ldb | n | (m if a_turned else k) | (k if b_turned else 0)
     for _, a_step, b_step in batch:
         runs |= a_step | b_step
+    wide = min(m * n, k) >= _FULL_TILE // 2 and m * n * k >= _TINY_PRODUCT
+    if _is_thin(recipe) and wide and size == 2 and number > 1:
+        # cuBLAS reads such matrices at the speed of memory, or at half of it if misaligned.
+        matrix = lda if n == 1 else ldb
+        return nbytes < _CUDA_LAYER_BYTES or not matrix * size % PLAN_ALIGNMENT
     if runs * size % PLAN_ALIGNMENT:
         return False
     if _is_layer(number, n, k):
@@ -225,6 +239,12 @@ def suits_cublas(recipe: Recipe, dtype: DType, room: int = 1) -> bool:
     # cuBLAS splits no sum of a batch.
     least = _FULL_TILE // 2 if size == 2 else _LAYER_WIDTH
     return number <= _CUDA_MATRICES and min(m, n, k) >= least and k <= _LONG_SUM
+
+
+def splits_badly(size: int, number: int, m: int, n: int, k: int) -> bool:
+    """Whether cuBLAS must leave a long half sum to a few of its processors."""
+    uneven = k > LONG_EXTENT and k % EVEN_EXTENT > 0
+    return uneven and size == 2 and number == 1 and min(m, n) > 1 and m * n < _MANY_RESULTS
 
 
 def _only_turns(recipe: Recipe) -> bool:

@@ -16,6 +16,8 @@ TF32_SLOWDOWN_FROM_HALF = 2.5
 # Load and store instructions a second in a multiprocessor, each for a whole warp.
 ACCESS_RATE = 4.3e8
 LAUNCH_SECONDS = 4e-6
+# What the host needs besides for a step that passes scratch memory on to another.
+FURTHER_STEP_SECONDS = 7e-6
 # One trip of a loop that waits for memory.
 ROUND_SECONDS = 3e-7
 # The share of the shorter of computing and moving that the longer does not hide.
@@ -28,15 +30,18 @@ CUBLAS_TABLE_SECONDS = 8e-6
 CUBLAS_ADDRESS_SECONDS = 5e-9
 CUBLAS_MATRIX_SECONDS = 3e-9
 CUBLAS_CACHE_SPEEDUP = 1.5
-# For each term of a sum in a batch, by the size of the elements.
-CUBLAS_TERM_SECONDS = {4: 3e-8, 8: 8e-9}
+# For each term of a sum in a batch.
+CUBLAS_TERM_SECONDS = {"float32": 3e-8, "float64": 8e-9, "complex64": 6e-8}
+# The same in a half sum that is not split, and in a misaligned half vector's sum into float32.
+CUBLAS_UNSPLIT_TERM_SECONDS = 4e-9
+CUBLAS_WIDENING_TERM_SECONDS = 1.8e-7
 # A tile takes as long as if its sums had this many terms, at the least and on top.
 CUBLAS_FEWEST_TERMS = {2: 64, 4: 52, 8: 104}
 CUBLAS_EXTRA_TERMS = 16
 # Slowdowns of computing and of moving, by the alignment of half matrices.
 CUBLAS_MISALIGNED_HALF = {2: (6, 2.5), 4: (4.2, 1.4), 8: (2.2, 1.4)}
 CUBLAS_SKINNY_MOVING = 1.4
-# In float32: a batch of vectors, and a long sum into a small matrix.
+# In single precision: a batch of vectors, and a long sum into a small or a skinny matrix.
 CUBLAS_BATCHED_VECTOR_MOVING = 2.5
 CUBLAS_LONG_SUM_MOVING = 2.8
 CUBLAS_MISALIGNED_DOUBLE = 1.35
@@ -109,6 +114,7 @@ TILED_TURNED_MOVING = 1.1
 
 SHORT_K_DOUBLE_COMPUTING = 1.45
 SHORT_K_SINGLE_COMPUTING = 1.1
+SHORT_K_COMPLEX64 = 1.9
 SHORT_K_UNVECTORISED_RESULT_SECONDS = 4e-11
 SHORT_K_SPREAD_A = 1.6
 SHORT_K_SPREAD_B = 2.5

@@ -20,7 +20,7 @@ from layoutbridge.engines.gpu.triton.combine.plan import add_tiled_combine
 from layoutbridge.engines.gpu.triton.routes import kernel_routes, sum_route
 from layoutbridge.engines.rules import MANY_MATRICES
 from layoutbridge.planning.builder import PlanBuilder
-from layoutbridge.planning.contraction import ELEMENTWISE
+from layoutbridge.planning.contraction import ELEMENTWISE, VECTOR_OF_ONES
 from layoutbridge.planning.loops import ONE, Axis, forwards, volume
 from layoutbridge.planning.modes import Contraction
 from layoutbridge.planning.routes import Route
@@ -98,6 +98,8 @@ class CudaModel:
             yield Route("cuTENSOR", partial(add_reduction, device=self.device))
         if builder.allows("kernel"):
             yield sum_route(self.device)
+        if builder.allows("cublas"):
+            yield VECTOR_OF_ONES
 
     def combine_routes(self, builder: PlanBuilder, work: Combine) -> Iterator[Route]:
         engines = {
@@ -128,7 +130,9 @@ class CudaModel:
         pitched = max(fitting, key=lambda axis: axis.extent, default=Axis(1, (0,)))
         loops = tuple(axis for axis in others if axis is not pitched)
         moving = volume(axes) * out.dtype.itemsize / self.device.bandwidth
-        seconds = volume(loops) * costs.LAUNCH_SECONDS + moving
+        # The driver sets at most four bytes of each element at once.
+        calls = volume(loops) * (2 if step.value and out.dtype.itemsize > 4 else 1)
+        seconds = calls * costs.LAUNCH_SECONDS + moving
         axes = (*loops, pitched, run)
         builder.steps.append(replace(step, out=out, axes=axes, engine=MEMSET, seconds=seconds))
 

@@ -31,6 +31,8 @@ _CANDIDATES = (1, 8, 128)
 # It also rounds a product to a half type before it adds c.
 _DEFECTIVE = 66
 _SPLIT_GRAIN = 128
+# With so many results it beats the other algorithms even if k is left whole.
+_WIDE_RESULT = 1 << 18
 # On these capabilities it is also wrong beside another stream's kernel that uses tensor memory.
 _TENSOR_MEMORY = (10, 11)
 # This float32 algorithm takes a third less host time than the usual ones.
@@ -121,10 +123,12 @@ def choose(
         for count in _CANDIDATES:
             candidates = _candidates(operation, layouts, _preference(aligned, room), count)
             for candidate in candidates:
+                if count > 1 and m * n >= _WIDE_RESULT and candidate.is_defective:
+                    candidate.split_evenly(k)
                 if candidate.is_sound(operation, dimensions):
                     return candidate
             for candidate in candidates if count > 1 else ():
-                candidate.split_evenly(dimensions.k)
+                candidate.split_evenly(k)
                 if candidate.is_sound(operation, dimensions):
                     return candidate
     raise Unavailable("cublas", f"cuBLAS has no sound algorithm for {dimensions}.", quiet=True)

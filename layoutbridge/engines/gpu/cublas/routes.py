@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from layoutbridge.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT8, INT32, promote
 from layoutbridge.core.gemm_args import GemmArgs
-from layoutbridge.core.integers import round_up
+from layoutbridge.core.integers import ceil_div, round_up
 from layoutbridge.core.layout import PLAN_ALIGNMENT, alignment_of
 from layoutbridge.engines.gpu import costs
 from layoutbridge.engines.gpu.cublas import CUBLAS
 from layoutbridge.engines.gpu.cublas.epilogue import alignments, require_fusable, with_tidy_scales
 from layoutbridge.engines.gpu.cublas.odd_rows import add_odd_rows, has_odd_rows
 from layoutbridge.engines.gpu.device import INT32_MAX, CudaDevice, overlapped
+from layoutbridge.engines.rules import splits_badly
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.gemm_routes import GemmTypes, gemm_routes
 from layoutbridge.planning.loops import ONE, volume
@@ -27,7 +28,7 @@ from layoutbridge.planning.step import Gemm
 # The host fills a table of addresses on every call, so it is kept within 1 MiB.
 MAX_POINTER_BATCH = (1 << 20) // 32
 _POINTER_ARRAYS_SINCE = 120900
-_LONG_SUM = 1 << 16
+_LONG_SUM, _LONG_SKINNY_SUM = 1 << 16, 1 << 11
 
 
 def gemm_types(contraction: Contraction, device: CudaDevice) -> list[GemmTypes]:
@@ -46,6 +47,8 @@ def gemm_types(contraction: Contraction, device: CudaDevice) -> list[GemmTypes]:
     if reads.itemsize > 2:
         return [GemmTypes(reads, (reads,), vector=4 if reads == FLOAT64 else 1)]
     found.append(GemmTypes(reads, (reads, FLOAT32), vector=8))
+    if work == FLOAT32 and not (contraction.groups.m and contraction.groups.n):
+        found.append(GemmTypes(FLOAT32, (FLOAT32,)))
     return found if contraction.c is None else [*found, GemmTypes(reads, (FLOAT32,), vector=8)]
 
 
@@ -64,6 +67,12 @@ def _stepped_bytes(g: GemmArgs, size: int) -> int:
     """What one GEMM fetches in vain, if the terms of a vector do not follow one another."""
     steps = [g.lda] * (g.m == 1 and g.transa == "N") + [g.ldb] * (g.n == 1 and g.transb != "N")
     return g.k * sum(min(step * size, costs.FETCHED_BYTES) - size for step in steps)
+
+
+def _runs(g: GemmArgs, size: int) -> list[int]:
+    """The bytes of each matrix's lines, and those from one line to the next."""
+    contiguous = (g.m if g.transa == "N" else g.k), (g.k if g.transb == "N" else g.n), g.m
+    return [size * extent for extent in (*contiguous, g.lda, g.ldb, g.ldc)]
 
 
 class Cublas(NamedTuple):
@@ -133,15 +142,24 @@ class Cublas(NamedTuple):
         moving = max(product.nbytes / bandwidth, rereading)
         if size > 2:
             moving = overlapped(moving, computing)
-        # The sums of a batch are not split, so each takes its terms one after another.
-        serial = k * costs.CUBLAS_TERM_SECONDS.get(size, 0) * (count > 1)
+        serial = k * self._term_seconds(product, g)
         return max(computing, moving, serial, count * costs.CUBLAS_MATRIX_SECONDS)
+
+    def _term_seconds(self, product: Product, g: GemmArgs) -> float:
+        """Of each term, where a sum is not split and takes them one after another."""
+        (count, m, n, k), dtype = product.sizes, product.a.dtype
+        widens = dtype.itemsize == 2 and product.out.dtype == FLOAT32
+        if widens and min(m, n) == 1 and alignment_of(*alignments(product), *_runs(g, 2)) == 2:
+            waves = ceil_div(count * ceil_div(m * n, 64), self.device.multiprocessors)
+            return waves * costs.CUBLAS_WIDENING_TERM_SECONDS
+        if splits_badly(dtype.itemsize, count, m, n, k):
+            return costs.CUBLAS_UNSPLIT_TERM_SECONDS
+        return costs.CUBLAS_TERM_SECONDS.get(dtype, 0) * (count > 1)
 
     def _slowdowns(self, product: Product, g: GemmArgs) -> tuple[float, float]:
         """How many times slower than at its best the library computes, and moves memory."""
         dtype, (narrow, wide) = product.a.dtype, sorted((g.m, g.n))
-        contiguous = (g.m if g.transa == "N" else g.k), (g.k if g.transb == "N" else g.n), g.m
-        steps = [dtype.itemsize * extent for extent in (*contiguous, g.lda, g.ldb, g.ldc)]
+        steps = _runs(g, dtype.itemsize)
         alignment, skinny = alignment_of(*alignments(product), *steps), 1 < narrow <= 16
         if dtype.itemsize <= 2:
             return costs.CUBLAS_MISALIGNED_HALF.get(alignment, (1, 1))
@@ -156,6 +174,8 @@ class Cublas(NamedTuple):
         single *= costs.CUBLAS_BATCHED_SINGLE if g.batch > 1 else 1
         single = costs.CUBLAS_NARROW_SINGLE if narrow <= 32 else single
         moving = costs.CUBLAS_SKINNY_MOVING if skinny else 1
+        if skinny and g.batch == 1 and g.k > _LONG_SKINNY_SUM and dtype.component == FLOAT32:
+            moving = costs.CUBLAS_LONG_SUM_MOVING
         if dtype != FLOAT32:
             return 1, moving
         if g.batch == 1 and narrow > 1 and wide <= 64 and g.k > _LONG_SUM:

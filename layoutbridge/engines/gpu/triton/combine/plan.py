@@ -89,8 +89,15 @@ def tile_side(extent: int, largest: int, smallest: int = 1) -> int:
 
 
 def _fastest(axes: Axes, position: int) -> int | None:
+    """``None`` for an input that is the same along whole rows, as any tile reads it well."""
+    if axes and not axes[-1].strides[position] and axes[-1].extent >= WARP:
+        return None
     moving = [i for i, axis in enumerate(axes) if axis.strides[position]]
     return min(moving, key=lambda i: abs(axes[i].strides[position]), default=None)
+
+
+def _elements(axes: Axes, position: int) -> int:
+    return volume(tuple(axis for axis in axes if axis.strides[position]))
 
 
 def _interleaves(channels: Axis, line: Axis, position: int) -> bool:
@@ -107,7 +114,8 @@ def _sides(buffers: tuple[Buffer, ...], axes: Axes) -> tuple[Sides, bool]:
     while split > 0 and volume(axes[split:]) < _RUN and split - 1 not in fastest:
         split -= 1
     turned = tuple(axis is not None and axis < split for axis in fastest)
-    leader, straight = turned.index(True) if any(turned) else 0, (False,) * len(turned)
+    leader = max(range(len(turned)), key=lambda i: (turned[i], _elements(axes, i)))
+    straight = (False,) * len(turned)
     down, across = ordered_for(axes[:split], leader), axes[split:]
     if any(turned) and _interleaves(down[-1], across[-1], leader):
         few = down[-1].extent <= _FEW_CHANNELS
@@ -138,10 +146,7 @@ def add_tiled_combine(builder: PlanBuilder, step: Combine, device: CudaDevice) -
     efficiency = costs.RAGGED_EFFICIENCY if ragged else 1
     if ragged and size < 4:
         efficiency = costs.RAGGED_NARROW_EFFICIENCY
-    nbytes = sum(
-        volume(tuple(axis for axis in axes if axis.strides[i])) * buffer.dtype.itemsize
-        for i, buffer in enumerate(buffers)
-    )
+    nbytes = sum(_elements(axes, i) * x.dtype.itemsize for i, x in enumerate(buffers))
     builder.steps.append(
         TiledCombine(
             *(buffers[:-1], out, axes, step.scales, step.work, step.op, step.activation),

@@ -14,7 +14,7 @@ from layoutbridge.core.layout import PLAN_ALIGNMENT
 from layoutbridge.engines.gpu import costs
 from layoutbridge.engines.gpu.device import CudaDevice, overlapped
 from layoutbridge.engines.gpu.triton import TRITON
-from layoutbridge.engines.gpu.triton.access import vector_width, warp_cost
+from layoutbridge.engines.gpu.triton.access import spread, vector_width, warp_cost
 from layoutbridge.engines.gpu.triton.call import KernelCall
 from layoutbridge.engines.gpu.triton.products import (
     Kernel,
@@ -93,18 +93,26 @@ def add_direct(
     leader = max((OUT, A, B), key=lambda i: product.elements(i) * (1.01 if i == OUT else 1))
     source = max((A, B), key=product.elements)
     product = product._replace(k=ordered_for(product.k, source))
-    results, k = product.elements(OUT), volume(product.k)
-    order = leader if k > 16 else OUT
-    lanes = _lanes(product, source)
-    programs = ceil_div(results, lanes.results)
+    order, lanes = leader if volume(product.k) > 16 else OUT, _lanes(product, source)
+
+    def step_for(p: Product, shares: Shares) -> Direct:
+        kept = ordered_for(p.kept, order)
+        if order != OUT:
+            # Results that share the large operand's elements are neighbours, so it is read once.
+            kept = tuple(sorted(kept, key=lambda axis: not axis.strides[order]))
+        step = Direct(p, kept, lanes, shares, summing, engine=TRITON)
+        return replace(step, seconds=_seconds(step, device))
+
+    programs = ceil_div(product.elements(OUT), lanes.results)
     shares = share_for(product, 8 * device.multiprocessors // programs, lanes.depth)
+    if shares.number > 1:
+        whole, split = share_for(product, 1, lanes.depth), step_for(product, shares).seconds
+        # The host's time shows only if the device has little to do meanwhile.
+        shows = builder.seconds + split < 4 * costs.FURTHER_STEP_SECONDS
+        split += costs.LAUNCH_SECONDS + shows * costs.FURTHER_STEP_SECONDS
+        shares = shares if split < step_for(product, whole).seconds else whole
     product, summation = into_partials(builder, product, shares)
-    kept = ordered_for(product.kept, order)
-    if k > 16 and order != OUT:
-        # Results that share the large operand's elements are neighbours, so it is read once.
-        kept = tuple(sorted(kept, key=lambda axis: not axis.strides[order]))
-    step = Direct(product, kept, lanes, shares, summing, engine=TRITON)
-    builder.steps.append(replace(step, seconds=_seconds(step, device)))
+    builder.steps.append(step_for(product, shares))
     if summation is not None:
         add_direct(builder, summation, device, summing=True)
 
@@ -133,7 +141,7 @@ def _lanes(product: Product, source: int) -> Lanes:
 
 def _bucket(extent: int) -> int:
     """One of few tile sizes, so that few shapes need a kernel of their own."""
-    return 1 if extent == 1 else 16 if extent <= 32 else 128
+    return 1 if extent == 1 else 4 if extent <= 4 else 16 if extent <= 32 else 128
 
 
 def _seconds(step: Direct, device: CudaDevice) -> float:
@@ -152,7 +160,12 @@ def _seconds(step: Direct, device: CudaDevice) -> float:
         rounds * costs.ROUND_SECONDS,
     )
     moving = costs.DIRECT_TRANSPOSING if _transposes(step) else costs.DIRECT_MOVING
-    return costs.LAUNCH_SECONDS + overlapped(working, moving * p.nbytes / device.bandwidth)
+    nbytes = float(p.nbytes)
+    if lanes.along_k and not step.summing:
+        # Only one operand need lie along k, and the other's neighbours go to other programs.
+        for i, buffer in enumerate(p.factors):
+            nbytes += (spread(p, i, p.k) - 1) * p.elements(i) * buffer.dtype.itemsize
+    return costs.LAUNCH_SECONDS + overlapped(working, moving * nbytes / device.bandwidth)
 
 
 def _transposes(step: Direct) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from layoutbridge.core.dtypes import FLOAT64
 from layoutbridge.core.integers import ceil_div, power_of_two, round_up
+from layoutbridge.engines.gpu import costs
 from layoutbridge.engines.gpu.device import CudaDevice, overlapped
 from layoutbridge.engines.gpu.triton import TRITON
 from layoutbridge.engines.gpu.triton.access import vector_width
@@ -28,6 +29,7 @@ from layoutbridge.problem.epilogue import Epilogue
 # Each of a program's totals adds so many columns one after another at most.
 _MOST_SUMMED = 4096
 _OUTER_ROWS = 64
+_UNFETCHED = 3
 
 
 class Joined(NamedTuple):
@@ -239,5 +241,10 @@ def _step(builder: PlanBuilder, work: Joined, device: CudaDevice) -> Fused:
     # Each further tensor that fills a side of the tile takes as long to fetch as the first.
     full = [x for x in left if run == 1 and x.strides.keys() & {*m} and x.strides.keys() & {*k}]
     seconds = tiled_seconds(Tiled(core, tile, shares), device, tiles) * (1 + len(full))
+    # A program takes the tiles of its second sum in turn, and with one stage waits for every load.
+    rounds = ceil_div(volume(summed), step.side) * ceil_div(
+        min(shares.length, p.sizes.k), tile.depth
+    )
+    seconds = max(seconds, rounds * costs.ROUND_SECONDS * (_UNFETCHED if tile.stages == 1 else 1))
     seconds = overlapped(seconds, nbytes / device.bandwidth)
     return replace(step, shares=shares, engine=TRITON, seconds=seconds)

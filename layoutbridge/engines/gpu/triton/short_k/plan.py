@@ -111,6 +111,7 @@ def _seconds(step: ShortK, device: CudaDevice) -> float:
     slowdown += (
         costs.SHORT_K_SPREAD_B if spread(p, B, b_along) > 1 else costs.SHORT_K_LOADING_B
     ) / rounds
+    slowdown *= costs.SHORT_K_COMPLEX64 if p.work == "complex64" else 1
     moving = p.nbytes / device.bandwidth
     return costs.LAUNCH_SECONDS + 4 * costs.ROUND_SECONDS + slowdown * overlapped(computing, moving)
 
