@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from layoutbridge.core.imports import load
-from layoutbridge.core.layout import cuda_index
+from layoutbridge.core.layout import CPU, cuda_index
 from layoutbridge.errors import BackendError
 
 if TYPE_CHECKING:
@@ -24,6 +24,9 @@ def model_of(device: str) -> Model:
         host = load("layoutbridge.engines.cpu.model").HostModel if index is None else None
         _models[device] = host() if host else _cuda_model(index or 0, _has_cutensor)
     return _models[device]
+
+
+host_model = partial(model_of, CPU)
 
 
 def hopeful_model(device: str) -> Model:

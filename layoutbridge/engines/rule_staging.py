@@ -6,13 +6,13 @@ No kernel would be weighed for work of this size, so a search would only arrive 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
 from layoutbridge.core.dtypes import DType
 from layoutbridge.core.layout import CPU, TensorSpec, compact_strides
-from layoutbridge.engines.models import hopeful_model
+from layoutbridge.engines.models import host_model
 from layoutbridge.engines.rules import is_plain, is_regular, links_of, rule_for
 from layoutbridge.errors import DTypeError
 from layoutbridge.planning.recipes import Link, Modes
@@ -117,7 +117,7 @@ def staging_of(
         alike = [(x.dtype, len(x.shape)) for x in specs] == [(wide, len(x.shape)) for x in staged]
         if alike and result == wide and not finishes:
             return None
-        rule = rule_for(wide, CPU, len(specs), settings.rules, partial(hopeful_model, CPU))
+        rule = rule_for(wide, CPU, len(specs), settings.rules, host_model)
         kept = tuple([view.modes for view in views])
         found = rule and links_of(kept, output, staged, settings.path, rule)
         # A product with no sum is one pass, which needs no cast copy.

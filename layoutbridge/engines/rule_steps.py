@@ -23,6 +23,7 @@ from layoutbridge.engines.rules import (
     links_of,
     rule_for,
     runs_on_torch,
+    shares_stack,
 )
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.contraction import reduction
@@ -143,7 +144,7 @@ def _add_links(
         work = Contraction(
             factors[0], factors[1], out, dtype, alpha if is_last else ONE, epilogue=epilogue
         )
-        in_place = on_host and interleaves(recipe, recipe.m * recipe.n * recipe.k, of_torch)
+        in_place = on_host and interleaves(pair, recipe.m, recipe.n, recipe.k, dtype, of_torch)
         reason = "BLAS writes its axes in another order" if pair.turn and not in_place else None
         with staged_out(builder, work, reason, dtype, kept) as staged:
             _add_product(builder, staged, recipe, on_host, bare, in_place)
@@ -198,9 +199,10 @@ def _add_product(
         *("NT"[b_turned], "NT"[a_turned], n, m, k, ldb, lda, ldc),
         *(number, b_step, a_step, steps[-1] if batch else 0, True),
     )
-    engine = NUMPY if on_host else CUBLAS
-    if on_host and runs_on_torch(m * n * k, builder.settings.rules, bare):
-        engine = TORCH
+    engine, rules = CUBLAS, builder.settings.rules
+    if on_host:
+        suits = bare or shares_stack(recipe, work.work.itemsize, rules, lambda: builder.model)
+        engine = TORCH if runs_on_torch(m, n, k, work.work, rules, suits) else NUMPY
     builder.steps.append((HostGemm if on_host else Gemm)(product, arguments, engine=engine))
     if on_host and work.epilogue:
         finish(builder, work._replace(alpha=ONE), work.out)

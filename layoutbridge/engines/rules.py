@@ -11,6 +11,7 @@ from typing import Any
 
 from layoutbridge.core.dtypes import FLOAT32, DType
 from layoutbridge.core.layout import CPU, PLAN_ALIGNMENT, TensorSpec
+from layoutbridge.engines.cpu.multipliers import SERIAL_GEMM, mirrors_serially, wakes_threads
 from layoutbridge.planning.recipes import (
     Link,
     Pair,
@@ -63,8 +64,10 @@ _FEW_MATRICES, _TINY_PRODUCT = 8, 1 << 12
 _MATVEC_PRODUCTS, _LONG_SUM = 1 << 19, 2048
 # A copy is quicker than more launches than this, and than a table of addresses.
 _FEW_LAUNCHES = 4
-# BLAS runs a GEMM of up to this many multiplications on the calling thread.
-_SERIAL_GEMM = 1 << 18
+# One thread takes longer over a stack of this many bytes than torch does to start the others.
+_SERIAL_STACK, _PRODUCTS_PER_ELEMENT = 512 << 10, 16
+# torch's BLAS is slower than NumPy's on small matrices, which takes so many cores to make up for.
+_SHARING_CORES = 4
 _INT32_MAX = 2**31 - 1
 # BLAS adds the terms of a thin product one by one, which long sums do not survive.
 _HOST_TERMS = 4096
@@ -78,12 +81,12 @@ _FEW_OPERANDS, _NETWORK_ROOM = 7, 64
 
 
 class HostRule:
-    """For elements of ``size`` bytes, in a ``lone`` product or in one of a chain."""
+    """For a ``lone`` product, or for one of a chain."""
 
     def __init__(
-        self, size: int, room: int, lone: bool, torchs_model: Callable[[], Any] | None
+        self, dtype: DType, room: int, lone: bool, torchs_model: Callable[[], Any] | None
     ) -> None:
-        self._traits = size, room, lone, torchs_model
+        self._traits = dtype, dtype.itemsize, room, lone, torchs_model
 
     def __call__(self, pair: Pair, a: Layouts, b: Layouts) -> Recipe | None:
         if (recipe := recipe_of(pair, a, b)) is None:
@@ -98,11 +101,11 @@ class HostRule:
         self, whole: Recipe, number: int, m: int, n: int, k: int, looped: Recipe | None, loops: int
     ) -> Recipe | None:
         """Either recipe or neither. It reads sizes from the numbers, and not from the recipes."""
-        size, room, lone, torchs_model = self._traits
+        dtype, size, room, lone, torchs_model = self._traits
         products = number * m * n * k
         nbytes = number * (m * k + k * n + m * n) * size // room
         # torch shares out stacks and long sums of such matrices among its threads.
-        is_full = bool(torchs_model) and min(m, n, k) >= _FULL_TILE and m * n * k > _SERIAL_GEMM
+        is_full = bool(torchs_model) and min(m, n, k) >= _FULL_TILE and m * n * k > SERIAL_GEMM
         if (number > _HOST_MATRICES and nbytes >= TINY_BYTES) or (k > _HOST_TERMS and not is_full):
             return None
         if (
@@ -131,7 +134,7 @@ class HostRule:
                 return looped
             # Where only the result's batch lies amiss, a search can meet it with no copy.
             only_turns = lone and number > 1 and not (left or right)
-            if only_turns and interleaves(whole, m * n * k, torchs_model is not None):
+            if only_turns and interleaves(whole.pair, m, n, k, dtype, torchs_model is not None):
                 return whole if nbytes < _HOST_COPYING_BYTES else None
             copied = left * m * k + right * k * n + bool(whole.pair.turn) * m * n
             few_bytes = (number * copied * size if lone else nbytes) < _HOST_COPYING_BYTES
@@ -292,7 +295,7 @@ def rule_for(
         return None
     room = 1 if count <= _FEW_OPERANDS else _NETWORK_ROOM
     if device == CPU:
-        return HostRule(dtype.itemsize, room, count == 2, model if rules == "torch" else None)
+        return HostRule(dtype, room, count == 2, model if rules == "torch" else None)
     matvecs = count == 2 and not model().backends["kernel"]
     return partial(_cuda, dtype, room, count == 2, matvecs, model().device.takes_any_batch_stride)
 
@@ -366,12 +369,12 @@ def is_bare(recipe: Recipe) -> bool:
     return pair.is_matmul and whole and n > 1 and k > 1 and not (a_copied or b_copied)
 
 
-def keeps_symmetry(m: int, n: int, k: int, as_they_lie: bool, rules: str) -> bool:
+def keeps_symmetry(m: int, n: int, k: int, dtype: DType, as_they_lie: bool, rules: str) -> bool:
     """Whether a rule may take host operands that start at one address, as in ``x @ x.T``.
 
     NumPy makes the product of real matrices exactly symmetric, if it gets them ``as_they_lie``.
     """
-    by_numpy = m == n and as_they_lie and not runs_on_torch(m * n * k, rules, False)
+    by_numpy = m == n and as_they_lie and (rules != "torch" or mirrors_serially(m, k, dtype))
     return m * n == 1 or (by_numpy and m * n * k < TRIANGLE_PRODUCTS)
 
 
@@ -380,11 +383,30 @@ def may_halve(recipe: Recipe, dtype: DType) -> bool:
     return dtype.kind == "c" or 2 * recipe.number * recipe.m * recipe.n * recipe.k >= SMALL_FLOPS
 
 
-def interleaves(recipe: Recipe, products: int, of_torch: bool) -> bool:
+def interleaves(pair: Pair, m: int, n: int, k: int, dtype: DType, of_torch: bool) -> bool:
     """Whether the host writes a turned result in place. torch would copy it behind our back."""
-    return recipe.pair.interleaves and not (of_torch and products > _SERIAL_GEMM)
+    return pair.interleaves and not (of_torch and wakes_threads(m, n, k, dtype))
 
 
-def runs_on_torch(products: int, rules: str, bare: bool) -> bool:
-    """Threaded products of torch's tensors run on its pool, and bare ones need no views there."""
-    return rules == "torch" and (bare or products > _SERIAL_GEMM)
+def is_shared(pair: Pair, sizes: Shape, size: int, model: Callable[[], Any]) -> bool:
+    """Whether a stack repays torch's threads. ``sizes`` are its count, m, n and k."""
+    count, m, n, k = sizes
+    elements = m * k + k * n + m * n + m * n * k // _PRODUCTS_PER_ELEMENT
+    if count * elements * size <= _SERIAL_STACK or k == 1 or m * n == 1 or pair.interleaves:
+        return False
+    return model().machine.cores >= _SHARING_CORES
+
+
+def shares_stack(recipe: Recipe, size: int, rules: str, model: Callable[[], Any]) -> bool:
+    """torch takes only the last axis of a batch in one call."""
+    if not recipe.batch or rules != "torch":
+        return False
+    return is_shared(recipe.pair, (recipe.batch[-1][0], recipe.m, recipe.n, recipe.k), size, model)
+
+
+def runs_on_torch(m: int, n: int, k: int, dtype: DType, rules: str, suits: bool) -> bool:
+    """Threaded products of torch's tensors run on its pool.
+
+    It ``suits`` a shared stack too, and a bare product, which needs no views there.
+    """
+    return rules == "torch" and (suits or wakes_threads(m, n, k, dtype))

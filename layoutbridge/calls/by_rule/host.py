@@ -15,7 +15,8 @@ from layoutbridge.core.imports import load
 from layoutbridge.core.layout import CPU, TensorSpec
 from layoutbridge.core.memory import FROM_ONE, OCTETS, address_of
 from layoutbridge.engines.cpu.multipliers import numpy_multiplier
-from layoutbridge.engines.rules import interleaves, is_bare, runs_on_torch
+from layoutbridge.engines.models import host_model
+from layoutbridge.engines.rules import interleaves, is_bare, runs_on_torch, shares_stack
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.numpy.adapter import ADAPTER, NumPyAdapter, aligned_empty
 from layoutbridge.planning.recipes import Link, Recipe, result_steps
@@ -28,10 +29,10 @@ _ndarray, _dot = np.ndarray, np.ndarray.dot
 
 
 def multiplier(
-    number: int, m: int, n: int, k: int, rules: str, bare: bool, padded: bool, turned: bool
+    maker: HostMaker, number: int, m: int, n: int, k: int, suits: bool, padded: bool, turned: bool
 ) -> tuple[Any, bool]:
     """What multiplies a stack of such matrices, and whether it is torch's."""
-    if runs_on_torch(m * n * k, rules, bare):
+    if runs_on_torch(m, n, k, maker.dtype, maker.rules, suits):
         return load(_TORCH).matmul, True
     return numpy_multiplier(number, m, n, k, not padded, turned), False
 
@@ -68,7 +69,7 @@ class HostProduct(ByRule):
             x_shape, y_shape, z_shape = (extent, *x_shape), (extent, *y_shape), (extent, *z_shape)
             x_steps, y_steps = (x_step * size, *x_steps), (y_step * size, *y_steps)
         x_stack = y_stack = z_steps = None
-        if turn and interleaves(recipe, m * n * k, maker.result.rules == "torch"):
+        if turn and interleaves(pair, m, n, k, maker.dtype, maker.rules == "torch"):
             z_steps = (*[step * size for step in result_steps(recipe)], size)
         if x_copied:
             x_stack, x_shape = x_shape, pair.left.pick(a[0])
@@ -77,7 +78,8 @@ class HostProduct(ByRule):
             y_stack, y_shape = y_shape, pair.right.pick(b[0])
             y_steps = tuple([step * size for step in pair.right.pick(b[1])])
         padded = lda != (m if x_turned else k) or ldb != (k if y_turned else n)
-        multiply, on_torch = multiplier(number, m, n, k, maker.result.rules, bare, padded, x_turned)
+        suits = bare or shares_stack(recipe, size, maker.rules, host_model)
+        multiply, on_torch = multiplier(maker, number, m, n, k, suits, padded, x_turned)
         scaled, nbytes = maker.scaled and is_last, number * m * n * size
         small = (
             multiply is _dot and nbytes <= _FEW_BYTES and not (turn or scaled or bias or into_out)
@@ -198,14 +200,16 @@ def _with_epilogue(multiply: Any, x: Any, y: Any, z: Any, alpha: complex, bias: 
 
 class HostMaker(Maker):
     product = HostProduct
+    rules: str
     address_of = staticmethod(address_of)
 
     def __init__(self, result: Adapter, dtype: DType, scaled: bool) -> None:
         super().__init__(result, dtype, CPU, scaled)
         self.native, self.itemsize = to_numpy(dtype), dtype.itemsize
         self.gives_numpy = isinstance(result, NumPyAdapter)
-        # Intermediates are NumPy's.
+        # Intermediates are NumPy's arrays, but their products still run on the result's BLAS.
         self.inner: HostMaker = self if self.gives_numpy else HostMaker(ADAPTER, dtype, False)
+        self.rules = self.inner.rules = result.rules
 
     def allocator(self, shape: Shape) -> tuple[Any, Any]:
         if self.gives_numpy:
@@ -222,7 +226,7 @@ class HostMaker(Maker):
         if len(links) > 1:
             return None if into_out else super().prepared(links, specs)
         i, j, recipe = links[0]
-        bare = self.result.rules == "torch" and not (self.scaled or on_numpy) and is_bare(recipe)
+        bare = self.rules == "torch" and not (self.scaled or on_numpy) and is_bare(recipe)
         bias = 2 if specs[2:] else None
         arguments = self, recipe, i, j, specs[i], specs[j], bias, True, bare, into_out
         if not into_out:

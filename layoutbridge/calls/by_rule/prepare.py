@@ -181,13 +181,15 @@ def _made(
 def _keeps_symmetry(recipe: Recipe, spec: TensorSpec, call: Call, bare: bool) -> bool:
     """For operands at one address. If not, the planner sees whether the result is symmetric."""
     named = call.settings.rules
+    if rules.shares_stack(recipe, spec.dtype.itemsize, named, models.host_model):
+        return False
     as_they_lie = (
         spec.dtype.kind == "f"
         and not (recipe.copies_left or recipe.copies_right)
         and all(left == right for _, left, right in recipe.batch)
-        and not rules.runs_on_torch(0, named, bare)
+        and not (bare and named == "torch")
     )
-    return rules.keeps_symmetry(recipe.m, recipe.n, recipe.k, as_they_lie, named)
+    return rules.keeps_symmetry(recipe.m, recipe.n, recipe.k, spec.dtype, as_they_lie, named)
 
 
 forget = call_of.cache_clear

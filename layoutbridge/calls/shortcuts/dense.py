@@ -21,7 +21,8 @@ from layoutbridge.calls.by_rule.prepared import Call
 from layoutbridge.calls.log import debugging
 from layoutbridge.calls.running import quiet
 from layoutbridge.core.layout import compact_strides
-from layoutbridge.engines.rules import HostRule, is_bare, keeps_symmetry
+from layoutbridge.engines.models import host_model
+from layoutbridge.engines.rules import HostRule, is_bare, is_shared, keeps_symmetry
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.planning.recipes import Modes, Pair, Picker, Recipe, copy_free, picker, recipe_of
 from layoutbridge.problem.equation import Shape
@@ -71,6 +72,7 @@ class Pattern(dict[Shape, Sized | None]):
         self._pair, self._orders, self._rules = pair, orders, call.settings.rules
         self._choose = cast(HostRule, call.rule).choose
         self.native, self.size = call.maker.native, call.maker.itemsize
+        self._maker = call.maker
         self._ways: dict[Any, Any] = {}
         (left, right), ranks = pair[:2], [len(order) for order in orders]
         axes = _axes(pair, ranks)
@@ -105,8 +107,10 @@ class Pattern(dict[Shape, Sized | None]):
         if looped and chosen is not sample:
             sample, _, rows, columns, _, stacks, result, moves = looped
             number, m, n = loops, prod(rows(numbers)), prod(columns(numbers))
-        bare = moves[-1]
-        multiply, on_torch = multiplier(number, m, n, k, self._rules, bare, False, sample.left[0])
+        bare, stacked = moves[-1], number > 1 and self._rules == "torch"
+        if stacked and is_shared(sample.pair, (number, m, n, k), self.size, host_model):
+            return None
+        multiply, on_torch = multiplier(self._maker, number, m, n, k, bare, False, sample.left[0])
         if on_torch and (number > 1 or sample.pair.interleaves):
             # torch needs the batch folded, and each stack broadcast to it.
             return None
@@ -123,7 +127,7 @@ class Pattern(dict[Shape, Sized | None]):
         """Whether ``multiply_into`` may take operands that start at one address."""
         (_, _, x_copied, _, y_copied, *_), (*x_batch, m, k), (*y_batch, _, n) = sized[:3]
         in_place = self.native.kind == "f" and not (x_copied or y_copied) and x_batch == y_batch
-        return keeps_symmetry(m, n, k, in_place, self._rules)
+        return keeps_symmetry(m, n, k, self._maker.dtype, in_place, self._rules)
 
     def _ways_for(self, extents: Shape) -> tuple[_Way, _Way | None] | tuple[()]:
         """Worked out on the least operands that have the same axes of extent 1."""

@@ -1,4 +1,4 @@
-"""The NumPy function that is quickest for a stack of matrices. Each takes ``x, y, out``."""
+"""The NumPy function that is quickest for a stack of matrices, and whether it wakes threads."""
 
 from __future__ import annotations
 
@@ -6,9 +6,29 @@ from typing import Any
 
 import numpy as np
 
+from layoutbridge.core.dtypes import FLOAT32, DType
+
 # ``dot`` starts in half the time of ``matmul``, but clears its result first.
 DOT_ELEMENTS = 1 << 12
 FEW_DOTS = 4
+# The most multiplications that NumPy's OpenBLAS leaves to the calling thread.
+SERIAL_GEMM, SERIAL_DOT = 1 << 18, 10_000
+_SERIAL_COMPLEX, _SERIAL_COMPLEX_VECTOR = 1 << 15, (1 << 12) - 1
+_SERIAL_SYRK = 237_184
+
+
+def wakes_threads(m: int, n: int, k: int, dtype: DType) -> bool:
+    """Beside torch's spinning threads, those of OpenBLAS take milliseconds to get a core."""
+    if m * n == 1:
+        return k > (SERIAL_GEMM if dtype == FLOAT32 else SERIAL_DOT)
+    if dtype.kind == "c" and k > 1:
+        return m * n * k > (_SERIAL_COMPLEX if m > 1 and n > 1 else _SERIAL_COMPLEX_VECTOR)
+    return m * n * k > SERIAL_GEMM
+
+
+def mirrors_serially(m: int, k: int, dtype: DType) -> bool:
+    """Whether ``x @ x.T`` wakes no thread."""
+    return (m + 1) * m * k <= _SERIAL_SYRK and not wakes_threads(m, m, k, dtype)
 
 
 def _dots(x: Any, y: Any, out: Any) -> Any:
@@ -18,7 +38,10 @@ def _dots(x: Any, y: Any, out: Any) -> Any:
 
 
 def numpy_multiplier(number: int, m: int, n: int, k: int, compact: bool, stepped: bool) -> Any:
-    """``compact`` matrices have no padding. In ``stepped`` ones, the terms of ``x`` lie apart."""
+    """A function of ``x, y, out``.
+
+    ``compact`` matrices have no padding. In ``stepped`` ones, the terms of ``x`` lie apart.
+    """
     if k == 1:
         # ``matmul`` would not call BLAS, and its own loop has no vectors.
         return np.multiply

@@ -16,7 +16,7 @@ from layoutbridge.core.imports import load
 from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec
 from layoutbridge.core.memory import address_of
 from layoutbridge.engines import limits
-from layoutbridge.engines.cpu.blas.steps import SERIAL_GEMM
+from layoutbridge.engines.cpu.multipliers import SERIAL_GEMM
 from layoutbridge.engines.cpu.symmetric.steps import Triangle
 from layoutbridge.errors import ExchangeError
 from layoutbridge.integrations.accelerate.calls import Call, Declined, Outline, Run, Tensors

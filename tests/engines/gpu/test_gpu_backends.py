@@ -158,3 +158,22 @@ def test_tuning_times_every_backend(given_out):
     plan = lb.plan(x, x.mT, out=out, tune=True)
     assert all(backend in str(plan) for backend in ("cublas", "kernel"))
     assert (plan(x, x.mT, out=out) == 24).all()
+
+
+@pytest.mark.parametrize("backend", [None, "cublas"])
+@pytest.mark.parametrize(("m", "n"), [(1, 5), (16, 1024), (512, 768), (1024, 1024)])
+@pytest.mark.parametrize("k", [20_001, 20_224, 53_760])
+def test_long_half_sums(backend, m, n, k):
+    # Sums of small integers are exact in any order.
+    a, b = (torch.randint(-1, 2, (k, x), device="cuda").half() for x in (m, n))
+    expected = a.T.double() @ b.double()
+    for dtype in ("float16", "float32"):
+        assert torch.equal(lb.matmul(a.T, b, backend=backend, dtype=dtype).double(), expected)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("k", [2, 7, 70_001])
+def test_sums_against_a_vector_of_ones(dtype, k):
+    x = torch.randint(-1, 2, (k, 3), device="cuda").to(getattr(torch, dtype))
+    result = lb.einsum("ki->i", x, backend="cublas")
+    assert torch.equal(result, x.cdouble().sum(0).real.to(x.dtype))

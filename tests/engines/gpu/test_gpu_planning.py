@@ -8,6 +8,7 @@ import pytest
 
 import layoutbridge as lb
 from layoutbridge.core import dtypes
+from layoutbridge.engines import rule_steps
 from layoutbridge.engines.cpu.model import HostModel
 from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.model import CudaModel
@@ -160,3 +161,37 @@ def test_without_triton_only_the_integer_products_that_cublas_lacks_fail():
     assert schedule_on(None, x, transposed, settings=wide, has_triton=False).backend == "cublas"
     with pytest.raises(lb.BackendError, match="Triton"):
         schedule_on(None, x, x, has_triton=False)
+
+
+@pytest.mark.parametrize(
+    ("k", "backend"), [(53_701, "kernel"), (53_712, "kernel"), (2**16, "cublas")]
+)
+def test_a_long_half_sum_leaves_cublas_unless_it_splits_evenly(k, backend):
+    problem = pose(
+        None, [spec((96, k), "bfloat16", (1, 96)), spec((k, 1000), "bfloat16")], {}, Settings()
+    )
+    assert rule_steps.plan(problem, CudaModel(CudaDevice())).backend == backend
+
+
+@pytest.mark.parametrize("has_triton", [True, False])
+def test_cublas_widens_no_misaligned_half_vector(has_triton):
+    shapes = (48, 20_001), (20_001,), (48,)
+    plan = schedule_on("ik,k,i->", *[spec(x, "float16") for x in shapes], has_triton=has_triton)
+    reads = {
+        step.product.a.dtype
+        for step in plan.steps
+        if step.engine.name == "cublas" and hasattr(step, "arguments")
+    }
+    assert reads == {"float32"}
+
+
+@pytest.mark.parametrize("shape", [(16, 200, 316), (11, 500, 384)])
+def test_a_brief_sum_takes_two_launches_at_most(shape):
+    assert len(schedule_on("abc->ac", spec(shape, "float32")).steps) <= 2
+
+
+def test_the_largest_input_decides_how_an_elementwise_tile_lies():
+    turned = spec((32, 24, 42_297), "float32", (1, 32, 768))
+    (step,) = schedule_on("c,acb->cab", spec((24,), "float32"), turned).steps
+    assert step.sides.turned == (False, True)
+    assert step.sides.down[-1].strides[1] == 1

@@ -11,7 +11,7 @@ from layoutbridge.core.layout import Layout, leading_dimension
 from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blas import NUMPY, TORCH
 from layoutbridge.engines.cpu.blas.library import Library
-from layoutbridge.engines.cpu.blas.steps import SERIAL_GEMM, BlockedGemm
+from layoutbridge.engines.cpu.blas.steps import BlockedGemm
 from layoutbridge.engines.cpu.blocks import (
     GROUPS,
     GROUPS_OF,
@@ -23,6 +23,7 @@ from layoutbridge.engines.cpu.blocks import (
     cuts_of,
     grow,
 )
+from layoutbridge.engines.cpu.multipliers import wakes_threads
 from layoutbridge.engines.cpu.tensors import add_strided
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import volume
@@ -66,7 +67,9 @@ def _blocked(product: Product, library: Library) -> BlockedGemm:
     copiers = machine.cores if library.on_torch and not wide.is_exact else 1
     blocks = _blocks(product, reads.itemsize, copiers)
     sizes = list(block_sizes(blocks).values())
-    on_torch = library.on_torch and (prod(sizes[1:]) > SERIAL_GEMM or not wide.is_exact)
+    on_torch = library.on_torch and (
+        not wide.is_exact or wakes_threads(sizes[1], sizes[2], sizes[3], reads)
+    )
     starting = (
         costs.BLOCK_SECONDS * (1 + 3 * wide.is_exact) + 3 * on_torch * costs.TORCH_CALL_SECONDS
     )

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 from typing import NamedTuple
 
 from layoutbridge.core.dtypes import BFLOAT16, FLOAT16, DType
 from layoutbridge.core.gemm_args import GemmArgs
 from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blas import NUMPY, TORCH
-from layoutbridge.engines.cpu.blas.steps import SERIAL_GEMM, HostGemm, has_blas
+from layoutbridge.engines.cpu.blas.steps import HostGemm, has_blas
 from layoutbridge.engines.cpu.machine import LINE_BYTES, Machine
-from layoutbridge.engines.cpu.multipliers import FEW_DOTS
+from layoutbridge.engines.cpu.multipliers import FEW_DOTS, SERIAL_DOT, SERIAL_GEMM, wakes_threads
 from layoutbridge.engines.cpu.tensors import is_ones
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import ONE
@@ -29,8 +28,6 @@ _SUM_RUN = 128
 _DOT_LANES = 8
 _BLOCKED_RESULTS = 256
 _GEMM_TERMS = 64
-# OpenBLAS starts its threads sooner for complex numbers, and sooner still if one side is a vector.
-_SERIAL_COMPLEX = {False: 1 << 15, True: 1 << 12}
 # torch keeps smaller products off the matrix units.
 _UNIT_PRODUCTS = 1 << 14
 _SHORT_BYTES, _FAR_BYTES = 512, 2048
@@ -64,6 +61,9 @@ class Library(NamedTuple):
         blocked = min(m, n) > 1 and m * n >= _BLOCKED_RESULTS
         length = _SUM_RUN if self.sums else _RUN
         length *= _GEMM_TERMS if blocked else _DOT_LANES if dots else 1
+        if self.on_torch and m * n == 1:
+            # NumPy's dot product is the quicker and the more accurate, but must wake no thread.
+            length = min(length, SERIAL_DOT)
         return length if k > length else 0
 
     def seconds(self, sizes: Sequence[int], dtype: DType, threaded: bool = True) -> float:
@@ -125,8 +125,7 @@ class Library(NamedTuple):
         finishing += count * _gaps_seconds(arguments, dtype)
         # Each run is a GEMM of its own.
         sizes = (count * k / run, m, n, run) if run else sizes  # type: ignore[assignment]
-        serial = _SERIAL_COMPLEX[min(m, n) == 1] if dtype.kind == "c" else SERIAL_GEMM
-        large, options = prod(sizes[1:]) > serial, []
+        large, options = wakes_threads(m, n, run or k, dtype), []
         # NumPy cannot ask BLAS to conjugate, and only torch makes conjugated views.
         conjugates = product.a.conjugated or product.b.conjugated
         needs_torch = (

@@ -76,5 +76,9 @@ def add_reduce(builder: PlanBuilder, work: Contraction, machine: Machine) -> Non
     on_torch = on_torch and _suits_torch(builder, (*step.kept, *step.summed), step.buffers)
     axes = axes_of(a.strides, [a], builder.extents)
     seconds = _seconds(axes, [a.buffer, a.buffer._replace(dtype=step.work)], machine, on_torch)
+    if not on_torch:
+        count, inner = volume(axes), axes[-1].extent if axes else 1
+        widens = step.source.dtype != step.work
+        seconds += count * (widens * costs.SUM_WIDENING_SECONDS + costs.SUM_LOOP_SECONDS / inner)
     engine = TORCH if on_torch else NUMPY
     builder.steps.append(replace(step, engine=engine, seconds=2 * costs.STEP_SECONDS + seconds))

@@ -8,8 +8,9 @@ from functools import partial
 from layoutbridge.core.dtypes import BFLOAT16, FLOAT16, DType
 from layoutbridge.engines.cpu.blas.blocking import add_blocked
 from layoutbridge.engines.cpu.blas.library import Library, alternates, is_dots, library_for
-from layoutbridge.engines.cpu.blas.steps import SERIAL_GEMM, has_blas
+from layoutbridge.engines.cpu.blas.steps import has_blas
 from layoutbridge.engines.cpu.machine import Machine
+from layoutbridge.engines.cpu.multipliers import SERIAL_GEMM
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.gemm import arrangements, blas_arguments
 from layoutbridge.planning.gemm_routes import GemmTypes, gemm_routes
@@ -62,7 +63,9 @@ def blas_routes(builder: PlanBuilder, work: Contraction, machine: Machine) -> It
     largest = max(builder.volume(term.strides) for term in work.factors)
     if machine.small_gemms and largest > SERIAL_GEMM // _THIN:
         yield Route("BLAS on panels", partial(_add_panels, library=library))
-    yield from blocked_routes(builder, work, machine)
+    # A block of ones would be staged for every run, so the library's own sum is the better rival.
+    if not (library.sums and work.c is None and builder.may_compile and builder.allows("kernel")):
+        yield from blocked_routes(builder, work, machine)
 
 
 def blocked_routes(builder: PlanBuilder, work: Contraction, machine: Machine) -> Iterator[Route]:

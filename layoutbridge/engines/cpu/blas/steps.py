@@ -10,9 +10,6 @@ from layoutbridge.engines.cpu.blocks import Cut, spelled_blocks, spelled_staging
 from layoutbridge.engines.cpu.machine import LEAST_EXPONENT
 from layoutbridge.planning.step import Gemm, ProductStep
 
-# BLAS runs a GEMM of up to this many multiplications on the calling thread.
-SERIAL_GEMM = 1 << 18
-
 
 def has_blas(dtype: DType) -> bool:
     return dtype.kind in "fc" and dtype.itemsize > 2

@@ -14,10 +14,10 @@ from layoutbridge.core.memory import address_of, view
 from layoutbridge.engines.cpu.blas.epilogue import finish
 from layoutbridge.engines.cpu.blas.exact import exact_matmul
 from layoutbridge.engines.cpu.blas.library import Library
-from layoutbridge.engines.cpu.blas.steps import SERIAL_GEMM
 from layoutbridge.engines.cpu.blas.sums import add_into, in_runs
 from layoutbridge.engines.cpu.blas.views import Array, cast
 from layoutbridge.engines.cpu.machine import Machine
+from layoutbridge.engines.cpu.multipliers import wakes_threads
 from layoutbridge.planning.groups import Pair, Pairs
 from layoutbridge.planning.loops import ONE, Buffer
 from layoutbridge.planning.product import Product
@@ -158,7 +158,7 @@ class Loop:
         matmul: Any = np.matmul
         if (
             self._on_torch
-            and m * n * k > SERIAL_GEMM
+            and wakes_threads(m, n, k, self._product.work.accumulator)
             and min(x.strides + y.strides + z.strides) > 0
         ):
             matmul = load("layoutbridge.engines.cpu.blas.torch").matmul

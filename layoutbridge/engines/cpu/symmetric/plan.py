@@ -12,8 +12,9 @@ from layoutbridge.core.dtypes import DType
 from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blas import NUMPY
 from layoutbridge.engines.cpu.blas.library import Library
-from layoutbridge.engines.cpu.blas.steps import SERIAL_GEMM, has_blas
+from layoutbridge.engines.cpu.blas.steps import has_blas
 from layoutbridge.engines.cpu.groups.plan import with_engine
+from layoutbridge.engines.cpu.multipliers import mirrors_serially
 from layoutbridge.engines.cpu.simd.dots import has_units
 from layoutbridge.engines.cpu.simd.steps import TiledProduct
 from layoutbridge.engines.cpu.symmetric import KERNELS, LIBRARY
@@ -51,7 +52,7 @@ def plan_symmetric(
     own = cache(partial(_triangle, problem, model, symmetry))
     if tall and _repays_mirror(k, problem.work) and _compiles(steps := own()):
         return steps
-    if problem.settings.rules == "torch" and m * m * k <= SERIAL_GEMM:
+    if problem.settings.rules == "torch" and mirrors_serially(m, k, problem.work.accumulator):
         # So small a product wakes none of NumPy's threads, and its own mirroring is the cheapest.
         on_numpy = problem._replace(settings=problem.settings._replace(rules="numpy"))
         whole = usual(on_numpy)._replace(problem=problem, links=None)
