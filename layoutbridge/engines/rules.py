@@ -212,7 +212,7 @@ def suits_cublas(recipe: Recipe, dtype: DType, room: int = 1) -> bool:
     nbytes = number * (m * k + k * n + m * n) * size
     if max(lda, ldb, m, n, k) * size > _INT32_MAX:
         return False
-    if k > LONG_EXTENT and nbytes >= SMALL_BYTES and splits_badly(size, number, m, n, k):
+    if k > LONG_EXTENT and nbytes >= SMALL_BYTES and splits_badly(size, number, m, n, k, lda | ldb):
         return False
     if _is_small(number, nbytes, products, room) or (
         min(m, n, k) >= _FULL_TILE
@@ -244,9 +244,12 @@ def suits_cublas(recipe: Recipe, dtype: DType, room: int = 1) -> bool:
     return number <= _CUDA_MATRICES and min(m, n, k) >= least and k <= _LONG_SUM
 
 
-def splits_badly(size: int, number: int, m: int, n: int, k: int) -> bool:
-    """Whether cuBLAS must leave a long half sum to a few of its processors."""
-    uneven = k > LONG_EXTENT and k % EVEN_EXTENT > 0
+def splits_badly(size: int, number: int, m: int, n: int, k: int, steps: int) -> bool:
+    """Whether cuBLAS must leave a long half sum to a few of its processors.
+
+    ``steps`` has the bits of both leading dimensions. Misaligned ones get another algorithm.
+    """
+    uneven = k > LONG_EXTENT and k % EVEN_EXTENT > 0 and not steps * size % PLAN_ALIGNMENT
     return uneven and size == 2 and number == 1 and min(m, n) > 1 and m * n < _MANY_RESULTS
 
 

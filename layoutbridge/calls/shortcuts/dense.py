@@ -75,7 +75,7 @@ class Pattern(dict[Shape, Sized | None]):
         self._maker = call.maker
         self._ways: dict[Any, Any] = {}
         (left, right), ranks = pair[:2], [len(order) for order in orders]
-        axes = _axes(pair, ranks)
+        axes, self._are_stacks = _axes(pair, ranks), _are_stacks(pair, orders)
         self._shared = [
             itemgetter(-1, *side.shared(x)) for side, x in zip((left, right), axes, strict=True)
         ]
@@ -107,13 +107,15 @@ class Pattern(dict[Shape, Sized | None]):
         if looped and chosen is not sample:
             sample, _, rows, columns, _, stacks, result, moves = looped
             number, m, n = loops, prod(rows(numbers)), prod(columns(numbers))
-        bare, stacked = moves[-1], number > 1 and self._rules == "torch"
-        if stacked and is_shared(sample.pair, (number, m, n, k), self.size, host_model):
-            return None
-        multiply, on_torch = multiplier(self._maker, number, m, n, k, bare, False, sample.left[0])
+        bare = suits = moves[-1]
+        if number > 1 and self._rules == "torch":
+            suits = is_shared(sample.pair, (number, m, n, k), self.size, host_model)
+        multiply, on_torch = multiplier(self._maker, number, m, n, k, suits, False, sample.left[0])
         if on_torch and (number > 1 or sample.pair.interleaves):
-            # torch needs the batch folded, and each stack broadcast to it.
-            return None
+            # torch needs the batch folded, and each stack broadcast to it, as its own call does.
+            bare = self._are_stacks and n > 1 and k > 1
+            if not bare:
+                return None
         numbers += (m, n, k)
         shape, strides = result(numbers), None
         if self._rules == "torch":
@@ -137,6 +139,16 @@ class Pattern(dict[Shape, Sized | None]):
             return ()
         looped = copy_free(whole.pair.looped, a, b)
         return _way(whole, least, rank), looped and _way(looped, least, rank)
+
+
+def _are_stacks(pair: Pair, orders: list[Modes]) -> bool:
+    """Whether this is ``a @ b`` on two stacks that are row-major, but for the matrices of ``b``."""
+    rows = tuple(range(len(orders[0])))
+    if len(rows) < 3 or pair.swapped or pair.turn:
+        return False
+    plain = rows[-3::-1], rows[-2:-1], rows[-1:]
+    in_order = orders[0] == rows and orders[1] in (rows, (*rows[:-2], rows[-1], rows[-2]))
+    return in_order and pair.left[:3] == pair.right[:3] == plain
 
 
 def _dense(shape: Shape, order: Modes) -> tuple[Shape, Shape]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -141,6 +142,9 @@ def _new(key: tuple[Any, ...], a: Any, b: Any, tensors: tuple[Any, ...], address
     if a.is_neg() or b.is_neg() or (dtype.is_complex and (a.is_conj() or b.is_conj())):
         return None
     _, _, _, _, _, shape, strides, _, bare = sized
+    if bare and len(b_shape) > 2:
+        own = None if narrows or tensors[2:] else _own(key, tensors, sized, dtype, False)
+        return own and own(a, b)
     if bare and (own := _own(key, tensors, sized, dtype, narrows)) is not None:
         return own(*tensors)
     if narrows or tensors[2:] or ((a.requires_grad or b.requires_grad) and _grad_enabled()):
@@ -164,7 +168,7 @@ def _new(key: tuple[Any, ...], a: Any, b: Any, tensors: tuple[Any, ...], address
 def _own(key: Any, tensors: tuple[Any, ...], sized: Sized, dtype: Any, narrows: bool) -> Any:
     """torch's function of a bias, if there is one, and two factors, if it runs just our plan."""
     *bias, a, b = tensors
-    _, (m, k), (_, n), _, _, shape, *_ = sized
+    _, (*batch, m, k), (*_, n), _, _, shape, *_ = sized
     if _forked or not _in_full():
         return None
     # torch goes by the strides even of axes that have one element.
@@ -177,9 +181,10 @@ def _own(key: Any, tensors: tuple[Any, ...], sized: Sized, dtype: Any, narrows: 
             return None
     holds = _in_full
     if narrows or a.requires_grad or b.requires_grad or (bias and bias[0].requires_grad):
-        nbytes = (m * k + k * n + m * n) * dtype.itemsize
+        count = prod(batch)
+        nbytes, flops = count * (m * k + k * n + m * n) * dtype.itemsize, 2 * count * m * n * k
         # Only of small real products are torch's casts and derivatives as good as ours.
-        small = nbytes < SMALL_BYTES and 2 * m * n * k < SMALL_FLOPS and not dtype.is_complex
+        small = nbytes < SMALL_BYTES and flops < SMALL_FLOPS and not dtype.is_complex
         if narrows:
             if not (small and all(x.dtype in (_FLOAT32, _BFLOAT16) for x in tensors)):
                 return None

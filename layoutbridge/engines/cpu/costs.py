@@ -19,6 +19,7 @@ UFUNC_STRIDED_SLOWDOWN = 3.6
 UFUNC_STRIDED_SECONDS = 3e-10
 UFUNC_LOOP_SECONDS = 5e-9
 FLOAT16_CAST_SECONDS = 1e-9
+UFUNC_HALF_SECONDS = 2e-9
 # A sum widens each element as it goes, and starts its inner loop several times as slowly.
 SUM_WIDENING_SECONDS = 6e-10
 SUM_LOOP_SECONDS = 1.5e-8

@@ -16,10 +16,12 @@ TF32_SLOWDOWN_FROM_HALF = 2.5
 # Load and store instructions a second in a multiprocessor, each for a whole warp.
 ACCESS_RATE = 4.3e8
 LAUNCH_SECONDS = 4e-6
-# What the host needs besides for a step that passes scratch memory on to another.
-FURTHER_STEP_SECONDS = 7e-6
+# What the host needs for a call with two steps and scratch memory.
+TWO_STEPS_SECONDS = 2.5e-5
 # One trip of a loop that waits for memory.
 ROUND_SECONDS = 3e-7
+# The same with too few programs to hide the wait.
+LONE_ROUND_SECONDS = 8e-7
 # The share of the shorter of computing and moving that the longer does not hide.
 UNHIDDEN_SHARE = 0.3
 
@@ -35,6 +37,8 @@ CUBLAS_TERM_SECONDS = {"float32": 3e-8, "float64": 8e-9, "complex64": 6e-8}
 # The same in a half sum that is not split, and in a misaligned half vector's sum into float32.
 CUBLAS_UNSPLIT_TERM_SECONDS = 4e-9
 CUBLAS_WIDENING_TERM_SECONDS = 1.8e-7
+# And where a vector is conjugated, which only the kernels for matrices do.
+CUBLAS_CONJUGATED_TERM_SECONDS = 8e-8
 # A tile takes as long as if its sums had this many terms, at the least and on top.
 CUBLAS_FEWEST_TERMS = {2: 64, 4: 52, 8: 104}
 CUBLAS_EXTRA_TERMS = 16
@@ -79,6 +83,7 @@ FETCHED_BYTES = 64
 DIRECT_MOVING = 1.05
 DIRECT_ONE_THREAD_ISSUING = 0.6
 DIRECT_TRANSPOSING = 2.5
+DIRECT_CROSSED_SHARE = 0.25
 TINY_BATCH_ISSUING = 0.8
 SPLIT_EFFICIENCY = 0.8
 

@@ -244,9 +244,13 @@ def gradients(saved: Saved, kept: Sequence[Any], grad: Any) -> list[Any]:
             others, labels = tensors[:slot] + tensors[slot + 1 : split], expression.inputs[slot]
             if step.dtype.kind == "c":
                 others = [x.conj() for x in others]
-            value = evaluate(step, (grad, *others))
-            if step.output != labels:
-                value = spread(value, step.output, labels, spec.shape, torch, partial(_count, grad))
+            if others or step.alpha != 1 or step.dtype != dtype_of(grad.dtype):
+                value, held = evaluate(step, (grad, *others)), step.output
+            else:
+                # The gradient of a sum or a permutation is a view, as torch's own is.
+                value, held = grad, expression.output
+            if held != labels:
+                value = spread(value, held, labels, spec.shape, torch, partial(_count, grad))
         else:
             value = _scaled(grad.sum_to_size(spec.shape), expression.addend_scale(slot).conjugate())
         found[slot] = value.real if value.is_complex() and spec.dtype.kind != "c" else value

@@ -37,6 +37,8 @@ def _seconds(axes: Axes, buffers: Sequence[Buffer], machine: Machine, on_torch: 
         return costs.TORCH_CALL_SECONDS + machine.streaming(nbytes, threads) + looping / threads
     types = {buffer.dtype for buffer in buffers}
     casting = count * costs.FLOAT16_CAST_SECONDS * (FLOAT16 in types and len(types) > 1)
+    if len(buffers) > 2 and any(x.kind == "f" and x.itemsize == 2 for x in types):
+        casting += count * costs.UFUNC_HALF_SECONDS
     return costs.STEP_SECONDS + machine.streaming(nbytes) + looping + casting
 
 

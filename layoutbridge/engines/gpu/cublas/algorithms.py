@@ -120,15 +120,17 @@ def choose(
     with outside_capture():
         if min(aligned) == PLAN_ALIGNMENT and (quick := _quick(operation, layouts, dimensions)):
             return quick
-        for count in _CANDIDATES:
-            candidates = _candidates(operation, layouts, _preference(aligned, room), count)
+        tries = [(room, count) for count in _CANDIDATES]
+        if m * n >= _WIDE_RESULT:
+            # A tile that was meant for a split would leave most processors idle without one.
+            tries.insert(1, (0, 1))
+        for workspace, count in tries:
+            candidates = _candidates(operation, layouts, _preference(aligned, workspace), count)
             for candidate in candidates:
-                if count > 1 and m * n >= _WIDE_RESULT and candidate.is_defective:
-                    candidate.split_evenly(k)
                 if candidate.is_sound(operation, dimensions):
                     return candidate
             for candidate in candidates if count > 1 else ():
-                candidate.split_evenly(k)
+                candidate.split_evenly(dimensions.k)
                 if candidate.is_sound(operation, dimensions):
                     return candidate
     raise Unavailable("cublas", f"cuBLAS has no sound algorithm for {dimensions}.", quiet=True)

@@ -152,7 +152,9 @@ class Cublas(NamedTuple):
         if widens and min(m, n) == 1 and alignment_of(*alignments(product), *_runs(g, 2)) == 2:
             waves = ceil_div(count * ceil_div(m * n, 64), self.device.multiprocessors)
             return waves * costs.CUBLAS_WIDENING_TERM_SECONDS
-        if splits_badly(dtype.itemsize, count, m, n, k):
+        if (g.m == 1 and g.transa == "C") or (g.n == 1 and g.transb == "C"):
+            return costs.CUBLAS_CONJUGATED_TERM_SECONDS
+        if splits_badly(dtype.itemsize, count, m, n, k, g.lda | g.ldb):
             return costs.CUBLAS_UNSPLIT_TERM_SECONDS
         return costs.CUBLAS_TERM_SECONDS.get(dtype, 0) * (count > 1)
 

@@ -93,26 +93,23 @@ def add_direct(
     leader = max((OUT, A, B), key=lambda i: product.elements(i) * (1.01 if i == OUT else 1))
     source = max((A, B), key=product.elements)
     product = product._replace(k=ordered_for(product.k, source))
-    order, lanes = leader if volume(product.k) > 16 else OUT, _lanes(product, source)
-
-    def step_for(p: Product, shares: Shares) -> Direct:
-        kept = ordered_for(p.kept, order)
-        if order != OUT:
-            # Results that share the large operand's elements are neighbours, so it is read once.
-            kept = tuple(sorted(kept, key=lambda axis: not axis.strides[order]))
-        step = Direct(p, kept, lanes, shares, summing, engine=TRITON)
-        return replace(step, seconds=_seconds(step, device))
-
+    k, lanes = volume(product.k), _lanes(product, source)
+    order = leader if k > 16 else OUT
     programs = ceil_div(product.elements(OUT), lanes.results)
     shares = share_for(product, 8 * device.multiprocessors // programs, lanes.depth)
-    if shares.number > 1:
-        whole, split = share_for(product, 1, lanes.depth), step_for(product, shares).seconds
-        # The host's time shows only if the device has little to do meanwhile.
-        shows = builder.seconds + split < 4 * costs.FURTHER_STEP_SECONDS
-        split += costs.LAUNCH_SECONDS + shows * costs.FURTHER_STEP_SECONDS
-        shares = shares if split < step_for(product, whole).seconds else whole
+    # A second step costs the host more than it could save, if the device has little to do.
+    alone = (
+        ceil_div(k, lanes.depth) * costs.LONE_ROUND_SECONDS + 2 * product.nbytes / device.bandwidth
+    )
+    if alone < max(costs.TWO_STEPS_SECONDS - builder.seconds, 3 * costs.LAUNCH_SECONDS):
+        shares = share_for(product, 1, lanes.depth)
     product, summation = into_partials(builder, product, shares)
-    builder.steps.append(step_for(product, shares))
+    kept = ordered_for(product.kept, order)
+    if k > 16 and order != OUT:
+        # Results that share the large operand's elements are neighbours, so it is read once.
+        kept = tuple(sorted(kept, key=lambda axis: not axis.strides[order]))
+    step = Direct(product, kept, lanes, shares, summing, engine=TRITON)
+    builder.steps.append(replace(step, seconds=_seconds(step, device)))
     if summation is not None:
         add_direct(builder, summation, device, summing=True)
 
@@ -161,10 +158,10 @@ def _seconds(step: Direct, device: CudaDevice) -> float:
     )
     moving = costs.DIRECT_TRANSPOSING if _transposes(step) else costs.DIRECT_MOVING
     nbytes = float(p.nbytes)
-    if lanes.along_k and not step.summing:
+    if lanes.along_k and not step.summing and p.elements(A) == p.elements(B):
         # Only one operand need lie along k, and the other's neighbours go to other programs.
-        for i, buffer in enumerate(p.factors):
-            nbytes += (spread(p, i, p.k) - 1) * p.elements(i) * buffer.dtype.itemsize
+        fetched = max(spread(p, i, p.k) for i in (A, B))
+        nbytes *= 1 + (fetched - 1) * costs.DIRECT_CROSSED_SHARE
     return costs.LAUNCH_SECONDS + overlapped(working, moving * nbytes / device.bandwidth)
 
 
