@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
-import mmap
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from layoutbridge.calls.running import Runner, quiet, reraise
+from layoutbridge.core import pages
 from layoutbridge.core.imports import load
-from layoutbridge.core.integers import round_up
 from layoutbridge.core.layout import cuda_index
 from layoutbridge.core.memory import address_of
 from layoutbridge.engines import registry
@@ -21,8 +18,6 @@ from layoutbridge.errors import OptionError
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.planning.schedule import Schedule
 from layoutbridge.planning.scratch import SCRATCH_ALIGNMENT
-
-_HUGE_BYTES = 4 << 20
 
 
 def make_runner(
@@ -45,25 +40,12 @@ def make_runner(
     return run, launches
 
 
-@cache
-def _madvise() -> Any:
-    madvise = ctypes.CDLL(None).madvise
-    madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    return madvise
-
-
-def _ask_for_huge_pages(address: int, nbytes: int) -> None:
-    """NumPy does so itself. Without them, page faults take longer than filling a new result."""
-    _madvise()(round_up(address, mmap.PAGESIZE), nbytes - 2 * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
-
-
 def _host_runner(schedule: Schedule, prepared: Sequence[Launch], result: Adapter) -> Runner:
     allocate = result.allocator(schedule.problem.out) if schedule.problem.out_is_new else None
     launches = [launch.run for launch in prepared]
     size, offsets = schedule.scratch_bytes, schedule.scratch_offsets
     publish, mark_written = result.publish, result.mark_written
-    nbytes = schedule.problem.out.nbytes
-    advise = nbytes >= _HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE")
+    advised = pages.advised_bytes(schedule.problem.out.nbytes)
 
     def run(
         tensors: Sequence[Any],
@@ -80,8 +62,8 @@ def _host_runner(schedule: Schedule, prepared: Sequence[Launch], result: Adapter
             else:
                 out, address = allocate(0)
                 addresses.append(address)
-                if advise:
-                    _ask_for_huge_pages(address, nbytes)
+                if advised:
+                    pages.advise(address, advised)
             if offsets:
                 scratch = np.empty(size + SCRATCH_ALIGNMENT, np.uint8)
                 base = address_of(scratch)

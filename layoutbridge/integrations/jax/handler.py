@@ -19,6 +19,7 @@ import jax
 import numpy as np
 
 from layoutbridge.calls.running import quiet
+from layoutbridge.core import pages
 from layoutbridge.core.integers import round_up
 from layoutbridge.core.memory import WORDS, address_of
 from layoutbridge.engines import kernel_cache
@@ -54,6 +55,8 @@ class Script(IntEnum):
     ROWS_END = 5
     JOBS = 6
     JOBS_END = 7
+    ADVISED = 8
+    MADVISE = 9
 
 
 # By key: the bytes of a script's room and of the script, and all that it points into.
@@ -132,7 +135,9 @@ def _add(
     listed = np.array(offsets, np.int64)
     share = ctypes.cast(runtime().share, ctypes.c_void_p).value
     spans = [address_of(table) + end for table in (rows, listed) for end in (0, table.nbytes)]
-    script = np.array([WORDS[bucket], key, share, places[0][0], *spans], np.int64)
+    advised = pages.advised_bytes(schedule.problem.out.nbytes)
+    madvise = advised and ctypes.cast(pages.madvise(), ctypes.c_void_p).value
+    script = np.array([WORDS[bucket], key, share, places[0][0], *spans, advised, madvise], np.int64)
     held = steps, places, rows, listed, script
     # A program may also outlive the modules, while Python shuts down.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))

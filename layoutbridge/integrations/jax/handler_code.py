@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from enum import IntEnum
+from mmap import PAGESIZE
 from typing import Any
 
 from llvmlite import ir
 
+from layoutbridge.core.pages import ADVICE
 from layoutbridge.engines.cpu.simd.kernels.words import WORD, Function, Word
 from layoutbridge.integrations.jax.handler import BUCKETS, Script
 
@@ -83,6 +85,9 @@ def _run(f: Function, frame: Word, script: Word) -> None:
     with f.range(0, count) as i:
         room[i + 1] = frame[_Xla.FRAME_OPERANDS][i][_Xla.BUFFER_DATA]
     _write(room.at(count + 1), results[0][_Xla.BUFFER_DATA], room)
+    with f.when(script[Script.ADVISED].differs(0)):
+        page = (room[count + 1] + (PAGESIZE - 1)) & -PAGESIZE
+        script[Script.MADVISE](page, script[Script.ADVISED], ADVICE)
     word = f.variable(count + 3)
     with f.range(script[Script.ROWS], script[Script.ROWS_END], 24) as row:
         room[word] = row[0] + room[row[1]] - room[row[2]]
