@@ -22,6 +22,7 @@ TWO_STEPS_SECONDS = 2.5e-5
 ROUND_SECONDS = 3e-7
 # The same with too few programs to hide the wait.
 LONE_ROUND_SECONDS = 8e-7
+MEMSET_ROW_SECONDS = 7e-10
 # The share of the shorter of computing and moving that the longer does not hide.
 UNHIDDEN_SHARE = 0.3
 
@@ -34,7 +35,9 @@ CUBLAS_MATRIX_SECONDS = 3e-9
 CUBLAS_CACHE_SPEEDUP = 1.5
 # For each term of a sum in a batch.
 CUBLAS_TERM_SECONDS = {"float32": 3e-8, "float64": 8e-9, "complex64": 6e-8}
-# The same in a half sum that is not split, and in a misaligned half vector's sum into float32.
+# A multiprocessor takes so many single-precision matrices of a batch at once.
+CUBLAS_RESIDENT_MATRICES = 3
+# For each term of a half sum that is not split, and of a misaligned half vector's sum into float32.
 CUBLAS_UNSPLIT_TERM_SECONDS = 4e-9
 CUBLAS_WIDENING_TERM_SECONDS = 1.8e-7
 # And where a vector is conjugated, which only the kernels for matrices do.

@@ -130,9 +130,10 @@ class CudaModel:
         pitched = max(fitting, key=lambda axis: axis.extent, default=Axis(1, (0,)))
         loops = tuple(axis for axis in others if axis is not pitched)
         moving = volume(axes) * out.dtype.itemsize / self.device.bandwidth
-        # The driver sets at most four bytes of each element at once.
-        calls = volume(loops) * (2 if step.value and out.dtype.itemsize > 4 else 1)
-        seconds = calls * costs.LAUNCH_SECONDS + moving
+        seconds = volume(loops) * costs.LAUNCH_SECONDS + moving
+        if step.value and out.dtype.itemsize > 4:
+            # The driver sets four bytes at most, so a second call takes each element for a row.
+            seconds += costs.LAUNCH_SECONDS + run.extent * costs.MEMSET_ROW_SECONDS
         axes = (*loops, pitched, run)
         builder.steps.append(replace(step, out=out, axes=axes, engine=MEMSET, seconds=seconds))
 

@@ -156,7 +156,9 @@ class Cublas(NamedTuple):
             return costs.CUBLAS_CONJUGATED_TERM_SECONDS
         if splits_badly(dtype.itemsize, count, m, n, k, g.lda | g.ldb):
             return costs.CUBLAS_UNSPLIT_TERM_SECONDS
-        return costs.CUBLAS_TERM_SECONDS.get(dtype, 0) * (count > 1)
+        resident = costs.CUBLAS_RESIDENT_MATRICES * self.device.multiprocessors
+        waves = ceil_div(count, resident) if min(m, n) > 1 and dtype.component == FLOAT32 else 1
+        return costs.CUBLAS_TERM_SECONDS.get(dtype, 0) * waves * (count > 1)
 
     def _slowdowns(self, product: Product, g: GemmArgs) -> tuple[float, float]:
         """How many times slower than at its best the library computes, and moves memory."""
