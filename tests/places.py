@@ -96,6 +96,13 @@ each_device = pytest.mark.parametrize(
 )
 
 
+def capturing(graph):
+    """A global capture would fail whenever JAX's own thread polls its streams."""
+    import torch
+
+    return torch.cuda.graph(graph, capture_error_mode="thread_local")
+
+
 def fetch(x):
     """The values of any tensor as a NumPy array, read the way that its own framework would."""
     package = type(x).__module__.partition(".")[0]

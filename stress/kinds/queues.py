@@ -10,6 +10,7 @@ import torch
 import layoutbridge as lb
 from stress.case import Case
 from stress.roles import on_device
+from tests.places import capturing
 
 # About a millisecond, in which the host gets far ahead of the stream.
 _BUSY_CYCLES = 2_000_000
@@ -60,7 +61,7 @@ def captured(case: Case) -> None:
     )
     case.machine.wait()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         product = lb.matmul(a, b * 2, **options)
         result = (out if "out" in options else lb.convert(product, "torch")) + 0
     b.fill_(3)

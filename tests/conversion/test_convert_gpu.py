@@ -12,7 +12,7 @@ import torch
 import layoutbridge as lb
 from tests.conversion.test_exchange_table import Interface, read
 from tests.cuda.test_streams import ones, stall
-from tests.places import CUPY, GPU, HOST, TORCH_GPU, Foreign, each, fetch
+from tests.places import CUPY, GPU, HOST, TORCH_GPU, Foreign, capturing, each, fetch
 
 pytestmark = pytest.mark.gpu
 
@@ -141,7 +141,7 @@ def test_lent_memory_is_released(to):
 
 def test_converting_does_not_break_a_graph_capture():
     x, graph = CUPY.put(np.ones(8, "f4")), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         result = lb.convert(x, "torch") * 2
     x.fill(4)
     graph.replay()

@@ -7,6 +7,7 @@ import torch
 
 import layoutbridge as lb
 from tests.cuda.test_streams import ROUTES, each_route, ones, stall
+from tests.places import capturing
 from tests.test_package import python
 
 pytestmark = pytest.mark.gpu
@@ -147,7 +148,7 @@ def test_work_on_other_frameworks_tensors_joins_torchs_capture(route, foreign, r
     call()
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         a.mul_(2)
         result = lb.convert(call(), "torch") + 0
     for replay in (1, 2):

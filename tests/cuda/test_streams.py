@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import layoutbridge as lb
-from tests.places import CUPY, GPU, TORCH_GPU, Foreign, each, fetch
+from tests.places import CUPY, GPU, TORCH_GPU, Foreign, capturing, each, fetch
 
 pytestmark = pytest.mark.gpu
 
@@ -125,7 +125,7 @@ def test_concurrent_streams_share_no_workspace(route):
 def test_torch_graph_capture_even_of_a_first_call(route):
     a, b = ROUTES[route]()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         result = lb.matmul(a, b, alpha=0.5)
     for value in (2, 4):
         a.fill_(value)
@@ -202,7 +202,7 @@ def test_a_bound_kernel_follows_the_current_stream_and_may_be_dropped_early():
 def test_a_kernel_can_be_bound_run_and_dropped_during_a_capture():
     a, out, earlier = bound_kernel()
     graph, twice = torch.cuda.CUDAGraph(), ones(16, 16)
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         earlier()
         later = lb.plan(out, out, backend="kernel").bind(out, out, out=twice)
         later()
@@ -255,7 +255,7 @@ def test_every_backend_can_be_captured_after_a_warm_up(backend):
     a, b = ROUTES["heads"]()
     lb.matmul(a, b, backend=backend)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         result = lb.matmul(a, b, backend=backend)
     a.fill_(2)
     graph.replay()

@@ -21,7 +21,7 @@ from layoutbridge.problem.settings import Settings
 from layoutbridge.testing import assert_groups_close, assert_product_close
 from tests.gpu_plans import check_packed_groups, spec
 from tests.groups.cases import check_bad_groups
-from tests.places import CUPY, TORCH_GPU, each
+from tests.places import CUPY, TORCH_GPU, capturing, each
 
 PASSED = [Buffer, Scalar, Integer]
 SHARED_BYTES = {(8, 0): 163 << 10, (9, 0): 227 << 10, (10, 0): 227 << 10}
@@ -89,7 +89,7 @@ def test_a_graph_follows_sizes_that_change():
         return lb.ragged_matmul(a, b, sizes), lb.gather_matmul(a, b, index), listed
 
     calls()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing(graph := torch.cuda.CUDAGraph()):
         ragged, gathered, listed = calls()
     for new in ([0, 300, 0], [7, 1, 200]):
         sizes.copy_(torch.tensor(new))

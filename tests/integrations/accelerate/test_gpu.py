@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.integrations.accelerate.comparing import accelerated, integers, same, tensor
+from tests.places import capturing
 
 pytestmark = pytest.mark.gpu
 
@@ -68,7 +69,7 @@ def test_a_call_waits_its_turn_on_the_current_stream():
 def test_a_graph_captures_torchs_own_kernels():
     (x, y), graph = pair(), torch.cuda.CUDAGraph()
     expected = (x + 1) @ y
-    with accelerated() as report, torch.cuda.graph(graph):
+    with accelerated() as report, capturing(graph):
         result = x @ y
     x += 1
     graph.replay()
