@@ -9,7 +9,6 @@ from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import ONE
 from layoutbridge.planning.modes import Contraction, axes_of
 from layoutbridge.planning.routes import NotApplicable, Route
-from layoutbridge.planning.sizes import SMALL_BYTES
 from layoutbridge.planning.staging import finish, staged_out
 from layoutbridge.planning.step import Reduce
 from layoutbridge.problem.epilogue import NO_EPILOGUE
@@ -69,21 +68,11 @@ def reduction(builder: PlanBuilder, work: Contraction) -> Reduce:
     return Reduce(a.buffer, out.buffer, kept, summed, scale, work.work.accumulator)
 
 
-def _with_ones(builder: PlanBuilder, work: Contraction, written_out: bool = False) -> None:
+def _with_ones(builder: PlanBuilder, work: Contraction) -> None:
     summed = [mode for mode in work.a.strides if mode not in work.out.strides]
     dtype = work.a.buffer.dtype
-    dtype = dtype if dtype.accumulator == work.work else work.work
-    if not written_out:
-        ones = builder.constant(1, dtype, summed)
-    elif builder.volume(summed) * dtype.itemsize < SMALL_BYTES:
-        builder.fill(ones := builder.temporary("ones", dtype, work.a.ordered(summed)), 1)
-    else:
-        raise NotApplicable("it would be too long")
+    ones = builder.constant(1, dtype if dtype.accumulator == work.work else work.work, summed)
     add_product(builder, work._replace(b=ones))
-
-
-# BLAS cannot broadcast one element, so this spares it a step.
-VECTOR_OF_ONES = Route("a product with a vector of ones", partial(_with_ones, written_out=True))
 
 
 def _unfused_routes(work: Contraction, add: Add) -> Iterator[Route]:

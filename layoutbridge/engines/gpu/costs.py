@@ -22,7 +22,6 @@ TWO_STEPS_SECONDS = 2.5e-5
 ROUND_SECONDS = 3e-7
 # The same with too few programs to hide the wait.
 LONE_ROUND_SECONDS = 8e-7
-MEMSET_ROW_SECONDS = 7e-10
 # The share of the shorter of computing and moving that the longer does not hide.
 UNHIDDEN_SHARE = 0.3
 

@@ -20,7 +20,7 @@ from layoutbridge.engines.gpu.triton.combine.plan import add_tiled_combine
 from layoutbridge.engines.gpu.triton.routes import kernel_routes, sum_route
 from layoutbridge.engines.rules import MANY_MATRICES
 from layoutbridge.planning.builder import PlanBuilder
-from layoutbridge.planning.contraction import ELEMENTWISE, VECTOR_OF_ONES
+from layoutbridge.planning.contraction import ELEMENTWISE
 from layoutbridge.planning.loops import ONE, Axis, forwards, volume
 from layoutbridge.planning.modes import Contraction
 from layoutbridge.planning.routes import Route
@@ -98,8 +98,6 @@ class CudaModel:
             yield Route("cuTENSOR", partial(add_reduction, device=self.device))
         if builder.allows("kernel"):
             yield sum_route(self.device)
-        if builder.allows("cublas"):
-            yield VECTOR_OF_ONES
 
     def combine_routes(self, builder: PlanBuilder, work: Combine) -> Iterator[Route]:
         engines = {
@@ -131,9 +129,6 @@ class CudaModel:
         loops = tuple(axis for axis in others if axis is not pitched)
         moving = volume(axes) * out.dtype.itemsize / self.device.bandwidth
         seconds = volume(loops) * costs.LAUNCH_SECONDS + moving
-        if step.value and out.dtype.itemsize > 4:
-            # The driver sets four bytes at most, so a second call takes each element for a row.
-            seconds += costs.LAUNCH_SECONDS + run.extent * costs.MEMSET_ROW_SECONDS
         axes = (*loops, pitched, run)
         builder.steps.append(replace(step, out=out, axes=axes, engine=MEMSET, seconds=seconds))
 

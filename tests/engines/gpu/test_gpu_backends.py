@@ -173,7 +173,16 @@ def test_long_half_sums(backend, m, n, k):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("k", [2, 7, 70_001])
-def test_sums_against_a_vector_of_ones(dtype, k):
+def test_sums_as_products_with_ones(dtype, k):
     x = torch.randint(-1, 2, (k, 3), device="cuda").to(getattr(torch, dtype))
     result = lb.einsum("ki->i", x, backend="cublas")
     assert torch.equal(result, x.cdouble().sum(0).real.to(x.dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("k", "n", "step"), [(1, 1, 1), (6, 1, 1), (6, 1, 55), (6, 54, 1)])
+def test_half_vectors_are_summed_in_float32(dtype, k, n, step):
+    # Each product is exact in float32, and none is in a half type.
+    a = torch.full((k * step,), 1 + 2**-7, device="cuda", dtype=getattr(torch, dtype))[::step]
+    result = lb.matmul(a, a[:, None].repeat(1, n), backend="cublas", dtype="float32")
+    assert (result == k * (1 + 2**-7) ** 2).all()

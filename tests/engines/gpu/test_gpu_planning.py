@@ -185,9 +185,13 @@ def test_cublas_widens_no_misaligned_half_vector(has_triton):
     assert reads == {"float32"}
 
 
-@pytest.mark.parametrize("shape", [(16, 200, 316), (11, 500, 384)])
-def test_a_brief_sum_takes_two_launches_at_most(shape):
-    assert len(schedule_on("abc->ac", spec(shape, "float32")).steps) <= 2
+@pytest.mark.parametrize("has_triton", [True, False])
+@pytest.mark.parametrize("k", [1, 6, 64])
+def test_cublas_widens_no_dot_product_of_halves(k, has_triton):
+    operands = [spec(shape, "float16") for shape in ((k,), (k,), ())]
+    plan = schedule_on("k,k,->", *operands, has_triton=has_triton)
+    gemms = [step.product for step in plan.steps if hasattr(step, "arguments")]
+    assert {p.a.dtype for p in gemms if p.out.dtype == "float32"} == {"float32"}
 
 
 def test_the_largest_input_decides_how_an_elementwise_tile_lies():

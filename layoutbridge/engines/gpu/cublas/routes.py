@@ -100,6 +100,8 @@ class Cublas(NamedTuple):
         ld_unit = product.out.dtype.itemsize if product.a.dtype.itemsize == 2 else 1
         if max(g.m, g.n, g.k, g.batch, max(g.lda, g.ldb, g.ldc) * ld_unit) > INT32_MAX:
             raise NotApplicable("it takes extents and leading dimensions below 2**31")
+        if g.m == g.n == 1 and product.a.dtype.itemsize == 2 and product.out.dtype == FLOAT32:
+            raise NotApplicable("its dot product of halves may be only as accurate as a half")
         strided = not batch or self._takes_strides(g)
         tables = (
             (len(batch) > 1 or not strided)
