@@ -24,12 +24,12 @@ from layoutbridge.planning.recipes import (
     recipe_of,
 )
 from layoutbridge.planning.sizes import (
-    EVEN_EXTENT,
     LONG_EXTENT,
     SMALL_BYTES,
     SMALL_FLOPS,
     TINY_BYTES,
     TRIANGLE_PRODUCTS,
+    is_uneven,
 )
 from layoutbridge.problem.equation import Shape
 from layoutbridge.problem.settings import Factor, Path, Settings
@@ -249,7 +249,7 @@ def splits_badly(size: int, number: int, m: int, n: int, k: int, steps: int) -> 
 
     ``steps`` has the bits of both leading dimensions. Misaligned ones get another algorithm.
     """
-    uneven = k > LONG_EXTENT and k % EVEN_EXTENT > 0 and not steps * size % PLAN_ALIGNMENT
+    uneven = is_uneven(k) and not steps * size % PLAN_ALIGNMENT
     return uneven and size == 2 and number == 1 and min(m, n) > 1 and m * n < _MANY_RESULTS
 
 

@@ -18,7 +18,7 @@ from layoutbridge.planning.builder import Choice, PlanBuilder
 from layoutbridge.planning.contraction import Add
 from layoutbridge.planning.modes import Contraction, Term
 from layoutbridge.planning.routes import Model, NotApplicable
-from layoutbridge.planning.sizes import EVEN_EXTENT, LONG_EXTENT, SMALL_BYTES, SMALL_FLOPS
+from layoutbridge.planning.sizes import EVEN_EXTENT, SMALL_BYTES, SMALL_FLOPS, is_uneven
 from layoutbridge.problem.settings import Settings
 
 Decision = TypeVar("Decision")
@@ -97,8 +97,7 @@ def _coarse(number: int, grain: _Grain, vector: int) -> int:
     if number <= grain.exact:
         return number
     rounded = size_class(number, grain.bits) if grain.bits else power_of_two(number)
-    uneven = number > LONG_EXTENT and number % EVEN_EXTENT > 0
-    lowest = _twos(number, grain, vector) or uneven * EVEN_EXTENT // 8
+    lowest = _twos(number, grain, vector) or is_uneven(number) * EVEN_EXTENT // 8
     return round_up(rounded, 2 * lowest) - lowest if lowest and rounded != number else rounded
 
 

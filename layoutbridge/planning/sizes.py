@@ -10,3 +10,8 @@ TRIANGLE_PRODUCTS = 1 << 23
 # Below both of these, a CPU never weighs a kernel.
 TINY_BYTES = 128 << 10
 TINY_FLOPS = 1 << 22
+
+
+def is_uneven(extent: int) -> bool:
+    """Whether a sum this long would be shared out in parts that are not even."""
+    return extent > LONG_EXTENT and extent % EVEN_EXTENT > 0
