@@ -11,7 +11,7 @@ from typing import Any
 
 from layoutbridge.core.dtypes import FLOAT32, DType
 from layoutbridge.core.layout import CPU, PLAN_ALIGNMENT, TensorSpec
-from layoutbridge.engines.cpu.multipliers import SERIAL_GEMM, mirrors_serially, wakes_threads
+from layoutbridge.engines.multipliers import SERIAL_GEMM, mirrors_serially, wakes_threads
 from layoutbridge.planning.recipes import (
     Link,
     Pair,

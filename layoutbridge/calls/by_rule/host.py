@@ -14,8 +14,8 @@ from layoutbridge.core.dtypes import DType, to_numpy
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import CPU, TensorSpec
 from layoutbridge.core.memory import FROM_ONE, OCTETS, address_of
-from layoutbridge.engines.cpu.multipliers import numpy_multiplier
 from layoutbridge.engines.models import host_model
+from layoutbridge.engines.multipliers import numpy_multiplier
 from layoutbridge.engines.rules import interleaves, is_bare, runs_on_torch, shares_stack
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.numpy.adapter import ADAPTER, NumPyAdapter, aligned_empty

@@ -16,8 +16,8 @@ from layoutbridge.core.imports import load
 from layoutbridge.core.layout import PLAN_ALIGNMENT, TensorSpec
 from layoutbridge.core.memory import address_of
 from layoutbridge.engines import limits
-from layoutbridge.engines.cpu.multipliers import SERIAL_GEMM
 from layoutbridge.engines.cpu.symmetric.steps import Triangle
+from layoutbridge.engines.multipliers import SERIAL_GEMM
 from layoutbridge.errors import ExchangeError
 from layoutbridge.integrations.accelerate.calls import Call, Declined, Outline, Run, Tensors
 from layoutbridge.integrations.accelerate.prices import model_for, seconds_of

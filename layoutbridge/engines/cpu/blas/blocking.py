@@ -23,8 +23,8 @@ from layoutbridge.engines.cpu.blocks import (
     cuts_of,
     grow,
 )
-from layoutbridge.engines.cpu.multipliers import wakes_threads
 from layoutbridge.engines.cpu.tensors import add_strided
+from layoutbridge.engines.multipliers import wakes_threads
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import volume
 from layoutbridge.planning.modes import Contraction

@@ -15,7 +15,7 @@ from layoutbridge.engines.cpu.blas.steps import HostGemm, has_blas
 from layoutbridge.engines.cpu.blas.sums import in_runs
 from layoutbridge.engines.cpu.blas.views import Array, Matmul, blocks, view_at
 from layoutbridge.engines.cpu.limits import thread_limit
-from layoutbridge.engines.cpu.multipliers import DOT_ELEMENTS, numpy_multiplier
+from layoutbridge.engines.multipliers import DOT_ELEMENTS, numpy_multiplier
 from layoutbridge.engines.registry import Run
 from layoutbridge.planning.gemm import matrices
 from layoutbridge.planning.loops import ONE, Buffer

@@ -11,8 +11,8 @@ from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blas import NUMPY, TORCH
 from layoutbridge.engines.cpu.blas.steps import HostGemm, has_blas
 from layoutbridge.engines.cpu.machine import LINE_BYTES, Machine
-from layoutbridge.engines.cpu.multipliers import FEW_DOTS, SERIAL_DOT, SERIAL_GEMM, wakes_threads
 from layoutbridge.engines.cpu.tensors import is_ones
+from layoutbridge.engines.multipliers import FEW_DOTS, SERIAL_DOT, SERIAL_GEMM, wakes_threads
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import ONE
 from layoutbridge.planning.modes import Contraction

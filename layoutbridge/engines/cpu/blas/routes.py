@@ -10,7 +10,7 @@ from layoutbridge.engines.cpu.blas.blocking import add_blocked
 from layoutbridge.engines.cpu.blas.library import Library, alternates, is_dots, library_for
 from layoutbridge.engines.cpu.blas.steps import has_blas
 from layoutbridge.engines.cpu.machine import Machine
-from layoutbridge.engines.cpu.multipliers import SERIAL_GEMM
+from layoutbridge.engines.multipliers import SERIAL_GEMM
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.gemm import arrangements, blas_arguments
 from layoutbridge.planning.gemm_routes import GemmTypes, gemm_routes

@@ -17,7 +17,7 @@ from layoutbridge.engines.cpu.blas.library import Library
 from layoutbridge.engines.cpu.blas.sums import add_into, in_runs
 from layoutbridge.engines.cpu.blas.views import Array, cast
 from layoutbridge.engines.cpu.machine import Machine
-from layoutbridge.engines.cpu.multipliers import wakes_threads
+from layoutbridge.engines.multipliers import wakes_threads
 from layoutbridge.planning.groups import Pair, Pairs
 from layoutbridge.planning.loops import ONE, Buffer
 from layoutbridge.planning.product import Product

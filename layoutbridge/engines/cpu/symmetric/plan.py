@@ -14,11 +14,11 @@ from layoutbridge.engines.cpu.blas import NUMPY
 from layoutbridge.engines.cpu.blas.library import Library
 from layoutbridge.engines.cpu.blas.steps import has_blas
 from layoutbridge.engines.cpu.groups.plan import with_engine
-from layoutbridge.engines.cpu.multipliers import mirrors_serially
 from layoutbridge.engines.cpu.simd.dots import has_units
 from layoutbridge.engines.cpu.simd.steps import TiledProduct
 from layoutbridge.engines.cpu.symmetric import KERNELS, LIBRARY
 from layoutbridge.engines.cpu.symmetric.steps import Mirror, Triangle
+from layoutbridge.engines.multipliers import mirrors_serially
 from layoutbridge.errors import BackendError
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import Axis, fold
