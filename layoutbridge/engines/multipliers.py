@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from layoutbridge.core.dtypes import FLOAT32, DType
+from layoutbridge.engines.short_loops import apply
 
 # ``dot`` starts in half the time of ``matmul``, but clears its result first.
 DOT_ELEMENTS = 1 << 12
@@ -15,6 +17,7 @@ FEW_DOTS = 4
 SERIAL_GEMM, SERIAL_DOT = 1 << 18, 10_000
 _SERIAL_COMPLEX, _SERIAL_COMPLEX_VECTOR = 1 << 15, (1 << 12) - 1
 _SERIAL_SYRK = 237_184
+_outer_products = partial(apply, np.multiply)
 
 
 def wakes_threads(m: int, n: int, k: int, dtype: DType) -> bool:
@@ -44,7 +47,7 @@ def numpy_multiplier(number: int, m: int, n: int, k: int, compact: bool, stepped
     """
     if k == 1:
         # ``matmul`` would not call BLAS, and its own loop has no vectors.
-        return np.multiply
+        return _outer_products
     if m * n == 1 and stepped and number > FEW_DOTS:
         # Each dot product would pass over the memory of all. ``einsum`` takes them side by side.
         return _dots

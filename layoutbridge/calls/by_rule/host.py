@@ -17,6 +17,7 @@ from layoutbridge.core.memory import FROM_ONE, OCTETS, address_of
 from layoutbridge.engines.models import host_model
 from layoutbridge.engines.multipliers import numpy_multiplier
 from layoutbridge.engines.rules import interleaves, is_bare, runs_on_torch, shares_stack
+from layoutbridge.engines.short_loops import compacted, copy_into
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.exchange.numpy.adapter import ADAPTER, NumPyAdapter, aligned_empty
 from layoutbridge.planning.recipes import Link, Recipe, result_steps
@@ -122,9 +123,9 @@ class HostProduct(ByRule):
         y = _ndarray(y_shape, dtype, FROM_ONE, addresses[j] - 1, y_steps)
         try:
             if x_stack:
-                x = x.copy().reshape(x_stack)
+                x = compacted(x).reshape(x_stack)
             if y_stack:
-                y = y.copy().reshape(y_stack)
+                y = compacted(y).reshape(y_stack)
             if self._finishing is None:
                 return quiet().run(multiply, x, y)
             allocate, arguments, moved, z_shape, z_steps, finish, bias, turn, shape, is_last = (
@@ -146,7 +147,7 @@ class HostProduct(ByRule):
                     quiet().run(multiply, x, y, z)
                 if turn:
                     z = z.reshape(shape).transpose(turn)
-                    _ndarray(z.shape, dtype, FROM_ONE, address - 1)[...] = z
+                    copy_into(_ndarray(z.shape, dtype, FROM_ONE, address - 1), z)
             if not allocate:
                 maker.result.mark_written(out, None)
                 return out

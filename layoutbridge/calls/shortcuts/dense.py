@@ -23,6 +23,7 @@ from layoutbridge.calls.running import quiet
 from layoutbridge.core.layout import compact_strides
 from layoutbridge.engines.models import host_model
 from layoutbridge.engines.rules import HostRule, is_bare, is_shared, keeps_symmetry
+from layoutbridge.engines.short_loops import compacted, copy_into
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.planning.recipes import Modes, Pair, Picker, Recipe, copy_free, picker, recipe_of
 from layoutbridge.problem.equation import Shape
@@ -230,13 +231,13 @@ def multiply_into(sized: Sized, a: Any, b: Any, out: Any) -> None:
         a = a.transpose(x_order)
     if y_order:
         b = b.transpose(y_order)
-    x = (a.copy() if x_copied else a).reshape(x_stack)
-    y = (b.copy() if y_copied else b).reshape(y_stack)
+    x = (compacted(a) if x_copied else a).reshape(x_stack)
+    y = (compacted(b) if y_copied else b).reshape(y_stack)
     if interleaves:
         quiet().run(sized[4], x, y, out.transpose(back).reshape(z_stack))
     elif back:
         z, target = np.empty(z_stack, x.dtype), out.transpose(back)
         quiet().run(sized[4], x, y, z)
-        target[...] = z.reshape(target.shape)
+        copy_into(target, z.reshape(target.shape))
     else:
         quiet().run(sized[4], x, y, out.reshape(z_stack))

@@ -82,3 +82,13 @@ def test_every_term_is_added_once(seed):
     count, result = int(rng.integers(2100)), np.zeros(1)
     add_into(result, np.arange(count + 1.0))
     assert result == count * (count + 1) / 2
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c8"])
+@pytest.mark.parametrize("length", [16, 33, 256, 257, 1031, 70_001])
+@pytest.mark.parametrize("axes", [(2,), (0, 2), (1, 2), (0, 1, 2)])
+def test_every_term_of_a_row_is_added_once(dtype, length, axes):
+    shape = 3, 50_000 // length + 1, length + 2
+    x = np.random.default_rng(0).integers(9, size=shape).astype(dtype)[..., :length]
+    for rows in (x, x[..., ::-1]):
+        np.testing.assert_array_equal(total(rows, axes, x.dtype), rows.sum(axes, keepdims=True))

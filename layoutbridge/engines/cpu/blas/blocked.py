@@ -15,9 +15,10 @@ from layoutbridge.engines.cpu.blas.epilogue import finish
 from layoutbridge.engines.cpu.blas.exact import exact_matmul
 from layoutbridge.engines.cpu.blas.steps import BlockedGemm
 from layoutbridge.engines.cpu.blas.sums import add_into, in_runs
-from layoutbridge.engines.cpu.blas.views import Array, Matmul, cast, viewer
+from layoutbridge.engines.cpu.blas.views import Array, Matmul, viewer
 from layoutbridge.engines.cpu.blocks import GROUPS_OF, block_count, block_sizes
 from layoutbridge.engines.registry import Run
+from layoutbridge.engines.short_loops import cast
 from layoutbridge.planning.loops import Axis, Buffer
 from layoutbridge.planning.product import EPILOGUE, OUT, A, B
 

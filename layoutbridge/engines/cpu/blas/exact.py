@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from layoutbridge.engines.cpu.blas.views import Array, Matmul, cast
+from layoutbridge.engines.cpu.blas.views import Array, Matmul
+from layoutbridge.engines.short_loops import cast
 
 # Every integer below two to these powers is a float32, or a float64.
 _FLOAT32_BITS, _FLOAT64_BITS = 24, 53

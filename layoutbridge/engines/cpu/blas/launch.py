@@ -17,8 +17,9 @@ from layoutbridge.engines.cpu.blas.gemm import gemm
 from layoutbridge.engines.cpu.blas.passes import is_plain
 from layoutbridge.engines.cpu.blas.steps import BlockedGemm, HostGemm
 from layoutbridge.engines.cpu.blas.sums import total
-from layoutbridge.engines.cpu.blas.views import blocks, cast, viewer
+from layoutbridge.engines.cpu.blas.views import blocks, viewer
 from layoutbridge.engines.registry import Launch, Run
+from layoutbridge.engines.short_loops import apply, cast
 from layoutbridge.planning.loops import ONE
 from layoutbridge.planning.step import Combine, Fill, Gemm, Reduce, Step
 
@@ -59,7 +60,7 @@ def _combine(step: Combine) -> Run:
 
     def pair(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
         x, y = (view(pointers) for view in inputs)
-        operation(x, y, out=out(pointers), dtype=work, casting="unsafe")
+        apply(operation, x, y, out(pointers), dtype=work, casting="unsafe")
 
     def in_blocks(pointers: list[int], scalars: tuple[complex, ...], stream: int) -> None:
         arrays, target = [view(pointers) for view in inputs], out(pointers)

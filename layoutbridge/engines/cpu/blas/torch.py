@@ -16,9 +16,10 @@ from layoutbridge.engines.cpu.blas.blocked import blocked_gemm
 from layoutbridge.engines.cpu.blas.gemm import gemm, matrix_views
 from layoutbridge.engines.cpu.blas.spread import spread
 from layoutbridge.engines.cpu.blas.steps import BlockedGemm, HostGemm, torch_copies
-from layoutbridge.engines.cpu.blas.views import Array, blocks, cast, type_of, viewer
+from layoutbridge.engines.cpu.blas.views import Array, blocks, type_of, viewer
 from layoutbridge.engines.cpu.machine import LEAST_RANK
 from layoutbridge.engines.registry import Launch, Run
+from layoutbridge.engines.short_loops import cast
 from layoutbridge.planning.step import Combine, Gemm, Reduce, Step
 
 _FLAGS, _IN_FULL = torch.backends.mkldnn.matmul, ("none", "ieee")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from itertools import count
 from itertools import product as grid
 from typing import Any
 
@@ -18,7 +17,6 @@ Array = np.ndarray[Any, Any]
 # Takes a, b and out, as ``numpy.matmul`` does.
 Matmul = Callable[..., Any]
 Viewer = Callable[[list[int]], Array]
-_MANY_ELEMENTS, _SHORT_LOOP = 1 << 12, 4
 
 
 def view_at(
@@ -55,26 +53,6 @@ def viewer(buffer: Buffer, axes: Axes, position: int) -> Viewer:
 @lru_cache(maxsize=64)
 def type_of(dtype: np.dtype[Any]) -> dtypes.DType:
     return dtypes.named(dtype.name)
-
-
-def cast(target: Array, source: Any) -> None:
-    """Assigning a lone number would refuse one that overflows, where an array wraps round."""
-    source = np.asarray(source)
-    for index in _passes(target, source):
-        np.copyto(target[index], source[index], casting="unsafe")
-
-
-def _passes(target: Array, source: Array) -> list[Any]:
-    """NumPy's inner loop runs along the target's fastest axis, so a short one is taken apart."""
-    if target.size < _MANY_ELEMENTS or source.shape != target.shape:
-        return [...]
-    axes = zip(map(abs, target.strides), target.shape, count())
-    (_, length, axis), *outer = sorted([x for x in axes if x[1] > 1])
-    if length > _SHORT_LOOP or all(
-        x.strides[outer[0][2]] == x.strides[axis] * length for x in (target, source)
-    ):
-        return [...]
-    return [(*[slice(None)] * axis, i) for i in range(length)]
 
 
 def blocks(shape: Sequence[int], size: int, width: int | None = None) -> Iterator[tuple[Any, ...]]:

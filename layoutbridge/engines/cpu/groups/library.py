@@ -15,9 +15,10 @@ from layoutbridge.engines.cpu.blas.epilogue import finish
 from layoutbridge.engines.cpu.blas.exact import exact_matmul
 from layoutbridge.engines.cpu.blas.library import Library
 from layoutbridge.engines.cpu.blas.sums import add_into, in_runs
-from layoutbridge.engines.cpu.blas.views import Array, cast
+from layoutbridge.engines.cpu.blas.views import Array
 from layoutbridge.engines.cpu.machine import Machine
 from layoutbridge.engines.multipliers import wakes_threads
+from layoutbridge.engines.short_loops import cast
 from layoutbridge.planning.groups import Pair, Pairs
 from layoutbridge.planning.loops import ONE, Buffer
 from layoutbridge.planning.product import Product
