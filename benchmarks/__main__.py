@@ -14,6 +14,7 @@ SUITES = {
     "tccg32": "benchmarks.products:tccg32",
     "tccg64": "benchmarks.products:tccg64",
     "field": "benchmarks.field:run",
+    "einsums": "benchmarks.einsums:run",
     "calls": "benchmarks.calls:run",
     "epilogues": "benchmarks.epilogues:run",
     "exchange": "benchmarks.exchange:run",
@@ -40,7 +41,7 @@ def main():
     add("--torch", action="store_true", help="on a CPU, give layoutbridge torch operands")
     add("--only", action="append", metavar="CASE", help="run this case alone; may be repeated")
     add("--seconds", type=float, default=0.1, help="time to spend on each contestant")
-    add("--problems", type=int, default=60, help="how many random problems regret times")
+    add("--problems", type=int, default=60, help="how many problems regret and einsums draw")
     add("--refit", action="store_true", help="let regret refit the device's cost constants")
     add("--json", type=Path, metavar="FILE", help="also write every time to this file")
     arguments = parser.parse_args()
