@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 import layoutbridge as lb
 from layoutbridge.core.dtypes import fits_kind, named
@@ -247,3 +248,11 @@ def test_torchs_loops_take_thin_products_of_integers(plan_for):
     plan_for(has_compiler=False)
     a, b = (TORCH.put(np.ones(shape, "int32")) for shape in ((3, 200), (200, 5000)))
     assert "[torch] gemm" in str(lb.plan(a, b))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64, torch.float16, torch.int64])
+def test_blocks_of_short_stacks_along_several_axes(dtype):
+    a, b = (torch.randint(3, shape) for shape in ((9, 9000, 2, 3), (9000, 9, 3, 2)))
+    operands = "bacd,abdc->ad", a.to(dtype), b.to(dtype)
+    expected = torch.einsum("bacd,abdc->ad", a, b).to(dtype)
+    assert torch.equal(lb.einsum(*operands, backend="blas"), expected)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from layoutbridge.engines.cpu.blas.spread import spread
 from layoutbridge.engines.cpu.blas.steps import BlockedGemm, HostGemm, torch_copies
 from layoutbridge.engines.cpu.blas.views import Array, blocks, type_of, viewer
 from layoutbridge.engines.cpu.machine import LEAST_RANK
+from layoutbridge.engines.multipliers import SERIAL_GEMM, wakes_threads
 from layoutbridge.engines.registry import Launch, Run
 from layoutbridge.engines.short_loops import cast
 from layoutbridge.planning.step import Combine, Gemm, Reduce, Step
@@ -40,7 +42,7 @@ def prepare(step: Step, index: None) -> Launch:
     makers: dict[type, Callable[[Any], Run]] = {
         Gemm: _gemm,
         HostGemm: _gemm,
-        BlockedGemm: partial(blocked_gemm, matmul=_matmul, copy=_copy),
+        BlockedGemm: partial(blocked_gemm, matmul=_matmul_of_blocks, copy=_copy),
         Combine: _combine,
         Reduce: _reduce,
     }
@@ -116,6 +118,14 @@ def _matmul(a: Array, b: Array, out: Array, conjugated: tuple[bool, ...] = ()) -
             x, y = (v.conj() if flag else v for v, flag in zip((x, y), conjugated, strict=True))
         multiply(x, y, out=z)
     return out
+
+
+def _matmul_of_blocks(a: Array, b: Array, out: Array) -> Array:
+    """torch takes one batch axis at a time, so NumPy gets short stacks along several."""
+    (*batch, m, n), k = out.shape, a.shape[-1]
+    looped = prod(batch[:-1]) > 1 and batch[-1] * m * n * k <= SERIAL_GEMM
+    by_numpy = looped and not wakes_threads(m, n, k, type_of(a.dtype))
+    return np.matmul(a, b, out) if by_numpy else _matmul(a, b, out)
 
 
 def _is_reversed(*arrays: Array) -> bool:
