@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 
 from layoutbridge.core.memory import address_of, view
+from layoutbridge.planning.loops import Axis, fold
 from layoutbridge.problem.equation import Shape
 
 Array = np.ndarray[Any, Any]
-# An extent, and its byte stride in each array. The target comes first.
-_Loop = tuple[int, Shape]
 
 _MANY_ELEMENTS, _MANY_LOOPS = 1 << 12, 1 << 11
 # The longest loops that are moved as one element, taken apart, and swapped with a longer one.
@@ -78,19 +77,13 @@ def apply(operation: np.ufunc, x: Array, y: Array, out: Array, **options: Any) -
     return out
 
 
-def loops_of(shape: Shape, *strides: Shape) -> list[_Loop]:
-    """NumPy's loops from the inside, by the first array. Axes that continue count as one."""
-    axes = [(n, steps) for n, steps in zip(shape, zip(*strides, strict=True), strict=True) if n > 1]
-    loops = list[_Loop]()
-    for extent, steps in sorted(axes, key=lambda axis: abs(axis[1][0])):
-        if loops and steps == tuple([step * loops[-1][0] for step in loops[-1][1]]):
-            loops[-1] = loops[-1][0] * extent, loops[-1][1]
-        else:
-            loops.append((extent, steps))
-    return loops
+def loops_of(shape: Shape, *strides: Shape) -> list[Axis]:
+    """NumPy's loops from the inside, ordered by the first array's strides."""
+    axes = map(Axis, shape, zip(*strides, strict=True))
+    return [*reversed(fold([axis for axis in axes if axis.extent > 1], leader=0))]
 
 
-def _layouts(loops: list[_Loop]) -> tuple[Shape, list[Shape]]:
+def _layouts(loops: list[Axis]) -> tuple[Shape, list[Shape]]:
     """The shape and each array's strides, for loops that are listed from the inside."""
     extents, steps = zip(*reversed(loops), strict=True)
     return extents, list(zip(*steps, strict=True))
@@ -111,7 +104,7 @@ def _way_to_copy(
     # Taken apart, the next loop becomes the inner one.
     apart = (
         len(loops) > 1
-        and loops[0][0] <= min(_SHORT_COPY, loops[1][0] // 4)
+        and loops[0].extent <= min(_SHORT_COPY, loops[1].extent // 4)
         and target.itemsize < _VECTOR_BYTES
     )
     if not (apart or as_runs):
@@ -128,7 +121,7 @@ def _way_to_apply(
     loops = loops_of(shape, written, *read)
     # NumPy's buffers lengthen the loop of one short operand, but are slow to fill for two.
     repeats = sum([0 in [steps[i] for _, steps in loops[:2]] for i in (1, 2)])
-    inner, longest = loops[0][0], _SHORT_PASS if repeats == 2 else _SHORT_COPY
+    inner, longest = loops[0].extent, _SHORT_PASS if repeats == 2 else _SHORT_COPY
     if inner > longest or size >= _VECTOR_BYTES or prod(shape) < _MANY_LOOPS * inner:
         return None
     for position, (extent, steps) in enumerate(loops):

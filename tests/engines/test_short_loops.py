@@ -7,7 +7,8 @@ import pytest
 
 import layoutbridge as lb
 from layoutbridge.engines import short_loops
-from tests.cases import pick
+from tests.cases import pick, sample
+from tests.places import NUMPY
 
 TYPES = ["u1", "f2", "f4", ">f4", "f8", "c8", "c16"]
 
@@ -16,19 +17,11 @@ def short_shape(rng):
     return [pick(rng, [1, 2, 5]), pick(rng, [2100, 9001]), *rng.choice([1, 2, 3, 7], 2)]
 
 
-def strided(rng, shape, dtype):
-    """A view whose axes may be permuted, padded and reversed, and all of its memory."""
-    order = rng.permutation(len(shape)) if rng.random() < 0.4 else np.arange(len(shape))
-    base = rng.integers(9, size=[shape[i] + (rng.random() < 0.3) for i in order]).astype(dtype)
-    view = base[tuple(slice(shape[i]) for i in order)].transpose(np.argsort(order))
-    return view[tuple(slice(None, None, pick(rng, [1, 1, 1, -1])) for _ in shape)], base
+def draw(rng, shape, dtype, writable=False):
+    def fill(size, dtype):
+        return rng.integers(9, size=size).astype(dtype)
 
-
-def assert_written(target, base, expected, write):
-    others = base.sum(dtype="c16") - target.sum(dtype="c16")
-    write()
-    np.testing.assert_array_equal(target, expected)
-    assert base.sum(dtype="c16") - target.sum(dtype="c16") == others
+    return sample(rng, NUMPY, shape, dtype, writable=writable, fill=fill)
 
 
 @pytest.fixture
@@ -42,9 +35,10 @@ def test_copies(rearranged):
     for seed in range(80):
         rng = np.random.default_rng(seed)
         shape, dtype = short_shape(rng), pick(rng, TYPES)
-        source, _ = strided(rng, shape, dtype if seed % 3 else "i2")
-        target, base = strided(rng, shape, dtype)
-        assert_written(target, base, source, lambda z=target, x=source: short_loops.cast(z, x))
+        source = draw(rng, shape, dtype if seed % 3 else "i2").tensor
+        target = draw(rng, shape, dtype, writable=True)
+        short_loops.cast(target.tensor, source)
+        np.testing.assert_array_equal(target.assert_surroundings_intact(), source)
         copy = short_loops.compacted(source)
         assert copy.flags.c_contiguous
         np.testing.assert_array_equal(copy, source, strict=True)
@@ -54,13 +48,12 @@ def test_ufuncs(rearranged):
     for seed in range(80):
         rng = np.random.default_rng(seed)
         shape, dtype = short_shape(rng), pick(rng, TYPES)
-        x, y = (strided(rng, [pick(rng, [n, n, 1]) for n in shape], dtype)[0] for _ in "xy")
-        out, base = strided(rng, shape, dtype)
-        x = x if seed % 4 else out
+        x, y = (draw(rng, [pick(rng, [n, n, 1]) for n in shape], dtype).tensor for _ in "xy")
+        out = draw(rng, shape, dtype, writable=True)
+        x = x if seed % 4 else out.tensor
         expected = np.broadcast_to(x * y, shape)
-        assert_written(
-            out, base, expected, lambda given=(x, y, out): short_loops.apply(np.multiply, *given)
-        )
+        short_loops.apply(np.multiply, x, y, out.tensor)
+        np.testing.assert_array_equal(out.assert_surroundings_intact(), expected)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "c8", "f8"])
