@@ -37,6 +37,20 @@ def test_a_conjugated_view_is_copied_or_summed(dtype, result):
     assert_right(found, partial(np.einsum, subscripts), [values.conj()], dtype)
 
 
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [*zip(FLOATS, FLOATS, strict=True), ("float16", "float32"), ("float32", "bfloat16")],
+)
+@pytest.mark.parametrize("part", [np.s_[::2, :3, :2], np.s_[:, :3, ::2], np.s_[:, 0, ::2]])
+def test_a_copy_between_equal_layouts_writes_every_matrix(source, target, part):
+    values = np.arange(1, 121).reshape(6, 4, 5)
+    x, whole = TORCH_GPU.put(values.astype(source)), TORCH_GPU.put(0 * values.astype(target))
+    lb.einsum("...->...", x[part], out=whole[part], backend="cublas")
+    expected = np.zeros_like(values)
+    expected[part] = values[part]
+    assert (fetch(whole) == expected).all()
+
+
 def reversed_view(rng, dtype):
     flat, layout = random_values(rng, 9, dtype), ((5, 1, 1), (-2, 53, 10), 8)
     return FOREIGN_GPU.view(flat, *layout)[0], flat[positions_of(*layout)]

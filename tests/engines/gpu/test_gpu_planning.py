@@ -10,6 +10,7 @@ import layoutbridge as lb
 from layoutbridge.core import dtypes
 from layoutbridge.engines import rule_steps
 from layoutbridge.engines.cpu.model import HostModel
+from layoutbridge.engines.gpu.cublas.transform import Transform
 from layoutbridge.engines.gpu.device import CudaDevice
 from layoutbridge.engines.gpu.model import CudaModel
 from layoutbridge.engines.gpu.triton.call import Indexing
@@ -50,6 +51,16 @@ def test_a_broadcast_axis_folds_into_the_matrix():
     queries, keys = spec((16, 8, 4, 1, 128), "float16"), spec((16, 8, 1, 128, 4096), "float16")
     (step,) = schedule_on(None, queries, keys, has_triton=False).steps
     assert (step.arguments.n, step.arguments.batch) == (4, 128)
+
+
+@pytest.mark.parametrize("result", ["ycbz", "bz"])
+def test_no_transform_has_a_batch_between_equal_layouts(result):
+    x = spec((7, 2, 4, 5), "complex128", conjugated=True)
+    plan = schedule_on(f"ybcz->{result}", x, has_triton=False, has_cutensor=False)
+    copies = [step.axes[-3:-1] for step in plan.steps if isinstance(step, Transform)]
+    assert len(copies) >= 2
+    for batch, columns in copies:
+        assert batch.extent == 1 or len({*batch.strides}) + len({*columns.strides}) > 2
 
 
 def test_odd_half_matrices_are_padded_only_when_that_pays():

@@ -93,6 +93,10 @@ def _of_output(axes: Axes, copies: int) -> Axes:
     return tuple(Axis(extent, strides[-1:] * copies) for extent, strides in axes)
 
 
+def _steps_alike(axis: Axis) -> bool:
+    return axis.strides[0] == axis.strides[1]
+
+
 def _add(builder: PlanBuilder, step: Combine, device: CudaDevice) -> None:
     (source, out), axes = forwards(step.buffers, step.axes)
     # Offsets within one call stay below 2**31, because the library does not promise more.
@@ -108,6 +112,9 @@ def _add(builder: PlanBuilder, step: Combine, device: CudaDevice) -> None:
         if not transposed and columns is not _UNIT and columns.strides[0] < rows.extent:
             continue
         spare = [axis for axis in near if axis is not rows and axis is not columns]
+        if source.dtype == out.dtype and not transposed and _steps_alike(columns):
+            # Between equal layouts, the library copies only the first matrix of a batch.
+            spare = [axis for axis in spare if not _steps_alike(axis)]
         batch = max(spare, key=lambda axis: axis.extent, default=_UNIT)
         loops = tuple(a for a in axes if all(a is not used for used in (rows, columns, batch)))
         # Each matrix takes whole tiles, so a single row runs far below the bandwidth.
