@@ -13,8 +13,9 @@ _SCALARS = {
     "b": [0, 1],
     "u": [0, 1, 3],
     "i": [0, 1, -3],
-    "f": [0, 1, -0.75, 2],
-    "c": [0, 1, 0.5 - 2j],
+    # No narrow type holds the last ones, so it shows if they are rounded to one.
+    "f": [0, 1, 2, -0.7],
+    "c": [0, 1, 0.3 - 2j],
 }
 
 

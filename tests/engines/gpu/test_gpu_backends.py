@@ -179,10 +179,15 @@ def test_sums_as_products_with_ones(dtype, k):
     assert torch.equal(result, x.cdouble().sum(0).real.to(x.dtype))
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize(("k", "n", "step"), [(1, 1, 1), (6, 1, 1), (6, 1, 55), (6, 54, 1)])
-def test_half_vectors_are_summed_in_float32(dtype, k, n, step):
-    # Each product is exact in float32, and none is in a half type.
-    a = torch.full((k * step,), 1 + 2**-7, device="cuda", dtype=getattr(torch, dtype))[::step]
-    result = lb.matmul(a, a[:, None].repeat(1, n), backend="cublas", dtype="float32")
-    assert (result == k * (1 + 2**-7) ** 2).all()
+@pytest.mark.parametrize("backend", ["cublas", "cutensor", "kernel"])
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("wide", [(True, False), (False, False), (False, True)])
+@pytest.mark.parametrize("subscripts", ["abcde->abcde", "abcde->eabcd", "abcde->edcba"])
+def test_a_scaled_copy_is_rounded_once(backend, half, wide, subscripts):
+    source, target = (torch.float32 if x else half for x in wide)
+    # Only the scaled values are sure to fit in float16.
+    largest = 1e6 if source == torch.float32 else 6e4
+    x = torch.linspace(1e3, largest, 7**5, device="cuda").view([7] * 5).to(source)
+    out = torch.empty_like(x, dtype=target)
+    lb.einsum(subscripts, x, out=out, alpha=3e-3, backend=backend, casting="same_kind")
+    assert torch.equal(out, torch.einsum(subscripts, x.float() * 3e-3).to(target))

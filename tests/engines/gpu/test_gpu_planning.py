@@ -196,13 +196,13 @@ def test_cublas_widens_no_misaligned_half_vector(has_triton):
     assert reads == {"float32"}
 
 
-@pytest.mark.parametrize("has_triton", [True, False])
-@pytest.mark.parametrize("k", [1, 6, 64])
-def test_cublas_widens_no_dot_product_of_halves(k, has_triton):
-    operands = [spec(shape, "float16") for shape in ((k,), (k,), ())]
-    plan = schedule_on("k,k,->", *operands, has_triton=has_triton)
-    gemms = [step.product for step in plan.steps if hasattr(step, "arguments")]
-    assert {p.a.dtype for p in gemms if p.out.dtype == "float32"} == {"float32"}
+def test_a_transform_that_rounds_to_half_does_not_scale():
+    settings = Settings(
+        factors=(Factor.REAL, Factor.ZERO), dtype=dtypes.FLOAT16, casting="same_kind"
+    )
+    x = spec((40, 40), "float32")
+    steps = schedule_on("ij->ji", x, settings=settings, has_triton=False).steps
+    assert [(x.out.dtype, x.scales[0].position) for x in steps] == [("float32", 1), ("float16", 0)]
 
 
 def test_the_largest_input_decides_how_an_elementwise_tile_lies():

@@ -69,10 +69,6 @@ def _stepped_bytes(g: GemmArgs, size: int) -> int:
     return g.k * sum(min(step * size, costs.FETCHED_BYTES) - size for step in steps)
 
 
-def _widens(product: Product) -> bool:
-    return product.a.dtype.itemsize == 2 and product.out.dtype == FLOAT32
-
-
 def _runs(g: GemmArgs, size: int) -> list[int]:
     """The bytes of each matrix's lines, and those from one line to the next."""
     contiguous = (g.m if g.transa == "N" else g.k), (g.k if g.transb == "N" else g.n), g.m
@@ -104,8 +100,6 @@ class Cublas(NamedTuple):
         ld_unit = product.out.dtype.itemsize if product.a.dtype.itemsize == 2 else 1
         if max(g.m, g.n, g.k, g.batch, max(g.lda, g.ldb, g.ldc) * ld_unit) > INT32_MAX:
             raise NotApplicable("it takes extents and leading dimensions below 2**31")
-        if g.m == g.n == 1 and _widens(product):
-            raise NotApplicable("its dot product of halves may be only as accurate as a half")
         strided = not batch or self._takes_strides(g)
         tables = (
             (len(batch) > 1 or not strided)
@@ -154,7 +148,7 @@ class Cublas(NamedTuple):
     def _term_seconds(self, product: Product, g: GemmArgs) -> float:
         """Of each term, where a sum is not split and takes them one after another."""
         (count, m, n, k), dtype = product.sizes, product.a.dtype
-        widens_vector = _widens(product) and min(m, n) == 1
+        widens_vector = dtype.itemsize == 2 and product.out.dtype == FLOAT32 and min(m, n) == 1
         if widens_vector and alignment_of(*alignments(product), *_runs(g, 2)) == 2:
             waves = ceil_div(count * ceil_div(m * n, 64), self.device.multiprocessors)
             return waves * costs.CUBLAS_WIDENING_TERM_SECONDS

@@ -44,6 +44,9 @@ def add_transforms(builder: PlanBuilder, step: Combine, device: CudaDevice) -> N
     if step.may_be_in_place() and out.dtype.itemsize == 2:
         _scale_through_workspace(builder, step, device)
         return
+    if out.dtype.itemsize == 2 < source.dtype.itemsize and step.scales[0].position:
+        _scale_before_rounding(builder, step, device)
+        return
     whole = source.dtype == out.dtype and not (source.conjugated or out.conjugated)
     if out.dtype.kind != "c" or (whole and not source.irregularity and not out.irregularity):
         _add(builder, step, device)
@@ -87,6 +90,14 @@ def _scale_through_workspace(builder: PlanBuilder, step: Combine, device: CudaDe
     spare = builder.reserve("workspace", step.out.dtype, volume(step.axes))
     for half in through_workspace(step, spare):
         _add(builder, half, device)
+
+
+def _scale_before_rounding(builder: PlanBuilder, step: Combine, device: CudaDevice) -> None:
+    """The library would round to the half type, where the number may not fit, and then scale."""
+    spare = builder.reserve("workspace", FLOAT32, volume(step.axes))
+    there, back = through_workspace(step, spare)
+    _add(builder, replace(there, scales=step.scales), device)
+    _add(builder, replace(back, scales=(ONE,)), device)
 
 
 def _of_output(axes: Axes, copies: int) -> Axes:
