@@ -1,6 +1,7 @@
 """Random ``einsum`` calls, small and large, against the call that they would replace.
 
-A framework's own result may have its axes in any order, where ours is row-major.
+A framework's own result may have its axes in any order, where ours is row-major, so the framework
+is also timed to a row-major result.
 """
 
 import random
@@ -76,9 +77,11 @@ def _contestants(number, device, arguments):
 
 def _race(number, device, arguments):
     name, ours, peer = _contestants(number, device, arguments)
+    compact = torch.Tensor.contiguous if peer.func is torch.einsum else np.ascontiguousarray
+    calls = {"ours": ours, "peer": peer, "row-major": lambda: compact(peer())}
     finish, budget = finish_on(device), arguments.seconds / 10
-    times = [[1e6 * seconds_per_call(x, finish, budget) for x in (ours, peer)] for _ in range(2)]
-    return {"name": name} | dict(zip(("ours", "peer"), map(min, *times), strict=True))
+    times = [[1e6 * seconds_per_call(x, finish, budget) for x in calls.values()] for _ in range(2)]
+    return {"name": name} | dict(zip(calls, map(min, *times), strict=True))
 
 
 def run(device, arguments):
@@ -89,16 +92,19 @@ def run(device, arguments):
     time.sleep(IDLE_SECONDS[device])
     rows = [_race(number, device, arguments) for number in range(arguments.problems)]
     print(f"\n{device} einsums: the worst cases, with times in us\n")
-    print("| problem | ours | the framework | ratio |\n|---|---|---|---|")
+    print("| problem | ours | the framework | to a row-major result | ratio |")
+    print("|---" * 5 + "|")
     for row in sorted(rows, key=lambda row: row["peer"] / row["ours"])[:SHOWN]:
-        name, ours, peer = row.values()
-        print(f"| {name} | {ours:.0f} | {peer:.0f} | {peer / ours:.2f} |")
-    long = [row for row in rows if max(row["ours"], row["peer"]) > LONG_MICROSECONDS]
+        name, ours, peer, compact = row.values()
+        print(f"| {name} | {ours:.0f} | {peer:.0f} | {compact:.0f} | {peer / ours:.2f} |")
     print()
-    for label, part in (("in all", rows), (f"over {LONG_MICROSECONDS} us", long)):
-        if ratios := [row["peer"] / row["ours"] for row in part]:
-            print(
-                f"{len(ratios)} cases {label}: geometric mean {geometric_mean(ratios):.2f}, "
-                f"{sum(x < 1 / SLOWER for x in ratios)} over {SLOWER} times slower"
-            )
+    for who in ("peer", "row-major"):
+        long = [row for row in rows if max(row["ours"], row[who]) > LONG_MICROSECONDS]
+        for label, part in (("in all", rows), (f"over {LONG_MICROSECONDS} us", long)):
+            if ratios := [row[who] / row["ours"] for row in part]:
+                print(
+                    f"{who}, {len(ratios)} cases {label}: "
+                    f"geometric mean {geometric_mean(ratios):.2f}, "
+                    f"{sum(x < 1 / SLOWER for x in ratios)} over {SLOWER} times slower"
+                )
     return rows

@@ -42,6 +42,16 @@ def test_one_triangle_is_computed(shape, dtype):
     assert_product_close(result, x, x.mH)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "complex64"])
+def test_torch_mirrors_large_results_without_a_compiler(dtype):
+    x = TORCH.put(random_values(np.random.default_rng(0), (700, 40), dtype))
+    with planning_for(HostModel(Machine(has_compiler=False, cores=2))):
+        assert ("mirror one triangle" in str(lb.plan(x, x.mH))) == (x.itemsize == 2)
+        result = lb.matmul(x, x.mH)
+    assert torch.equal(result, result.mH)
+    assert_product_close(result, x, x.mH)
+
+
 def test_under_autograd():
     x = torch.randn(21, 19, dtype=torch.float64, requires_grad=True)
     result = lb.matmul(x, x.T)

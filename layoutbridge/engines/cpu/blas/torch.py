@@ -64,6 +64,10 @@ def matmul(a: Array, b: Array, out: Array) -> Array:
     return out
 
 
+def copy(target: Array, source: Array) -> None:
+    even_after_fork(_copy, target, source)
+
+
 def layer(a: Array, b: Array, out: Array, bias: Array) -> None:
     """``a @ b + bias`` for two matrices, in one call."""
     if _would_round(a):

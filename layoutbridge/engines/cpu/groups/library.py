@@ -27,6 +27,9 @@ from layoutbridge.planning.product import Product
 _ROWS, _SIDE, _MIRROR_SIDE = 2048, 1024, 128
 # No shorter sum needs adding in runs.
 _SHORT_SUM = 4096
+# torch leaves a copy of fewer elements to one thread.
+_THREADED_COPY = 1 << 15
+_TORCH = "layoutbridge.engines.cpu.blas.torch"
 
 
 def reads_in_place(buffer: Buffer, work: dtypes.DType) -> bool:
@@ -38,7 +41,12 @@ def _above_diagonal(shape: tuple[int, ...]) -> Array:
     return np.tri(prod(shape), k=-1, dtype=bool).T.reshape(shape * 2)
 
 
-def mirror_triangle(z: Array, conjugate: bool, rank: int = 1) -> None:
+def _write_image(target: Array, source: Array, conjugate: bool, on_torch: bool) -> None:
+    copy = load(_TORCH).copy if on_torch and source.size >= _THREADED_COPY else np.copyto
+    copy(target, source.conj() if conjugate else source)
+
+
+def mirror_triangle(z: Array, conjugate: bool, on_torch: bool, rank: int = 1) -> None:
     """Overwrite the upper triangles of square matrices with the image of their lower ones.
 
     The rows of a matrix take ``rank`` axes, and so do its columns.
@@ -46,7 +54,7 @@ def mirror_triangle(z: Array, conjugate: bool, rank: int = 1) -> None:
     batch = z.ndim - 2 * rank
     if z.itemsize == 2:
         # NumPy copies its own types faster.
-        z = z.view(np.uint16)
+        z = z.view(np.int16)
     image = z.transpose(*range(batch), *range(batch + rank, z.ndim), *range(batch, batch + rank))
     extent, *inner = z.shape[batch : batch + rank]
     side, whole = max(_MIRROR_SIDE // prod(inner), 1), (slice(None),) * (rank - 1)
@@ -57,7 +65,7 @@ def mirror_triangle(z: Array, conjugate: bool, rank: int = 1) -> None:
         source = image[square].conj() if conjugate else image[square]
         np.copyto(z[square], source, where=_above_diagonal(shape))
         if start + side < extent:
-            z[rest] = image[rest].conj() if conjugate else image[rest]
+            _write_image(z[rest], image[rest], conjugate, on_torch)
     if conjugate:
         np.einsum(z, [..., *range(rank), *range(rank)], [..., *range(rank)]).imag = 0
 
@@ -103,10 +111,10 @@ class Loop:
 
     def _mirror(self, z: Array, address: int) -> None:
         if address == address_of(z):
-            mirror_triangle(z, self._conjugate_image)
+            mirror_triangle(z, self._conjugate_image, self._on_torch)
         else:
             image = view(address, z.shape, z.strides[::-1], z.dtype)
-            image[...] = z.conj() if self._conjugate_image else z
+            _write_image(image, z, self._conjugate_image, self._on_torch)
 
     def _gathered(self, x: Array, y: Array, z: Array, rows: Array, scalars: Any) -> None:
         for start in range(0, len(rows), _ROWS):
@@ -162,7 +170,7 @@ class Loop:
             and wakes_threads(m, n, k, self._product.work.accumulator)
             and min(x.strides + y.strides + z.strides) > 0
         ):
-            matmul = load("layoutbridge.engines.cpu.blas.torch").matmul
+            matmul = load(_TORCH).matmul
         if k <= _SHORT_SUM:
             return matmul
         return in_runs(matmul, self._library.run_length((1, m, n, k), dots=False))

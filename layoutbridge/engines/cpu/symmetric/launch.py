@@ -27,8 +27,8 @@ def _mirror(step: Mirror) -> Run:
     # The longest axis comes first, as that is the one that is cut into blocks.
     twins = sorted(zip(step.m, step.n, strict=True), reverse=True)
     axes = (*step.batch, *[x for x, _ in twins], *[y for _, y in twins])
-    out = viewer(step.out, axes, 0)
-    return lambda pointers, *_: mirror_triangle(out(pointers), step.hermitian, len(twins))
+    out, how = viewer(step.out, axes, 0), (step.hermitian, step.on_torch, len(twins))
+    return lambda pointers, *_: mirror_triangle(out(pointers), *how)
 
 
 def _blocks(start: int, size: int, side: int) -> Iterator[tuple[int, int, int, int]]:

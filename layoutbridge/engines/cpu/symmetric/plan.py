@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from math import prod
+from math import isqrt, prod
 from typing import TypeGuard
 
 from layoutbridge.core.dtypes import DType
@@ -32,7 +32,7 @@ from layoutbridge.planning.symmetry import Symmetry, symmetry_of
 from layoutbridge.problem.problem import Problem
 from layoutbridge.problem.settings import Factor
 
-# The sides of the blocks on the diagonal, for the kernels and for a library.
+# The sides of the blocks on the diagonal, for the kernels and for one thread of a library.
 _KERNEL_SIDE, _LIBRARY_SIDE = 64, 256
 # With shorter rows, the kernels compute the second triangle sooner than they copy the first.
 _FEWEST_BYTES = 384
@@ -52,7 +52,8 @@ def plan_symmetric(
     own = cache(partial(_triangle, problem, model, symmetry))
     if tall and _repays_mirror(k, problem.work) and _compiles(steps := own()):
         return steps
-    if problem.settings.rules == "torch" and mirrors_serially(m, k, problem.work.accumulator):
+    on_torch = problem.settings.rules == "torch"
+    if on_torch and mirrors_serially(m, k, problem.work.accumulator):
         # So small a product wakes none of NumPy's threads, and its own mirroring is the cheapest.
         on_numpy = problem._replace(settings=problem.settings._replace(rules="numpy"))
         whole = usual(on_numpy)._replace(problem=problem, links=None)
@@ -65,7 +66,8 @@ def plan_symmetric(
         return steps
     if by_numpy:
         return whole
-    if tall and (steps := own()):
+    # The library's blocks would widen half types many times over, and miss the matrix units.
+    if tall and (steps := own()) and (_compiles(steps) or problem.work.itemsize > 2):
         return steps
     out = terms_of(problem)["out"]
     extents = problem.equation.extents
@@ -74,7 +76,9 @@ def plan_symmetric(
     )
     seconds = costs.STEP_SECONDS + prod(problem.out.shape) * costs.UFUNC_LOOP_SECONDS
     mirror = Mirror(
-        out.buffer, fold(batch), rows, columns, symmetry.hermitian, engine=LIBRARY, seconds=seconds
+        *(out.buffer, fold(batch), rows, columns, symmetry.hermitian, on_torch),
+        engine=LIBRARY,
+        seconds=seconds,
     )
     return whole._replace(steps=(*whole.steps, mirror), links=None)
 
@@ -138,8 +142,8 @@ def _add_triangle(builder: PlanBuilder, problem: Problem, symmetry: Symmetry) ->
     by_kernels, wide = step.engine.compiles, p.work.accumulator
     if _repays_mirror(k, p.work) or not by_kernels:
         # The matrix units multiply a small block sooner than it is packed.
-        side = _KERNEL_SIDE * (1 + has_units(p, machine)) if by_kernels else _LIBRARY_SIDE
-        step = replace(step, side=side)
+        packed = _KERNEL_SIDE * (1 + has_units(p, machine))
+        step = replace(step, side=packed if by_kernels else _LIBRARY_SIDE * isqrt(machine.cores))
     seconds = Library(machine).seconds(p.sizes, wide) * (m + step.side) / (2 * m)
     engine = KERNELS if by_kernels else LIBRARY
     builder.steps.append(replace(step, engine=engine, seconds=seconds))

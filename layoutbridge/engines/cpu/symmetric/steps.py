@@ -34,6 +34,7 @@ class Mirror(Step):
     m: Axes
     n: Axes
     hermitian: bool
+    on_torch: bool
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
