@@ -367,9 +367,11 @@ def is_matvec(recipe: Recipe) -> bool:
 
 def is_bare(recipe: Recipe) -> bool:
     """Whether a lone recipe is all that a framework's own ``a @ b`` of these operands would do."""
-    pair, _, _, m, n, k, (a_turned, lda), (b_turned, ldb), a_copied, b_copied, _ = recipe
+    pair, batch, _, m, n, k, (a_turned, lda), (b_turned, ldb), a_copied, b_copied, _ = recipe
     whole = lda == (m if a_turned else k) and ldb == (k if b_turned else n)
-    return pair.is_matmul and whole and n > 1 and k > 1 and not (a_copied or b_copied)
+    # Two padded matrices are read in place too, but NumPy is the quicker on small ones.
+    in_place = whole or (not batch and m * n * k > SERIAL_GEMM)
+    return pair.is_matmul and in_place and n > 1 and k > 1 and not (a_copied or b_copied)
 
 
 def keeps_symmetry(m: int, n: int, k: int, dtype: DType, as_they_lie: bool, rules: str) -> bool:
