@@ -369,9 +369,13 @@ def is_bare(recipe: Recipe) -> bool:
     """Whether a lone recipe is all that a framework's own ``a @ b`` of these operands would do."""
     pair, batch, _, m, n, k, (a_turned, lda), (b_turned, ldb), a_copied, b_copied, _ = recipe
     whole = lda == (m if a_turned else k) and ldb == (k if b_turned else n)
-    # Two padded matrices are read in place too, but NumPy is the quicker on small ones.
-    in_place = whole or (not batch and m * n * k > SERIAL_GEMM)
+    in_place = whole or (not batch and takes_padding(m, n, k))
     return pair.is_matmul and in_place and n > 1 and k > 1 and not (a_copied or b_copied)
+
+
+def takes_padding(m: int, n: int, k: int) -> bool:
+    """torch reads two padded matrices in place too, but NumPy is the quicker on small ones."""
+    return m * n * k > SERIAL_GEMM
 
 
 def keeps_symmetry(m: int, n: int, k: int, dtype: DType, as_they_lie: bool, rules: str) -> bool:

@@ -78,6 +78,24 @@ def test_matrices_and_layers_are_equal_on_every_path(put, dtype):
             assert bits(lb.matmul(a, b, out, **options)) == bits(general)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_padded_matrices_of_torch(dtype):
+    served = 0
+    for case in range(60):
+        rng = np.random.default_rng(case)
+        m, n, k = (pick(rng, [1, 70, 90, 130]) for _ in "mnk")
+        a, b = (
+            torch.from_numpy(dense(rng, (rows + 3, columns + 2), dtype))[:rows, :columns]
+            for rows, columns in ((m, k), (k, n))
+        )
+        bias = torch.from_numpy(dense(rng, (n,), dtype)) if case % 2 else None
+        if (result := shortcut(None, a, b, bias)) is not None:
+            served += 1
+            general = route(None, (a, b), None, {} if bias is None else {"bias": bias})
+            assert (result.stride(), bits(result)) == (general.stride(), bits(general))
+    assert served > 15
+
+
 @FRAMEWORKS
 def test_operands_at_one_address(put):
     for n in (3, 8, 40):

@@ -43,9 +43,10 @@ def test_one_triangle_is_computed(shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "complex64"])
-def test_torch_mirrors_large_results_without_a_compiler(dtype):
+@pytest.mark.parametrize("cores", [2, 9])
+def test_torch_mirrors_large_results_without_a_compiler(dtype, cores):
     x = TORCH.put(random_values(np.random.default_rng(0), (700, 40), dtype))
-    with planning_for(HostModel(Machine(has_compiler=False, cores=2))):
+    with planning_for(HostModel(Machine(has_compiler=False, cores=cores))):
         assert ("mirror one triangle" in str(lb.plan(x, x.mH))) == (x.itemsize == 2)
         result = lb.matmul(x, x.mH)
     assert torch.equal(result, result.mH)

@@ -1,4 +1,4 @@
-"""Two torch tensors with nothing watching the call. On the host both must be dense."""
+"""Two torch tensors with nothing watching the call. On the host both are dense, or matrices."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from torch.overrides import has_torch_function_variadic
 
 from layoutbridge.calls import cache
 from layoutbridge.calls.running import reraise
-from layoutbridge.calls.shortcuts.dense import Patterns, Sized, multiply_into, order_of
+from layoutbridge.calls.shortcuts.dense import Order, Patterns, Sized, multiply_into, order_of
 from layoutbridge.calls.shortcuts.torch_gpu import product as _on_gpu
 from layoutbridge.core.layout import compact_strides
 from layoutbridge.core.memory import FIRST_PROCESS, FROM_ONE
+from layoutbridge.engines.rules import takes_padding
 from layoutbridge.errors import ExchangeError
 from layoutbridge.exchange.torch.adapter import ADAPTER
 from layoutbridge.exchange.torch.private import (
@@ -128,12 +129,15 @@ def _new(key: tuple[Any, ...], a: Any, b: Any, tensors: tuple[Any, ...], address
     elif b.dtype is not dtype:
         return None
     a_compact, b_compact = a.is_contiguous(), b.is_contiguous()
-    pattern = _PATTERNS[
-        form,
-        len(a_shape) if a_compact else order_of(a_shape, a.stride(), 1),
-        len(b_shape) if b_compact else order_of(b_shape, b.stride(), 1),
-        dtype,
-    ]
+    a_order = len(a_shape) if a_compact else order_of(a_shape, a.stride(), 1)
+    b_order = len(b_shape) if b_compact else order_of(b_shape, b.stride(), 1)
+    if padded := a_order is None or b_order is None:
+        if form is not None or narrows or not len(a_shape) == len(b_shape) == 2:
+            return None
+        if not takes_padding(a_shape[0], b_shape[1], b_shape[0]):
+            return None
+        a_order, b_order = _order_of_lines(a), _order_of_lines(b)
+    pattern = _PATTERNS[form, a_order, b_order, dtype]
     if pattern is None or (sized := pattern[(*a_shape, *b_shape)]) is None:
         return None
     size = pattern.size
@@ -147,7 +151,12 @@ def _new(key: tuple[Any, ...], a: Any, b: Any, tensors: tuple[Any, ...], address
         return own and own(a, b)
     if bare and (own := _own(key, tensors, sized, dtype, narrows)) is not None:
         return own(*tensors)
-    if narrows or tensors[2:] or ((a.requires_grad or b.requires_grad) and _grad_enabled()):
+    if (
+        padded
+        or narrows
+        or tensors[2:]
+        or ((a.requires_grad or b.requires_grad) and _grad_enabled())
+    ):
         return None
     native = pattern.native
     a_steps = None if a_compact else [step * size for step in a.stride()]
@@ -163,6 +172,14 @@ def _new(key: tuple[Any, ...], a: Any, b: Any, tensors: tuple[Any, ...], address
     except MemoryError as error:
         reraise(error)
     return out
+
+
+def _order_of_lines(matrix: Any) -> Order | None:
+    """That of a matrix whose rows, or whose columns, may have gaps between them."""
+    (rows, columns), (down, across) = matrix.shape, matrix.stride()
+    return (
+        2 if across == 1 and down >= columns else (1, 0) if down == 1 and across >= rows else None
+    )
 
 
 def _own(key: Any, tensors: tuple[Any, ...], sized: Sized, dtype: Any, narrows: bool) -> Any:

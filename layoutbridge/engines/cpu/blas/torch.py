@@ -64,8 +64,14 @@ def matmul(a: Array, b: Array, out: Array) -> Array:
     return out
 
 
-def copy(target: Array, source: Array) -> None:
-    even_after_fork(_copy, target, source)
+def write_image(target: Array, source: Array, conjugate: bool, where: Any) -> None:
+    """``numpy.copyto``. The two may overlap, if no element that is copied also changes."""
+    z, x = tensor_of(target), tensor_of(source)
+    x = x.conj() if conjugate else x
+    if where is True:
+        even_after_fork(z.copy_, x)
+    else:
+        even_after_fork(partial(torch.where, torch.from_numpy(where), x, z, out=z))
 
 
 def layer(a: Array, b: Array, out: Array, bias: Array) -> None:

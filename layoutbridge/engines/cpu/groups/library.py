@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache, partial
-from math import prod
+from math import isqrt, prod
 from typing import Any
 
 import numpy as np
@@ -38,18 +38,22 @@ def reads_in_place(buffer: Buffer, work: dtypes.DType) -> bool:
 
 @lru_cache(maxsize=8)
 def _above_diagonal(shape: tuple[int, ...]) -> Array:
-    return np.tri(prod(shape), k=-1, dtype=bool).T.reshape(shape * 2)
+    return ~np.tri(prod(shape), dtype=bool).reshape(shape * 2)
 
 
-def _write_image(target: Array, source: Array, conjugate: bool, on_torch: bool) -> None:
-    copy = load(_TORCH).copy if on_torch and source.size >= _THREADED_COPY else np.copyto
-    copy(target, source.conj() if conjugate else source)
+def _write_image(
+    target: Array, source: Array, conjugate: bool, threads: int, where: Any = True
+) -> None:
+    if threads > 1 and source.size >= _THREADED_COPY and source.flags.aligned:
+        load(_TORCH).write_image(target, source, conjugate, where)
+    else:
+        np.copyto(target, source.conj() if conjugate else source, where=where)
 
 
-def mirror_triangle(z: Array, conjugate: bool, on_torch: bool, rank: int = 1) -> None:
+def mirror_triangle(z: Array, conjugate: bool, threads: int, rank: int = 1) -> None:
     """Overwrite the upper triangles of square matrices with the image of their lower ones.
 
-    The rows of a matrix take ``rank`` axes, and so do its columns.
+    The rows of a matrix take ``rank`` axes, and so do its columns. The ``threads`` are torch's.
     """
     batch = z.ndim - 2 * rank
     if z.itemsize == 2:
@@ -57,15 +61,14 @@ def mirror_triangle(z: Array, conjugate: bool, on_torch: bool, rank: int = 1) ->
         z = z.view(np.int16)
     image = z.transpose(*range(batch), *range(batch + rank, z.ndim), *range(batch, batch + rank))
     extent, *inner = z.shape[batch : batch + rank]
-    side, whole = max(_MIRROR_SIDE // prod(inner), 1), (slice(None),) * (rank - 1)
+    side = max(_MIRROR_SIDE * isqrt(threads) // prod(inner), 1)
+    above, whole = _above_diagonal((side, *inner)), (slice(None),) * (rank - 1)
     for start in range(0, extent, side):
-        rows = slice(start, start + side)
+        rows, used = slice(start, start + side), slice(extent - start)
         square, rest = ((..., rows, *whole, x, *whole) for x in (rows, slice(start + side, None)))
-        shape = z[square].shape[-rank:]
-        source = image[square].conj() if conjugate else image[square]
-        np.copyto(z[square], source, where=_above_diagonal(shape))
+        _write_image(z[square], image[square], conjugate, threads, above[used, *whole, used])
         if start + side < extent:
-            _write_image(z[rest], image[rest], conjugate, on_torch)
+            _write_image(z[rest], image[rest], conjugate, threads)
     if conjugate:
         np.einsum(z, [..., *range(rank), *range(rank)], [..., *range(rank)]).imag = 0
 
@@ -75,6 +78,7 @@ class Loop:
         p = self._product = step.product
         self._on_torch, self._library = step.on_torch, Library(machine)
         self._conjugate_image = conjugate_image
+        self._mirroring_threads = machine.cores if step.on_torch else 1
         self._types = [_stored(buffer) for buffer in p.matrices]
         self._wide = dtypes.to_numpy(p.work.accumulator)
         self._finishes = p.alpha != ONE or bool(p.epilogue)
@@ -111,10 +115,10 @@ class Loop:
 
     def _mirror(self, z: Array, address: int) -> None:
         if address == address_of(z):
-            mirror_triangle(z, self._conjugate_image, self._on_torch)
+            mirror_triangle(z, self._conjugate_image, self._mirroring_threads)
         else:
             image = view(address, z.shape, z.strides[::-1], z.dtype)
-            _write_image(image, z, self._conjugate_image, self._on_torch)
+            _write_image(image, z, self._conjugate_image, self._mirroring_threads)
 
     def _gathered(self, x: Array, y: Array, z: Array, rows: Array, scalars: Any) -> None:
         for start in range(0, len(rows), _ROWS):

@@ -27,7 +27,7 @@ def _mirror(step: Mirror) -> Run:
     # The longest axis comes first, as that is the one that is cut into blocks.
     twins = sorted(zip(step.m, step.n, strict=True), reverse=True)
     axes = (*step.batch, *[x for x, _ in twins], *[y for _, y in twins])
-    out, how = viewer(step.out, axes, 0), (step.hermitian, step.on_torch, len(twins))
+    out, how = viewer(step.out, axes, 0), (step.hermitian, step.threads, len(twins))
     return lambda pointers, *_: mirror_triangle(out(pointers), *how)
 
 

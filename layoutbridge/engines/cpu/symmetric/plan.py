@@ -75,8 +75,9 @@ def plan_symmetric(
         tuple(Axis(extents[mode], (out.strides[mode],)) for mode in modes) for modes in symmetry[:3]
     )
     seconds = costs.STEP_SECONDS + prod(problem.out.shape) * costs.UFUNC_LOOP_SECONDS
+    threads = model.machine.cores if on_torch else 1  # type: ignore[attr-defined]
     mirror = Mirror(
-        *(out.buffer, fold(batch), rows, columns, symmetry.hermitian, on_torch),
+        *(out.buffer, fold(batch), rows, columns, symmetry.hermitian, threads),
         engine=LIBRARY,
         seconds=seconds,
     )

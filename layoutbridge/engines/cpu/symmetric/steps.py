@@ -34,7 +34,7 @@ class Mirror(Step):
     m: Axes
     n: Axes
     hermitian: bool
-    on_torch: bool
+    threads: int
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
