@@ -10,7 +10,7 @@ import layoutbridge as lb
 from benchmarks.cases import tccg_cases
 from layoutbridge.core import dtypes
 from tests import gpu_plans
-from tests.cases import assert_right, random_values
+from tests.cases import assert_right, pick, random_values
 from tests.gpu_plans import CHAINS, KERNEL_NAMES, check_chains, check_kernel, check_triangles
 from tests.places import EXACT, FLOATS, FOREIGN_GPU, TORCH_GPU
 from tests.products import check_einsums, check_matmuls
@@ -177,6 +177,32 @@ def test_sums_as_products_with_ones(dtype, k):
     x = torch.randint(-1, 2, (k, 3), device="cuda").to(getattr(torch, dtype))
     result = lb.einsum("ki->i", x, backend="cublas")
     assert torch.equal(result, x.cdouble().sum(0).real.to(x.dtype))
+
+
+@pytest.mark.parametrize("backend", [None, "cublas"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("activation", [None, "relu", "gelu"])
+def test_a_half_product_is_finished_before_it_is_rounded(backend, dtype, activation):
+    # Rounded to a half type, the one term would cancel the bias.
+    entry, expected = 1 + 2**-7, 2**-15 if activation == "gelu" else 2**-14
+    for case in range(80):
+        rng = np.random.default_rng(case)
+        m, n, k = (int(2 ** rng.uniform(0, most)) for most in (9, 6, 13))
+        n, k = 8 * n, k * pick(rng, [1, 1, 8])
+        a, b = (
+            torch.zeros(shape, device="cuda", dtype=dtype)
+            if rng.random() < 0.5
+            else torch.zeros(shape[::-1], device="cuda", dtype=dtype).T
+            for shape in ((m, k), (k, n))
+        )
+        a[:, -1] = b[-1] = entry
+        bias = torch.full_like(b[0], -1 - 2**-6, memory_format=torch.contiguous_format)
+        result = lb.matmul(a, b, bias=bias, activation=activation, backend=backend)
+        assert ((result.float() / expected - 1).abs() < 0.01).all(), (m, n, k)
+        # Unscaled, this product would overflow float16.
+        a[:, -1] = b[-1] = 512
+        result = lb.matmul(a, b, alpha=2**-10, activation=activation, backend=backend)
+        assert (result == 256).all(), (m, n, k)
 
 
 @pytest.mark.parametrize("backend", ["cublas", "cutensor", "kernel"])

@@ -13,7 +13,7 @@ from layoutbridge.core.dtypes import FLOAT32
 from layoutbridge.core.layout import PLAN_ALIGNMENT
 from layoutbridge.cuda.driver import device_attribute, outside_capture
 from layoutbridge.engines.gpu.cublas.descriptors import set_attribute
-from layoutbridge.engines.gpu.cublas.operation import Operation
+from layoutbridge.engines.gpu.cublas.operation import Kind, Operation
 from layoutbridge.engines.gpu.device import INT32_MAX
 from layoutbridge.engines.gpu.vendor import DATA_TYPES, WORKSPACE_LIMIT
 from layoutbridge.engines.registry import Unavailable
@@ -35,6 +35,10 @@ _SPLIT_GRAIN = 128
 _WIDE_RESULT = 1 << 18
 # On these capabilities it is also wrong beside another stream's kernel that uses tensor memory.
 _TENSOR_MEMORY = (10, 11)
+# Most algorithms round a product to a half type, and leave GELU to a second kernel. They do the
+# same with a bias if k is split. These do not: with GELU, by whether k is split, and with a bias.
+_FUSING_GELU = {False: (12, 21, 66), True: (66,)}
+_FUSING_SPLIT_BIAS = (14, 66)
 # This float32 algorithm takes a third less host time than the usual ones.
 _QUICK = 16
 _TINY = 80
@@ -57,6 +61,14 @@ class Choice:
             self.address, attribute, value.buffer_info()[0], 4, written.buffer_info()[0]
         )
         return value[0]
+
+    def rounds_once(self, kind: Kind) -> bool:
+        if kind.types[2].itemsize != 2:
+            return True
+        number, split = self._read(_Config.ID), self.splits not in (0, 1)
+        if kind.activation == "gelu":
+            return number in _FUSING_GELU[split]
+        return not (split and kind.bias) or number in _FUSING_SPLIT_BIAS
 
     def is_sound(self, operation: Operation, dimensions: Any) -> bool:
         if not self.is_defective:
@@ -120,12 +132,13 @@ def choose(
     with outside_capture():
         if min(aligned) == PLAN_ALIGNMENT and (quick := _quick(operation, layouts, dimensions)):
             return quick
-        tries = [(room, count) for count in _CANDIDATES]
+        tries = [*((room, count) for count in _CANDIDATES), (0, 1)]
         if m * n >= _WIDE_RESULT:
             # A tile that was meant for a split would leave most processors idle without one.
             tries.insert(1, (0, 1))
         for workspace, count in tries:
             candidates = _candidates(operation, layouts, _preference(aligned, workspace), count)
+            candidates = [x for x in candidates if x.rounds_once(operation.kind)]
             for candidate in candidates:
                 if candidate.is_sound(operation, dimensions):
                     return candidate

@@ -93,6 +93,9 @@ def require_fusable(product: Product, g: GemmArgs, tables: bool, device: CudaDev
         raise NotApplicable("it fuses an epilogue only into one aligned, strided batch")
     if activation and ACTIVATIONS[activation].cublas is None:
         raise NotApplicable(f"it has no {activation}")
+    lines = g.k, g.lda, g.ldb, g.n * (g.transb != "N")
+    if activation == "gelu" and dtype.itemsize == 2 and any(2 * x % PLAN_ALIGNMENT for x in lines):
+        raise NotApplicable("unless its operands are aligned, it rounds to half before GELU")
     ordered, vectors = blas_scales(product, g)
     if vectors and (
         len(ordered) != 2
