@@ -51,6 +51,20 @@ def test_a_copy_between_equal_layouts_writes_every_matrix(source, target, part):
     assert (fetch(whole) == expected).all()
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("backend", [None, "cublas"])
+def test_results_that_interleave_unevenly(dtype, backend):
+    flat = random_values(np.random.default_rng(0), 60, dtype)
+    layouts = ((2, 3, 3), (1, 1, 2), 0), ((3, 2), (4, 1), 10), ((2, 3, 2), (1, 8, 5), 30)
+    base = TORCH_GPU.put(flat)
+    (a, b, out), values = (
+        (base.as_strided(*x) for x in layouts),
+        [flat[positions_of(*x)] for x in layouts],
+    )
+    lb.matmul(a, b, out=out, beta=2, allow_transposed_out=True, backend=backend)
+    assert_right(out, np.matmul, values[:2], dtype, 1, 2, values[2])
+
+
 def reversed_view(rng, dtype):
     flat, layout = random_values(rng, 9, dtype), ((5, 1, 1), (-2, 53, 10), 8)
     return FOREIGN_GPU.view(flat, *layout)[0], flat[positions_of(*layout)]

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from nvmath.bindings import cublasLt as lt
-from nvmath.bindings.cublas import ComputeType
+from nvmath.bindings.cublas import ComputeType, Status
 
 from layoutbridge.core.dtypes import FLOAT32
 from layoutbridge.core.layout import PLAN_ALIGNMENT
@@ -151,10 +151,15 @@ def choose(
 
 def _candidates(operation: Operation, layouts: Any, preference: int, count: int) -> list[Choice]:
     results, found = _NO_RESULT * count, array("i", [0])
-    lt.matmul_algo_get_heuristic(
-        operation.handle, operation.descriptor, layouts.a, layouts.b, layouts.c, layouts.c,
-        preference, count, results.buffer_info()[0], found.buffer_info()[0],
-    )  # fmt: skip
+    try:
+        lt.matmul_algo_get_heuristic(
+            operation.handle, operation.descriptor, layouts.a, layouts.b, layouts.c, layouts.c,
+            preference, count, results.buffer_info()[0], found.buffer_info()[0],
+        )  # fmt: skip
+    except lt.cuBLASLtError as error:
+        if error.status != Status.NOT_SUPPORTED:
+            raise
+        return []
     starts = range(0, found[0] * _RESULT_WORDS, _RESULT_WORDS)
     return [Choice(results[start : start + _RESULT_WORDS]) for start in starts]
 

@@ -83,8 +83,10 @@ class Cublas(NamedTuple):
         return "cuBLAS"
 
     def _takes_strides(self, g: GemmArgs) -> bool:
-        """Negative batch strides are undocumented."""
+        """Negative batch strides are undocumented, and results must not interleave unevenly."""
         strides = g.stride_a, g.stride_b, g.stride_c
+        if g.batch > 1 and g.n > 1 and g.stride_c < g.ldc * g.n and g.ldc < g.stride_c * g.batch:
+            return False
         if self.device.takes_any_batch_stride:
             return min(strides) >= 0
         a = g.lda * (g.k if g.transa == "N" else g.m)
