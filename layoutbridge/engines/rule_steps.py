@@ -48,6 +48,8 @@ def links_for(problem: Problem, model: Model) -> list[Link] | None:
         return None
     if out.alignment < PLAN_ALIGNMENT or not (is_regular(out, given[0]) and out.layout.is_compact):
         return None
+    if model.backends.get("cublas"):
+        return None
     rule = rule_for(given[0].dtype, out.device, len(inputs), settings.rules, lambda: model)
     return links_of(inputs, output, given, settings.path, rule) if rule else None
 

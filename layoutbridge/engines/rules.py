@@ -200,6 +200,18 @@ def _cuda(
     return None if lone and _only_turns(recipe) else recipe
 
 
+def _without_windows(rule: Rule, pair: Pair, a: Layouts, b: Layouts) -> Recipe | None:
+    if (recipe := rule(pair, a, b)) is None or not recipe.batch:
+        return recipe
+    _, batch, _, m, n, k, (a_turned, _), (b_turned, _), *_ = recipe
+    return None if slides(batch[-1][1:], (m if a_turned else k, k if b_turned else n)) else recipe
+
+
+def slides(steps: Sequence[int], lines: Sequence[int]) -> bool:
+    """Whether a factor's matrices start within each other's lines. cuBLAS refuses complex ones."""
+    return 0 < steps[0] < lines[0] or 0 < steps[1] < lines[1]
+
+
 def _is_small(number: int, nbytes: int, products: int, room: int) -> bool:
     most = (_CUDA_BYTES if number <= _CUDA_MATRICES else SMALL_BYTES) * room
     return nbytes < most and products < _CUDA_PRODUCTS * room * room
@@ -300,7 +312,8 @@ def rule_for(
     if device == CPU:
         return HostRule(dtype, room, count == 2, model if rules == "torch" else None)
     matvecs = count == 2 and not model().backends["kernel"]
-    return partial(_cuda, dtype, room, count == 2, matvecs, model().device.takes_any_batch_stride)
+    rule = partial(_cuda, dtype, room, count == 2, matvecs, model().device.takes_any_batch_stride)
+    return partial(_without_windows, rule) if dtype.kind == "c" else rule
 
 
 def is_plain(settings: Settings, dtype: DType) -> bool:

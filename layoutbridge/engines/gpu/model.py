@@ -88,7 +88,8 @@ class CudaModel:
     def _kernel_routes(self, builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
         # Small work takes a kernel only for want of another way, so most need not weigh them.
         weighed = builder.may_compile or work.work.is_exact or not builder.settings.copy
-        if builder.allows("kernel") and (weighed or not _libraries_suffice(work)):
+        suffice = not self.backends["cublas"] and _libraries_suffice(work)
+        if builder.allows("kernel") and (weighed or not suffice):
             yield from kernel_routes(builder, work, self.device)
             if suits_real_parts(builder, work):
                 yield Route("a real product", add_as_real)

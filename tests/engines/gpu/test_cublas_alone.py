@@ -51,18 +51,15 @@ def test_a_copy_between_equal_layouts_writes_every_matrix(source, target, part):
     assert (fetch(whole) == expected).all()
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype", ["float32", *COMPLEX])
 @pytest.mark.parametrize("backend", [None, "cublas"])
-def test_results_that_interleave_unevenly(dtype, backend):
-    flat = random_values(np.random.default_rng(0), 60, dtype)
-    layouts = ((2, 3, 3), (1, 1, 2), 0), ((3, 2), (4, 1), 10), ((2, 3, 2), (1, 8, 5), 30)
-    base = TORCH_GPU.put(flat)
-    (a, b, out), values = (
-        (base.as_strided(*x) for x in layouts),
-        [flat[positions_of(*x)] for x in layouts],
-    )
-    lb.matmul(a, b, out=out, beta=2, allow_transposed_out=True, backend=backend)
-    assert_right(out, np.matmul, values[:2], dtype, 1, 2, values[2])
+@pytest.mark.parametrize(("count", "side"), [(3, 2), (4, 3), (50, 40)])
+def test_stacks_of_sliding_windows(dtype, backend, count, side):
+    flat = random_values(np.random.default_rng(0), side * (side + count), dtype)
+    layouts = [((count, side, side), x, 0) for x in ((1, side + count, 1), (1, 1, side + 1))]
+    a, b = (TORCH_GPU.put(flat).as_strided(*x) for x in layouts)
+    values = [flat[positions_of(*x)] for x in layouts]
+    assert_right(lb.matmul(a, b, backend=backend), np.matmul, values, dtype)
 
 
 def reversed_view(rng, dtype):

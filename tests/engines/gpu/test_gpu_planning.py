@@ -63,6 +63,20 @@ def test_no_transform_has_a_batch_between_equal_layouts(result):
         assert batch.extent == 1 or len({*batch.strides}) + len({*columns.strides}) > 2
 
 
+@pytest.mark.parametrize(("dtype", "tables"), [("complex64", True), ("float32", False)])
+def test_complex_sliding_windows_go_through_a_pointer_array(dtype, tables):
+    operands = spec((4, 3, 3), dtype, (1, 7, 1)), spec((4, 3, 3), dtype)
+    (step,) = rule_steps.plan(pose(None, operands, {}, Settings()), CudaModel(CudaDevice())).steps
+    assert step.pointer_array == tables
+
+
+@pytest.mark.parametrize(("has_cutensor", "backend"), [(True, "cutensor"), (False, "kernel")])
+def test_work_that_cublas_has_refused_goes_elsewhere(has_cutensor, backend):
+    problem = pose(None, [spec((8, 8), "float32")] * 2, {}, Settings())
+    model = CudaModel(CudaDevice(has_cutensor=has_cutensor))
+    assert rule_steps.plan(problem, model.without("cublas", "No algorithm.")).backend == backend
+
+
 def test_odd_half_matrices_are_padded_only_when_that_pays():
     small, large = (schedule_on(None, *[spec((n, n), "float16")] * 2) for n in (63, 4095))
     assert small.copied_bytes == 0

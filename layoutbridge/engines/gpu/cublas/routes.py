@@ -7,7 +7,7 @@ from functools import partial
 from operator import ge
 from typing import NamedTuple
 
-from layoutbridge.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT8, INT32, promote
+from layoutbridge.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT8, INT32, DType, promote
 from layoutbridge.core.gemm_args import GemmArgs
 from layoutbridge.core.integers import ceil_div, round_up
 from layoutbridge.core.layout import PLAN_ALIGNMENT, alignment_of
@@ -16,7 +16,7 @@ from layoutbridge.engines.gpu.cublas import CUBLAS
 from layoutbridge.engines.gpu.cublas.epilogue import alignments, require_fusable, with_tidy_scales
 from layoutbridge.engines.gpu.cublas.odd_rows import add_odd_rows, has_odd_rows
 from layoutbridge.engines.gpu.device import INT32_MAX, CudaDevice, overlapped
-from layoutbridge.engines.rules import splits_badly
+from layoutbridge.engines.rules import slides, splits_badly
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.gemm_routes import GemmTypes, gemm_routes
 from layoutbridge.planning.loops import ONE, volume
@@ -82,10 +82,10 @@ class Cublas(NamedTuple):
     def name(self) -> str:
         return "cuBLAS"
 
-    def _takes_strides(self, g: GemmArgs) -> bool:
-        """Negative batch strides are undocumented, and results must not interleave unevenly."""
+    def _takes_strides(self, g: GemmArgs, dtype: DType) -> bool:
+        """Negative batch strides are undocumented."""
         strides = g.stride_a, g.stride_b, g.stride_c
-        if g.batch > 1 and g.n > 1 and g.stride_c < g.ldc * g.n and g.ldc < g.stride_c * g.batch:
+        if dtype.kind == "c" and g.batch > 1 and slides(strides, _runs(g, 1)):
             return False
         if self.device.takes_any_batch_stride:
             return min(strides) >= 0
@@ -102,7 +102,7 @@ class Cublas(NamedTuple):
         ld_unit = product.out.dtype.itemsize if product.a.dtype.itemsize == 2 else 1
         if max(g.m, g.n, g.k, g.batch, max(g.lda, g.ldb, g.ldc) * ld_unit) > INT32_MAX:
             raise NotApplicable("it takes extents and leading dimensions below 2**31")
-        strided = not batch or self._takes_strides(g)
+        strided = not batch or self._takes_strides(g, product.a.dtype)
         tables = (
             (len(batch) > 1 or not strided)
             and volume(batch) <= MAX_POINTER_BATCH
