@@ -51,10 +51,10 @@ def add_sum(builder: PlanBuilder, work: Contraction) -> None:
 def _sum_routes(builder: PlanBuilder, work: Contraction) -> Iterator[Route]:
     if work.epilogue:
         yield from _unfused_routes(work, add_sum)
-        return
-    if work.c is None:
+    elif work.c is None:
         yield from builder.model.sum_routes(builder, work)
-    yield Route("a product with ones", _with_ones)
+    else:
+        yield WITH_ONES
 
 
 def reduction(builder: PlanBuilder, work: Contraction) -> Reduce:
@@ -73,6 +73,9 @@ def _with_ones(builder: PlanBuilder, work: Contraction) -> None:
     dtype = work.a.buffer.dtype
     ones = builder.constant(1, dtype if dtype.accumulator == work.work else work.work, summed)
     add_product(builder, work._replace(b=ones))
+
+
+WITH_ONES = Route("a product with ones", _with_ones)
 
 
 def _unfused_routes(work: Contraction, add: Add) -> Iterator[Route]:

@@ -10,7 +10,7 @@ from layoutbridge.core.dtypes import BFLOAT16
 from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blas import NUMPY, TORCH
 from layoutbridge.engines.cpu.blas.library import library_for
-from layoutbridge.engines.cpu.blas.passes import add_combine, add_reduce, library_pass
+from layoutbridge.engines.cpu.blas.passes import add_combine, add_reduce, library_pass, torch_sums
 from layoutbridge.engines.cpu.blas.routes import (
     WHOLE_BYTES,
     blas_routes,
@@ -27,7 +27,7 @@ from layoutbridge.engines.cpu.simd.routes import kernel_routes
 from layoutbridge.engines.cpu.tensors import is_ones
 from layoutbridge.engines.rules import is_thin_layer
 from layoutbridge.planning.builder import PlanBuilder
-from layoutbridge.planning.contraction import ELEMENTWISE
+from layoutbridge.planning.contraction import ELEMENTWISE, WITH_ONES, reduction
 from layoutbridge.planning.fusion import add_apart, add_chains
 from layoutbridge.planning.modes import Contraction
 from layoutbridge.planning.routes import Route
@@ -116,6 +116,10 @@ class HostModel:
             yield Route("the library's sum", partial(add_reduce, machine=self.machine))
         if _may_use_kernels(builder):
             yield from kernel_routes(builder, work, self.machine, sums=True)
+        elif builder.allows("blas") and torch_sums(builder, reduction(builder, work)):
+            # BLAS can beat torch's sum, but is far slower on layouts that are hard to foresee.
+            return
+        yield WITH_ONES
 
     def combine_routes(self, builder: PlanBuilder, work: Combine) -> Iterator[Route]:
         # A forced backend does an elementwise call itself. Either may copy for a product.

@@ -20,7 +20,7 @@ from layoutbridge.engines.gpu.triton.combine.plan import add_tiled_combine
 from layoutbridge.engines.gpu.triton.routes import kernel_routes, sum_route
 from layoutbridge.engines.rules import MANY_MATRICES
 from layoutbridge.planning.builder import PlanBuilder
-from layoutbridge.planning.contraction import ELEMENTWISE
+from layoutbridge.planning.contraction import ELEMENTWISE, WITH_ONES
 from layoutbridge.planning.loops import ONE, Axis, forwards, volume
 from layoutbridge.planning.modes import Contraction
 from layoutbridge.planning.routes import Route
@@ -99,6 +99,7 @@ class CudaModel:
             yield Route("cuTENSOR", partial(add_reduction, device=self.device))
         if builder.allows("kernel"):
             yield sum_route(self.device)
+        yield WITH_ONES
 
     def combine_routes(self, builder: PlanBuilder, work: Combine) -> Iterator[Route]:
         engines = {

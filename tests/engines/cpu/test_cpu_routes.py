@@ -244,6 +244,16 @@ def test_torch_wraps_integers_as_numpy_does(plan_for, subscripts, dtype):
     np.testing.assert_array_equal(result, np.einsum(subscripts, *arrays), strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.parametrize("shape", [(60, 330, 25), (460, 150, 6)])
+def test_without_kernels_torch_sums_its_own_tensors(plan_for, dtype, shape):
+    plan_for(has_compiler=False)
+    values = np.random.default_rng(0).integers(9, size=shape).astype(dtype)
+    operands = "ijk->ik", TORCH.put(values)
+    assert "[torch] sum" in str(lb.plan(*operands))
+    np.testing.assert_array_equal(lb.einsum(*operands).numpy(), values.sum(1), strict=True)
+
+
 def test_torchs_loops_take_thin_products_of_integers(plan_for):
     plan_for(has_compiler=False)
     a, b = (TORCH.put(np.ones(shape, "int32")) for shape in ((3, 200), (200, 5000)))

@@ -14,7 +14,7 @@ from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.contraction import reduction
 from layoutbridge.planning.loops import ONE, Axes, Axis, Buffer, volume
 from layoutbridge.planning.modes import Contraction, axes_of
-from layoutbridge.planning.step import Combine
+from layoutbridge.planning.step import Combine, Reduce
 
 
 def is_plain(step: Combine) -> bool:
@@ -71,11 +71,15 @@ def add_combine(builder: PlanBuilder, step: Combine, machine: Machine) -> None:
     builder.steps.append(library_pass(builder, step, machine))
 
 
+def torch_sums(builder: PlanBuilder, step: Reduce) -> bool:
+    alike = step.source.dtype == step.out.dtype == step.work and has_blas(step.work)
+    plain = alike and step.scale == ONE and bool(step.summed)
+    return plain and _suits_torch(builder, (*step.kept, *step.summed), step.buffers)
+
+
 def add_reduce(builder: PlanBuilder, work: Contraction, machine: Machine) -> None:
     step, a = reduction(builder, work), work.a
-    alike = step.source.dtype == step.out.dtype == step.work and has_blas(step.work)
-    on_torch = alike and step.scale == ONE and bool(step.summed)
-    on_torch = on_torch and _suits_torch(builder, (*step.kept, *step.summed), step.buffers)
+    on_torch = torch_sums(builder, step)
     axes = axes_of(a.strides, [a], builder.extents)
     seconds = _seconds(axes, [a.buffer, a.buffer._replace(dtype=step.work)], machine, on_torch)
     if not on_torch:
