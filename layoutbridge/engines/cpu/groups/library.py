@@ -11,6 +11,7 @@ import numpy as np
 from layoutbridge.core import dtypes
 from layoutbridge.core.imports import load
 from layoutbridge.core.memory import address_of, view
+from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blas.epilogue import finish
 from layoutbridge.engines.cpu.blas.exact import exact_matmul
 from layoutbridge.engines.cpu.blas.library import Library
@@ -27,8 +28,6 @@ from layoutbridge.planning.product import Product
 _ROWS, _SIDE, _MIRROR_SIDE = 2048, 1024, 128
 # No shorter sum needs adding in runs.
 _SHORT_SUM = 4096
-# torch leaves a copy of fewer elements to one thread.
-_THREADED_COPY = 1 << 15
 _TORCH = "layoutbridge.engines.cpu.blas.torch"
 
 
@@ -44,7 +43,7 @@ def _above_diagonal(shape: tuple[int, ...]) -> Array:
 def _write_image(
     target: Array, source: Array, conjugate: bool, threads: int, where: Any = True
 ) -> None:
-    if threads > 1 and source.size >= _THREADED_COPY and source.flags.aligned:
+    if threads > 1 and source.size >= costs.TORCH_GRAIN and source.flags.aligned:
         load(_TORCH).write_image(target, source, conjugate, where)
     else:
         np.copyto(target, source.conj() if conjugate else source, where=where)
