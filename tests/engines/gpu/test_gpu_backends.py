@@ -179,6 +179,15 @@ def test_sums_as_products_with_ones(dtype, k):
     assert torch.equal(result, x.cdouble().sum(0).real.to(x.dtype))
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("k", "n", "step"), [(1, 1, 1), (6, 1, 1), (6, 1, 55), (6, 54, 1)])
+def test_half_vectors_are_summed_in_float32(dtype, k, n, step):
+    # Each product is exact in float32, and none is in a half type.
+    a = torch.full((k * step,), 1 + 2**-7, device="cuda", dtype=getattr(torch, dtype))[::step]
+    result = lb.matmul(a, a[:, None].repeat(1, n), backend="cublas", dtype="float32")
+    assert (result == k * (1 + 2**-7) ** 2).all()
+
+
 @pytest.mark.parametrize("backend", [None, "cublas"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("activation", [None, "relu", "gelu"])
