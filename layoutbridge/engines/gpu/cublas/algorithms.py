@@ -132,10 +132,10 @@ def choose(
     with outside_capture():
         if min(aligned) == PLAN_ALIGNMENT and (quick := _quick(operation, layouts, dimensions)):
             return quick
-        tries = [*((room, count) for count in _CANDIDATES), (0, 1)]
-        if m * n >= _WIDE_RESULT:
+        tries = [(room, count) for count in _CANDIDATES]
+        if room:
             # A tile that was meant for a split would leave most processors idle without one.
-            tries.insert(1, (0, 1))
+            tries.insert(1 if m * n >= _WIDE_RESULT else len(tries), (0, 1))
         for workspace, count in tries:
             candidates = _candidates(operation, layouts, _preference(aligned, workspace), count)
             candidates = [x for x in candidates if x.rounds_once(operation.kind)]

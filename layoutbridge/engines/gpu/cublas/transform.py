@@ -41,11 +41,11 @@ def add_transforms(builder: PlanBuilder, step: Combine, device: CudaDevice) -> N
     pair = {source.dtype.component, out.dtype.component}
     if len(pair) > 1 and (FLOAT32 not in pair or FLOAT64 in pair):
         raise NotApplicable(f"it cannot cast {source.dtype} to {out.dtype}")
-    if step.may_be_in_place() and out.dtype.itemsize == 2:
-        _scale_through_workspace(builder, step, device)
-        return
-    if out.dtype.itemsize == 2 < source.dtype.itemsize and step.scales[0].position:
-        _scale_before_rounding(builder, step, device)
+    # The library refuses to transform half types in place. It also rounds a wider number to the
+    # half type, where it may not fit, before it scales.
+    narrows_first = source.dtype.itemsize > 2 and step.scales[0].position
+    if out.dtype.itemsize == 2 and (step.may_be_in_place() or narrows_first):
+        _scale_into_workspace(builder, step, device)
         return
     whole = source.dtype == out.dtype and not (source.conjugated or out.conjugated)
     if out.dtype.kind != "c" or (whole and not source.irregularity and not out.irregularity):
@@ -85,16 +85,8 @@ def add_transforms(builder: PlanBuilder, step: Combine, device: CudaDevice) -> N
         _add(builder, Combine((out,), out, _of_output(step.axes, 2), scales, out.dtype), device)
 
 
-def _scale_through_workspace(builder: PlanBuilder, step: Combine, device: CudaDevice) -> None:
-    """The library refuses to transform half types in place."""
-    spare = builder.reserve("workspace", step.out.dtype, volume(step.axes))
-    for half in through_workspace(step, spare):
-        _add(builder, half, device)
-
-
-def _scale_before_rounding(builder: PlanBuilder, step: Combine, device: CudaDevice) -> None:
-    """The library would round to the half type, where the number may not fit, and then scale."""
-    spare = builder.reserve("workspace", FLOAT32, volume(step.axes))
+def _scale_into_workspace(builder: PlanBuilder, step: Combine, device: CudaDevice) -> None:
+    spare = builder.reserve("workspace", step.inputs[0].dtype, volume(step.axes))
     there, back = through_workspace(step, spare)
     _add(builder, replace(there, scales=step.scales), device)
     _add(builder, replace(back, scales=(ONE,)), device)
