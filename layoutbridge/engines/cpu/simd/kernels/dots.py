@@ -17,6 +17,12 @@ from layoutbridge.engines.cpu.simd.steps import Use
 _HALF = ir.IntType(16)
 # The top bit of each byte in a lane.
 TOP_BITS = 0x80808080 - (1 << 32)
+# By lanes, the feature and the instruction for dot products of 16-bit integers.
+_PAIRED = {
+    4: ("sse2", "sse2.pmadd.wd"),
+    8: ("avx2", "avx2.pmadd.wd"),
+    16: ("avx512bw", "avx512.pmaddw.d.512"),
+}
 
 
 class Twinner:
@@ -87,8 +93,11 @@ def dot(v: Vectors, x: Value, y: Value, total: Value, flushing: bool) -> Value:
             parts = (builder.bitcast(isolate(z, words(number)), v.type) for z in (x, y))
             total = v.fused(next(parts), next(parts), total)
         return total
-    # LLVM knows this pattern as one instruction.
     halves, wide = (ir.VectorType(element, 2 * v.lanes) for element in (_HALF, INDEX))
-    both = builder.mul(*(builder.sext(builder.bitcast(z, halves), wide) for z in (x, y)))
+    x, y = builder.bitcast(x, halves), builder.bitcast(y, halves)
+    # LLVM would not find the instruction by itself if only the low bits of the sum are kept.
+    if (native := _PAIRED.get(v.lanes)) and has_feature(native[0]):
+        return builder.add(total, v.function.intrinsic(f"llvm.x86.{native[1]}", words, x, y))
+    both = builder.mul(builder.sext(x, wide), builder.sext(y, wide))
     even, odd = (v.shuffle(both, both, range(i, 2 * v.lanes, 2)) for i in (0, 1))
     return builder.add(total, builder.add(even, odd))
