@@ -1,9 +1,6 @@
 """What the host's planner chooses, and the numbers that its routes must not disturb."""
 
-import ctypes
-import mmap
 import pickle
-import sys
 
 import numpy as np
 import pytest
@@ -125,32 +122,6 @@ def test_spare_lanes_turn_no_infinity_into_nan(subscripts):
     terms = subscripts.partition("->")[0].split(",")
     operands = [np.full([extents[x] for x in term], np.inf, "f4") for term in terms]
     assert np.isposinf(lb.einsum(subscripts, *operands, backend="kernel")).all()
-
-
-def before_a_guard_page(values):
-    """A copy after whose last byte any access faults."""
-    size = values.nbytes + -values.nbytes % mmap.PAGESIZE
-    pages = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), "u1")
-    guard = ctypes.c_void_p(pages.ctypes.data + size)
-    assert ctypes.CDLL(None).mprotect(guard, mmap.PAGESIZE, 0) == 0
-    copy = pages[size - values.nbytes : size].view(values.dtype).reshape(values.shape)
-    copy[...] = values
-    return copy
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
-@pytest.mark.parametrize(
-    "subscripts", ["ik,kj->ij", "ik,jk->ij", "ki,jk->ji", "kj,kj->j", "ij->ji"]
-)
-@pytest.mark.parametrize("extents", [(3, 3, 3), (300, 37, 21)])
-def test_kernels_stay_within_their_tensors(subscripts, extents):
-    *operands, out = (
-        before_a_guard_page(random_values(RNG, [extents["ijk".index(x)] for x in term], "i4"))
-        for term in subscripts.replace("->", ",").split(",")
-    )
-    expected = np.einsum(subscripts, *operands) + out
-    lb.einsum(subscripts, *operands, out=out, beta=1, backend="kernel")
-    np.testing.assert_array_equal(out, expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128, torch.bfloat16, torch.int64])

@@ -116,18 +116,20 @@ def extra_cycles(use: Use, lanes: int) -> float:
         return costs.SHUFFLE_CYCLES * (lanes.bit_length() - 1)
     if use.access == Access.STRIDED:
         return costs.GATHER_CYCLES * lanes / (use.run or 1)
-    return costs.SHUFFLE_CYCLES * use.step
+    return costs.SHUFFLE_CYCLES * abs(use.step)
 
 
 def pack_cycles(cuts: Sequence[Cut], position: int, pack: Pack) -> float:
     """The cost of one pass over a tensor whose memory is in cache."""
     kernel = pack.kernel
+    padded = (pack.lane,) if kernel.rows else (pack.lane, pack.across)
     elements = prod(
-        round_up(cut.extent, kernel.lanes) if i in (pack.lane, pack.across) else cut.extent
+        round_up(cut.extent, kernel.lanes) if i in padded else cut.extent
         for i, cut in enumerate(cuts)
         if cut.strides[position] and cut.group != TWINS
     )
     cycles = costs.MOVE_CYCLES + sum(extra_cycles(use, kernel.lanes) for use in kernel.sources)
+    cycles += costs.SHUFFLE_CYCLES * kernel.rows * (kernel.target.access == Access.WOVEN)
     if kernel.twins and kernel.twins.itemsize == kernel.sources[0].dtype.itemsize:
         cycles *= costs.PARTED_TWINS_SLOWDOWN * kernel.terms / 2
     return elements / kernel.lanes * (cycles + costs.LOGISTIC_CYCLES * bool(kernel.activation))

@@ -82,5 +82,5 @@ def functions(spec: Tile | Combiner | Module | None, *names: str) -> list[int]:
 
 
 def kernel(spec: Tile | Combiner) -> int:
-    """There are few kernels, as none depends on an extent or a stride."""
+    """There are few kernels, as none depends on a long extent or stride."""
     return functions(spec, "kernel")[0]

@@ -29,6 +29,7 @@ from layoutbridge.engines.cpu.simd.steps import (
     readable,
     widens,
 )
+from layoutbridge.engines.cpu.simd.weaves import woven
 from layoutbridge.planning.builder import PlanBuilder
 from layoutbridge.planning.loops import ONE, Axis, Buffer, forwards, volume
 from layoutbridge.planning.product import OUT
@@ -51,18 +52,23 @@ def pass_route(builder: PlanBuilder, work: Combine, machine: Machine) -> Route:
     return Route("simd", partial(_add, machine=machine, pattern=trial.steps[0]), trial)  # type: ignore[arg-type]
 
 
+def _only_moves(step: Combine) -> bool:
+    source, out = step.inputs[0], step.out
+    alike = (source.dtype, source.conjugated) == (out.dtype, out.conjugated)
+    return alike and out.dtype.itemsize <= 8 and step.scales == (ONE,) and step.activation is None
+
+
 def _types(step: Combine, machine: Machine) -> tuple[tuple[Buffer, ...], DType]:
     """The buffers as the kernel sees them, and the type of its work."""
     buffers, work, out = step.buffers, step.work, step.out.dtype
     if reason := next(filter(None, [buffer.irregularity for buffer in buffers]), None):
         raise NotApplicable(reason)
+    if _only_moves(step):
+        # Bits that are only moved need no type.
+        bits = dtypes.named(f"uint{8 * out.itemsize}")
+        return tuple(x._replace(dtype=bits, conjugated=False) for x in buffers), bits
     if step.scales == (ONE,) and step.activation is None:
-        source = step.inputs[0]
-        if source.dtype == out and out.itemsize <= 8 and source.conjugated == step.out.conjugated:
-            # Bits that are only moved need no type.
-            bits = dtypes.named(f"uint{8 * out.itemsize}")
-            return tuple(x._replace(dtype=bits, conjugated=False) for x in buffers), bits
-        work = dtypes.promote(source.dtype, out).accumulator
+        work = dtypes.promote(step.inputs[0].dtype, out).accumulator
     # Rounding twice, or through a library call, would not give NumPy's bits.
     rounds_once = work.is_exact or out.itemsize > 2 or work.itemsize == 4
     alike = out.kind == work.kind or (out.kind in "iu" and work.kind in "iu")
@@ -96,8 +102,13 @@ def _add(
     )
     kernel = Combiner(uses, target, work, lanes, tuple(scaled), step.op, step.activation)
     pack = Pack(kernel, lane, across)
-    for i in {lane, lane if across is None else across}:
-        cuts[i] = cuts[i]._replace(block=lanes)
+    if not any(map(step.may_be_in_place, range(len(inputs)))):
+        # Bits that are only moved are never widened.
+        moved = work if _only_moves(step) else lane_type(work)
+        pack = woven(cuts, sources, kernel, machine.vector_bytes // moved.itemsize) or pack
+    if pack.across is not None:
+        cuts[pack.across] = cuts[pack.across]._replace(block=pack.kernel.rows or lanes)
+    cuts[pack.lane] = cuts[pack.lane]._replace(block=pack.kernel.lanes)
     cycles, nbytes = pack_cycles(cuts, OUT, pack), volume(axes) * sum(x.unit for x in buffers)
     threads = threads_for(cycles, nbytes, machine)
     placed = [sources.get(position, out) for position in _POSITIONS]
@@ -105,7 +116,8 @@ def _add(
         blocks, traffic = resized(cuts, pattern.cuts), float(nbytes)
     else:
         # Blocks suit the source that is hardest to read.
-        position, hardest = max(zip(sources, uses, strict=True), key=lambda x: x[1].access)
+        pairs = zip(sources, pack.kernel.sources, strict=True)
+        position, hardest = max(pairs, key=lambda x: x[1].access)
         blocks, traffic = _blocks(cuts, position, hardest.dtype, out.dtype, threads)
         traffic += nbytes - volume(axes) * (out.unit + hardest.dtype.itemsize)
     kept = {name: getattr(step, name) for name in _FIELDS}

@@ -49,13 +49,15 @@ class Access(IntEnum):
     ONES = 5
     # A few elements apart, so that they can be picked from whole vectors, or woven into those.
     STEPPED = 6
+    # The same, with the lanes of the kernel's other rows between them. Every vector is full.
+    WOVEN = 7
 
 
 class Use(NamedTuple):
     """How a kernel reads or writes one tensor. ``step`` is the elements between stepped lanes.
 
     With a ``run`` other than 0, the lanes come in adjacent runs of that length, and their stride
-    is the address of a list of the runs' offsets.
+    is the address of a list of the runs' offsets. ``row_step`` is the elements between woven rows.
     """
 
     dtype: DType
@@ -63,6 +65,7 @@ class Use(NamedTuple):
     conjugated: bool = False
     step: int = 0
     run: int = 0
+    row_step: int = 0
 
 
 class Ahead(IntEnum):
@@ -90,7 +93,8 @@ class Combiner(NamedTuple):
     """A kernel that writes a block elementwise. With one plain source it is a copy.
 
     With ``twins``, it puts so many ``terms`` of that type in each lane, and its source has their
-    bits. With ``flips``, it inverts the top bit of each byte.
+    bits. With ``flips``, it inverts the top bit of each byte. If a tensor is woven, it takes so
+    many ``rows`` at a time.
     """
 
     sources: tuple[Use, ...]
@@ -103,6 +107,7 @@ class Combiner(NamedTuple):
     twins: DType | None = None
     terms: int = 1
     flips: bool = False
+    rows: int = 0
 
 
 class Tile(NamedTuple):
@@ -149,7 +154,7 @@ class Module(NamedTuple):
 
 
 class Pack(NamedTuple):
-    """How a block is copied: lanes run along cut ``lane``, and a square's rows along ``across``."""
+    """How a block is copied: lanes run along cut ``lane``, and any rows along ``across``."""
 
     kernel: Combiner
     lane: int

@@ -138,6 +138,8 @@ class Tables:
         """
         lanes, loops = pack.kernel.lanes, list[Loop]()
         for i, (cut, extent, target) in enumerate(zip(cuts, extents, targets, strict=True)):
+            if i == pack.across and pack.kernel.rows:
+                continue
             if i in (pack.lane, pack.across):
                 moves = (-lanes, 0, target) if i == pack.lane else (0, -lanes, target * lanes)
                 sources = [cut.strides[position] * lanes for position in positions]
@@ -147,7 +149,9 @@ class Tables:
         # Sources are read in their own order, which is what their prefetcher can follow.
         loops.sort(key=lambda loop: sum(map(abs, loop[-len(positions) :])))
         # The inner table's span is also how far ahead the kernel prefetches.
-        inner, outer = _parted(loops, _NEAR_VECTORS if pack.across is None else _NEAR_SQUARES)
+        squares = pack.across is not None and not pack.kernel.rows
+        near = _NEAR_SQUARES if squares else _NEAR_VECTORS // (pack.kernel.rows or 1)
+        inner, outer = _parted(loops, near)
         across = pack.lane if pack.across is None else pack.across
         zeros = [0] * (1 + len(positions))
         return self.record(

@@ -175,7 +175,7 @@ def _packs(
     awkward = awkward or _in_place_slowdown(p, cuts, position, lane, machine) != 1
     if stride:
         pack = pack_for(cuts, position, buffer, lane, p.work, machine)
-        _, access, _, _, run = lane_use(buffer, cuts[lane], position, machine)
+        _, access, _, _, run, _ = lane_use(buffer, cuts[lane], position, machine)
         if access == Access.STRIDED:
             return [None, pack] if run * _PIECES >= pack.kernel.lanes else [pack]
         return [None, pack] if awkward or access == Access.STEPPED else [None]

@@ -62,6 +62,11 @@ def _pass(v: Vectors, spec: Combiner, header: Value, load: Callable[..., Value])
             lanes, rows = (
                 builder.select(builder.icmp_signed("<", x, full), x, full) for x in (lanes, rows)
             )
+            if spec.rows:
+                _weave(
+                    v, spec, builder.sub(lanes, full), there, target_stride, heres, strides, scales
+                )
+                return
 
             def move(lanes: Value, rows: Value) -> None:
                 read = partial(_read, v, load, squares, lanes, rows)
@@ -83,6 +88,40 @@ def _pass(v: Vectors, spec: Combiner, header: Value, load: Callable[..., Value])
                     move(None, None)
                 with at_edge:
                     move(lanes, rows)
+
+
+def _weave(
+    v: Vectors,
+    spec: Combiner,
+    shift: Value,
+    there: Value,
+    target_stride: Value,
+    heres: list[Value],
+    strides: list[tuple[Value, Value]],
+    scales: list[Value],
+) -> None:
+    """All the rows of some lanes. At an edge they ``shift`` back, so that no lane is spare."""
+
+    def lines(address: Value, stride: Value) -> list[Value]:
+        return [v.at(address, v.builder.mul(stride, WORD(i))) for i in range(spec.rows)]
+
+    terms, target = [], spec.target
+    for use, here, (lane_stride, row_stride) in zip(spec.sources, heres, strides, strict=True):
+        here = v.at(here, v.builder.mul(shift, lane_stride))
+        if use.access == Access.WOVEN:
+            terms.append(v.unwoven(use, here, spec.rows))
+        else:
+            terms.append([v.read(use, place, None) for place in lines(here, row_stride)])
+    values = [_joined(v, spec.op, row, scales) for row in zip(*terms, strict=True)]
+    values = activated(v, values, spec.activation)
+    step = spec.rows if target.access == Access.WOVEN else 1
+    there = v.at(there, v.builder.mul(shift, WORD(step * target.dtype.itemsize)))
+    if target.access == Access.WOVEN:
+        values = [*map(v.conjugate, values)] if target.conjugated else values
+        v.interleave(values, there, target.dtype, None)
+        return
+    for value, place in zip(values, lines(there, target_stride), strict=True):
+        v.write(target, value, place, None, None)
 
 
 def _read(

@@ -10,13 +10,8 @@ from llvmlite import ir
 
 from layoutbridge.core.dtypes import DType
 from layoutbridge.core.integers import power_of_two
-from layoutbridge.engines.cpu.simd.kernels.arithmetic import (
-    INDEX,
-    Arithmetic,
-    element_of,
-    parts_of,
-    vector_name,
-)
+from layoutbridge.engines.cpu.simd.kernels import partial_vectors
+from layoutbridge.engines.cpu.simd.kernels.arithmetic import INDEX, Arithmetic, element_of, parts_of
 from layoutbridge.engines.cpu.simd.kernels.words import WORD, Function, Value
 from layoutbridge.engines.cpu.simd.records import SCALAR_WORDS, Frame, Job
 from layoutbridge.engines.cpu.simd.steps import Access, Use
@@ -76,7 +71,9 @@ class Vectors(Arithmetic):
     def _first(self, value: Value, count: Value) -> Value:
         if count is None:
             return value
-        return self.builder.select(self._mask(count, self.work), value, self.zero)
+        wanted = self.builder.mul(count, WORD(parts_of(self.work)))
+        mask = partial_vectors.mask(self.builder, self.type, wanted)
+        return self.builder.select(mask, value, self.zero)
 
     def _stepped(self, address: Value, use: Use, count: Value) -> Value:
         """Load all that lies from the first lane to the last, and pick the lanes out of it."""
@@ -85,9 +82,22 @@ class Vectors(Arithmetic):
         whole = ir.VectorType(element_of(use.dtype), size)
         last = builder.sub(WORD(self.lanes) if count is None else count, WORD(1))
         wanted = self.at(builder.mul(last, WORD(use.step * parts)), parts)
-        value = self._masked_load(address, whole, self._below(wanted, size, use.dtype))
+        value = partial_vectors.load(self.function, whole, address, wanted)
         places = [i * use.step * parts + part for i in range(self.lanes) for part in range(parts)]
         return self._widen(self._pick(value, value, places), use.dtype)
+
+    def unwoven(self, use: Use, address: Value, rows: int) -> list[Value]:
+        """The vector of each row, picked from loads that end at the outermost elements."""
+        size, parts, lanes = use.dtype.itemsize, parts_of(use.dtype), self.lanes
+        wanted = [[i * use.step + row * use.row_step for i in range(lanes)] for row in range(rows)]
+        first, last = min(map(min, wanted)), max(map(max, wanted)) + 1 - lanes
+        starts = [*range(first, last, lanes), last]
+        loads = [self._load(self.at(address, start * size), use.dtype) for start in starts]
+        whole = self._joined([*loads, *loads[: power_of_two(len(loads)) - len(loads)]])
+        places = {x + i: n * lanes + i for n, x in enumerate(starts) for i in range(lanes)}
+        picks = [[places[x] * parts + part for x in row for part in range(parts)] for row in wanted]
+        values = [self._widen(self._pick(whole, whole, row), use.dtype) for row in picks]
+        return [*map(self.conjugate, values)] if use.conjugated else values
 
     def interleave(self, values: list[Value], address: Value, dtype: DType, count: Value) -> None:
         """Store the first lane of each vector, then the second of each, and so on."""
@@ -96,19 +106,7 @@ class Vectors(Arithmetic):
         whole = self._joined([*narrow, *narrow[: power_of_two(rows) - rows]])
         order = [(i % rows * lanes + i // rows) * parts for i in range(rows * lanes)]
         value = self._pick(whole, whole, [i + part for i in order for part in range(parts)])
-        if count is None:
-            self.builder.store(value, self._pointer(address, value.type), align=1)
-        else:
-            wanted = self.builder.mul(count, WORD(rows * parts))
-            self._masked_store(value, address, self._below(wanted, value.type.count, dtype))
-
-    def _masked_store(self, value: Value, address: Value, mask: Value) -> None:
-        name = f"llvm.masked.store.{vector_name(value.type)}.p0"
-        self._call(name, ir.VoidType(), value, self._pointer(address, value.type), INDEX(1), mask)
-
-    def _masked_load(self, address: Value, vector: Any, mask: Value) -> Value:
-        name, pointer = f"llvm.masked.load.{vector_name(vector)}.p0", self._pointer(address, vector)
-        return self._call(name, vector, pointer, INDEX(1), mask, vector(None))
+        self._store(value, address, count, rows * parts)
 
     @contextmanager
     def loop(self, start: Value, end: Value, step: int) -> Iterator[Value]:
@@ -144,10 +142,15 @@ class Vectors(Arithmetic):
 
     def load(self, address: Value, dtype: DType, count: Value = None) -> Value:
         """Adjacent numbers. Lanes from ``count`` on are not read, and are zero."""
-        vector = self._vector(dtype)
         if count is None:
-            return self._widen(self.builder.load(self._pointer(address, vector), align=1), dtype)
-        return self._widen(self._masked_load(address, vector, self._mask(count, dtype)), dtype)
+            value = self._load(address, dtype)
+        else:
+            parts = self.builder.mul(count, WORD(parts_of(dtype)))
+            value = partial_vectors.load(self.function, self._vector(dtype), address, parts)
+        return self._widen(value, dtype)
+
+    def _load(self, address: Value, dtype: DType) -> Value:
+        return self.builder.load(self._pointer(address, self._vector(dtype)), align=1)
 
     def places(self, use: Use, address: Value, stride: Value, count: Value) -> list[Value]:
         """The address of each lane, or of each run of lanes. Spare ones repeat the last."""
@@ -166,11 +169,15 @@ class Vectors(Arithmetic):
             address = following
 
     def store(self, value: Value, address: Value, dtype: DType, count: Value = None) -> None:
-        value = self._narrow(value, dtype)
+        self._store(self._narrow(value, dtype), address, count, parts_of(dtype))
+
+    def _store(self, value: Value, address: Value, count: Value, parts: int) -> None:
+        """``parts`` are the elements of ``value`` for each lane."""
         if count is None:
             self.builder.store(value, self._pointer(address, value.type), align=1)
         else:
-            self._masked_store(value, address, self._mask(count, dtype))
+            wanted = self.builder.mul(count, WORD(parts))
+            partial_vectors.store(self.function, value, address, wanted)
 
     def _scatter(self, value: Value, places: list[Value], dtype: DType) -> None:
         # Plain stores are as fast as the scatter instructions, and exist everywhere.
@@ -185,19 +192,6 @@ class Vectors(Arithmetic):
         """Ask for a line to come into the first cache if ``near``, and else into the second."""
         pointer, level = self._pointer(address, ir.IntType(8)), INDEX(3 if near else 2)
         self._call("llvm.prefetch.p0", ir.VoidType(), pointer, INDEX(0), level, INDEX(1))
-
-    def _mask(self, count: Value, dtype: DType) -> Value:
-        parts = parts_of(dtype)
-        return self._below(self.builder.mul(count, WORD(parts)), self.lanes * parts, dtype)
-
-    def _below(self, count: Value, size: int, dtype: DType) -> Value:
-        """A mask whose first ``count`` elements are set. One as wide as the data needs no cast."""
-        builder, element = self.builder, ir.IntType(8 * dtype.component.itemsize)
-        vector = ir.VectorType(element, size)
-        limit = builder.insert_element(vector(None), builder.trunc(count, element), INDEX(0))
-        return builder.icmp_signed(
-            "<", vector([*range(size)]), self._pick(limit, limit, [0] * size)
-        )
 
     def _assemble(self, places: list[Value], use: Use) -> Value:
         """A vector of the numbers, or the runs of them, at these addresses."""
