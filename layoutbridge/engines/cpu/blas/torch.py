@@ -110,9 +110,13 @@ def _matmul(a: Array, b: Array, out: Array, conjugated: tuple[bool, ...] = ()) -
     if _would_round(a) or (out.ndim > 2 and not any(conjugated) and _is_reversed(a, b, out)):
         return np.matmul(a, b, out)
     *_, m, n = out.shape
-    by_columns = m > 1 and (n == 1 or out.strides[-2] < out.strides[-1])
-    if out.ndim > 2 and by_columns and not any(conjugated):
-        # torch is several times faster on a batch whose results are rows, or row-major.
+    # torch is several times faster on a batch whose results are row-major. Its BLAS wants a vector
+    # as a row, and its integer loops want it as a column.
+    if min(m, n) > 1:
+        turned = out.strides[-2] < out.strides[-1]
+    else:
+        turned = (n if out.dtype.kind == "i" else m) > 1
+    if out.ndim > 2 and turned and not any(conjugated):
         _matmul(b.mT, a.mT, out.mT)
         return out
     # ``bmm`` would copy a conjugated stack.
