@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from layoutbridge.core.dtypes import DType
 from layoutbridge.core.layout import CPU, TensorSpec, compact_strides
+from layoutbridge.engines.cpu.costs import TORCH_HALF_ELEMENTS
 from layoutbridge.engines.models import host_model
 from layoutbridge.engines.rules import is_plain, is_regular, links_of, rule_for
 from layoutbridge.errors import DTypeError
@@ -46,6 +47,11 @@ class Staging(NamedTuple):
     addends: tuple[str, ...]
     finishes: bool
     activation: str | None
+    rules: str
+
+    def casts_on_torch(self, dtype: DType, shape: Shape) -> bool:
+        """Whether torch casts such a tensor to or from ``wide``. It does so before any sum."""
+        return self.rules == "torch" and dtype.itemsize == 2 and prod(shape) >= TORCH_HALF_ELEMENTS
 
 
 @lru_cache(maxsize=256)
@@ -131,6 +137,5 @@ def staging_of(
     flops = sum([2 * x.number * x.m * x.n * x.k for _, _, x in links])
     if nbytes + prod(shape) * result.itemsize >= TINY_BYTES or flops >= TINY_FLOPS:
         return None
-    return Staging(
-        views, staged, links, wide, result, shape, addends, finishes, settings.activation
-    )
+    activation, rules = settings.activation, settings.rules
+    return Staging(views, staged, links, wide, result, shape, addends, finishes, activation, rules)

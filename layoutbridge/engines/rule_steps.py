@@ -102,6 +102,10 @@ def _add_staged(builder: PlanBuilder, problem: Problem, staging: Staging) -> Non
         kept = [mode for mode in view.modes if mode in term.strides]
         if view.summed:
             name = f"sum of {term.buffer.name}"
+            if staging.casts_on_torch(term.buffer.dtype, view.shape):
+                why = f"it is {term.buffer.dtype} and the sum needs {wide}"
+                order = sorted(term.strides.items(), key=lambda x: -abs(x[1]))
+                term = builder.pack(term, wide, why, [mode for mode, _ in order])
             total = builder.temporary(name, wide, kept) if staging.links else out
             step = reduction(builder, Contraction(term, term, total, wide))
             builder.steps.append(replace(step, engine=NUMPY))

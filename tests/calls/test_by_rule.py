@@ -109,6 +109,22 @@ def test_small_work_with_casts_diagonals_and_lone_sums(place):
     assert served > 20
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("form", ["ab->a", "ab->", "adb->d", "ab->ba", "ab,b->a", "ac,cb->ab"])
+def test_torch_casts_its_small_half_tensors_as_the_plan_says(form, dtype):
+    extents, rng = {"a": 8, "b": 1030, "c": 2, "d": 3}, np.random.default_rng(0)
+    shapes = [[extents[x] for x in term] for term in form.split("->")[0].split(",")]
+    operands = [torch.from_numpy(rng.standard_normal(x[::-1]).T).to(dtype) for x in shapes]
+    with torch.profiler.profile() as profile:
+        result = fetch(lb.einsum(form, *operands))
+    plan = str(lb.plan(form, *operands))
+    copies = [x for x in profile.events() if x.name == "aten::copy_"]
+    assert "by rule" in plan
+    assert len(copies) == plan.count("[torch] copy") + plan.count("[torch] write") > 0
+    for each_way in (result, fetch(by_its_steps(form, operands, {}))):
+        assert_product_close(each_way, form, *map(fetch, operands))
+
+
 @each([NUMPY, TORCH])
 def test_small_new_shapes_need_no_search(place):
     rng = np.random.default_rng(0)

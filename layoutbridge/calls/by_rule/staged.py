@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from layoutbridge.calls.by_rule.host import HostMaker
+from layoutbridge.calls.by_rule.host import ON_TORCH, HostMaker
 from layoutbridge.calls.by_rule.prepare import maker_for
 from layoutbridge.calls.by_rule.prepared import ByRule
 from layoutbridge.calls.running import quiet, reraise
 from layoutbridge.core.dtypes import DType, to_numpy
+from layoutbridge.core.imports import load
 from layoutbridge.core.layout import TensorSpec
 from layoutbridge.core.memory import FROM_ONE, address_of
 from layoutbridge.engines.cpu.blas.epilogue import activate
@@ -26,13 +28,16 @@ class StagedCall(ByRule):
     nbytes = 3 * ByRule.nbytes
 
     def __init__(self, staging: Staging, specs: Sequence[TensorSpec], result: Adapter) -> None:
-        views, staged, links, wide, dtype, shape, addends, finishes, activation = staging
+        views, staged, links, wide, dtype, shape, addends, finishes, activation, _ = staging
         self._wide, self._passes, self._count = to_numpy(wide), [], len(views)
         for slot, ((_, summed, extents, strides), spec) in enumerate(
             zip(views, specs, strict=False)
         ):
             if summed or spec.dtype != wide or not links:
-                self._passes.append((slot, summed, _reader(spec.dtype, extents, strides)))
+                read = _reader(spec.dtype, extents, strides)
+                if (summed or links) and staging.casts_on_torch(spec.dtype, extents):
+                    read = partial(_widened, read, self._wide, "K" if summed else "C")
+                self._passes.append((slot, summed, read))
         added = {
             name: (slot, _reader(spec.dtype, spec.shape, spec.strides))
             for name, (slot, spec) in zip(addends, [*enumerate(specs)][len(views) :], strict=True)
@@ -42,7 +47,10 @@ class StagedCall(ByRule):
         self._product: Any = None
         self._finishing: Any = None
         if not links or dtype != wide or finishes:
-            self._finishing = *maker.allocator(shape), shape, maker.native, result.publish
+            source = wide if links or views[0].summed else specs[0].dtype
+            by_torch = any(staging.casts_on_torch(x, shape) for x in (source, dtype))
+            write = load(ON_TORCH).copy_into if by_torch else partial(np.copyto, casting="unsafe")
+            self._finishing = *maker.allocator(shape), shape, maker.native, write, result.publish
             maker = maker_for((), result, wide, None, False).inner
         if links:
             self._product = maker.prepared(links, staged, on_numpy=True)
@@ -76,9 +84,9 @@ class StagedCall(ByRule):
         if self._finishing is None:
             return values
         values = self._finished(np.asarray(values), addresses, scalars)
-        allocate, arguments, shape, dtype, publish = self._finishing
+        allocate, arguments, shape, dtype, write, publish = self._finishing
         out, address = allocate(*arguments, 0)
-        np.copyto(np.ndarray(shape, dtype, FROM_ONE, address - 1), np.asarray(values), "unsafe")
+        write(np.ndarray(shape, dtype, FROM_ONE, address - 1), np.asarray(values))
         return publish(out, None)
 
     def _finished(self, values: Any, addresses: list[int], scalars: tuple[complex, ...]) -> Any:
@@ -92,6 +100,12 @@ class StagedCall(ByRule):
                 term = addend[1](addresses[addend[0]]).astype(wide, copy=False)
                 values += term if factor == 1 else term * np.array(factor, wide)
         return values if activation is None else activate(values, activation)
+
+
+def _widened(read: Callable[[int], Any], wide: Any, order: Any, address: int) -> Any:
+    values = read(address)
+    load(ON_TORCH).copy_into(target := np.empty_like(values, wide, order), values)
+    return target
 
 
 def _reader(dtype: DType, shape: Shape, strides: Shape) -> Callable[[int], Any]:

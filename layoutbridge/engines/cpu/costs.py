@@ -33,7 +33,7 @@ TORCH_LOOP_SECONDS = 8e-6
 # It gives a thread at least this many elements of a pass.
 TORCH_GRAIN = 1 << 15
 # NumPy converts half types one by one, so torch's call pays from this many elements.
-TORCH_HALF_ELEMENTS = 1 << 12
+TORCH_HALF_ELEMENTS = 1 << 13
 
 # BLAS
 BLAS_CALL_SECONDS = 3.5e-8

@@ -64,6 +64,11 @@ def matmul(a: Array, b: Array, out: Array) -> Array:
     return out
 
 
+def copy_into(target: Array, source: Array) -> None:
+    """Both have one shape."""
+    even_after_fork(_copy, target, source)
+
+
 def write_image(target: Array, source: Array, conjugate: bool, where: Any) -> None:
     """``numpy.copyto``. The two may overlap, if no element that is copied also changes."""
     z, x = tensor_of(target), tensor_of(source)
