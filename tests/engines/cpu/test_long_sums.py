@@ -92,3 +92,17 @@ def test_every_term_of_a_row_is_added_once(dtype, length, axes):
     x = np.random.default_rng(0).integers(9, size=shape).astype(dtype)[..., :length]
     for rows in (x, x[..., ::-1]):
         np.testing.assert_array_equal(total(rows, axes, x.dtype), rows.sum(axes, keepdims=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("subscripts", ["k->", "ak->a", "ka->a", "akb->ba", "kaj->a", "akbj->ab"])
+def test_no_partial_sum_of_torchs_halves_is_rounded(dtype, subscripts):
+    term, rng = subscripts.partition("->")[0], np.random.default_rng(0)
+    shape = [{"k": 70_000}.get(label, 3) for label in term]
+    x = torch.from_numpy(rng.integers(100, 120, shape)).to(dtype)
+    first, second = x.chunk(2, term.index("k"))
+    second.copy_(-first)
+    with planning_for(HostModel(Machine(4, has_compiler=False))):
+        plan, result = lb.plan(subscripts, x), lb.einsum(subscripts, x)
+    assert not result.any()
+    assert ("[torch] sum" in str(plan)) == (len(term) > 1 and "j" not in term)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from layoutbridge.core.dtypes import FLOAT16
+from layoutbridge.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blas import NUMPY, TORCH
 from layoutbridge.engines.cpu.blas.steps import has_blas, torch_copies
@@ -72,8 +72,13 @@ def add_combine(builder: PlanBuilder, step: Combine, machine: Machine) -> None:
 
 
 def torch_sums(builder: PlanBuilder, step: Reduce) -> bool:
-    alike = step.source.dtype == step.out.dtype == step.work and has_blas(step.work)
-    plain = alike and step.scale == ONE and bool(step.summed)
+    dtype = step.source.dtype
+    if dtype in (FLOAT16, BFLOAT16):
+        # It rounds the partial sums of several axes, or of several threads.
+        is_accurate = len(step.summed) == 1 and bool(step.kept) and step.work == FLOAT32
+    else:
+        is_accurate = dtype == step.work and has_blas(dtype)
+    plain = is_accurate and dtype == step.out.dtype and step.scale == ONE and bool(step.summed)
     return plain and _suits_torch(builder, (*step.kept, *step.summed), step.buffers)
 
 
