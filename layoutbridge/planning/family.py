@@ -71,8 +71,8 @@ def decide_by_family(
 
 def add_by_family(builder: PlanBuilder, add: Add, work: Contraction) -> None:
     """Append what ``add`` would, taking the routes that it chose for the representative."""
-    size = size_of_pair(builder, work)
-    builder.weigh(*size)
+    nbytes, flops = size = size_of_pair(builder, work)
+    builder.weigh(nbytes * max(builder.model.least_itemsize // _narrowest(work), 1), flops)
     key = None
     if not builder.settings.reused:
         key = _family_of(builder, [work], _grain_for(builder, work, *size))
@@ -90,6 +90,10 @@ def add_by_family(builder: PlanBuilder, add: Add, work: Contraction) -> None:
                 builder.notes += notes
                 return
     add(builder, work)
+
+
+def _narrowest(work: Contraction) -> int:
+    return min([term.buffer.dtype.itemsize for term in work.factors])
 
 
 def _coarse(number: int, grain: _Grain, vector: int) -> int:
@@ -127,7 +131,7 @@ def _family_of(
     actual, extents, work = builder.extents, dict[int, int](), pairs[0]
 
     alike = _in_proportion(actual, work) if builder.model.forgives_sizes and not grain.twos else {}
-    vector = PLAN_ALIGNMENT // min(term.buffer.dtype.itemsize for term in work.factors)
+    vector = PLAN_ALIGNMENT // _narrowest(work)
 
     def representative(term: Term) -> Any:
         """The term with coarse extents. Axes that continued one another still do."""

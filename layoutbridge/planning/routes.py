@@ -45,6 +45,10 @@ class Model(Protocol):
         """Each backend of this kind of device, with what to install if it is missing."""
 
     @property
+    def least_itemsize(self) -> int:
+        """The libraries take as long over narrower elements as over those of so many bytes."""
+
+    @property
     def forgives_sizes(self) -> bool:
         """Whether the route for a long extent also suits those near it, however they divide."""
 

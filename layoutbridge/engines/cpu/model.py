@@ -46,6 +46,7 @@ class HostModel:
     machine: Machine = field(default_factory=this_machine)
     no_kernels: str | None = None
     forgives_sizes = True
+    least_itemsize = 4
     symmetric_planner = "layoutbridge.engines.cpu.symmetric.plan"
 
     @property

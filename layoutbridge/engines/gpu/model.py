@@ -41,6 +41,7 @@ class CudaModel:
     failed: tuple[tuple[str, str], ...] = ()
     backends: Mapping[str, str | None] = field(init=False, compare=False, repr=False)
     forgives_sizes = False
+    least_itemsize = 1
     symmetric_planner = "layoutbridge.engines.gpu.triton.triangle.plan"
 
     def __post_init__(self) -> None:

@@ -40,12 +40,18 @@ def empty(*shape, dtype="f4"):
         ((empty(500_000, 3, 3), empty(500_000, 3, 3)), "kernel"),
         ((empty(8, 10**6), empty(10**6, 8)), "kernel"),
         ((empty(2048, 4096)[:, ::2], empty(2048, 8)), "kernel"),
+        (("ab->a", empty(20_000, 3, dtype="u1")), "kernel"),
     ],
-    ids=["small", "dense", "tiny batch", "tall", "stepped"],
+    ids=["small", "dense", "tiny batch", "tall", "stepped", "bytes"],
 )
 def test_kernels_take_only_large_awkward_products(arguments, backend):
     assert planned(*arguments).backend == backend
     assert planned(*arguments, copy=False).copied_bytes == 0
+
+
+@pytest.mark.parametrize("subscripts", ["ab->a", "ab->b"])
+def test_numpy_gets_no_sum_whose_inner_loop_is_short(subscripts):
+    assert "[numpy] sum" not in str(planned(subscripts, empty(40_000, 2, dtype="i4")))
 
 
 @pytest.mark.parametrize("width", [768, 3072])

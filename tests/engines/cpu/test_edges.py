@@ -69,6 +69,21 @@ def test_a_vector_of_every_length_moves_in_pieces(without_masks, dtype):
         check_sum("ik,kj->ji", (3, length, 5), dtype)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16"])
+@pytest.mark.parametrize(
+    ("op", "ufunc"), [("add", np.add), ("multiply", np.multiply), ("max", np.maximum)]
+)
+def test_narrow_integers_fill_a_vector_and_wrap(plan_for, dtype, op, ufunc):
+    plan_for(cores=1, instructions="avx512")
+    for length in (31, 63, 64, 65, 200):
+        x, y, out = (
+            guarded(RNG.integers(1 << 16, size=shape).astype(dtype))
+            for shape in ((3, length), (3, 1), (3, length))
+        )
+        lb.elementwise("ab,a->ab", x, y[:, 0], op=op, scales=[3, 1], out=out, backend="kernel")
+        np.testing.assert_array_equal(out, ufunc(3 * x, y))
+
+
 @pytest.mark.parametrize("before", [False, True])
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
 @pytest.mark.parametrize("pixels", [4, 65, 127])

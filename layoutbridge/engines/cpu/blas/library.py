@@ -205,7 +205,8 @@ def _integer_seconds(count: int, call: GemmArgs) -> float:
     """torch's loops run on one thread, but unlike NumPy's they use vectors."""
     inner = call.m if call.transa == "N" else call.k if is_dots(call) else 1
     if call.m == 1:
-        inner = call.k if call.transb == "N" else call.n
+        is_stepped = call.transa == "N" and call.lda > 1
+        inner = 1 if is_stepped else call.k if call.transb == "N" else call.n
     term = costs.TORCH_TERM_SECONDS + costs.TORCH_LINE_SECONDS / inner
     each = costs.TORCH_MATRIX_SECONDS + call.m * call.n * call.k * term
     calls = count // call.batch

@@ -85,10 +85,13 @@ def torch_sums(builder: PlanBuilder, step: Reduce) -> bool:
 def add_reduce(builder: PlanBuilder, work: Contraction, machine: Machine) -> None:
     step, a = reduction(builder, work), work.a
     on_torch = torch_sums(builder, step)
-    axes = axes_of(a.strides, [a], builder.extents)
+    # No loop joins a summed axis to a kept one, but torch takes a short kept axis at no cost.
+    loops = axes_of(a.strides, [a, work.out], builder.extents, leader=0)
+    ends_summed = bool(loops) and not loops[-1].strides[1]
+    axes = loops if on_torch and ends_summed else axes_of(a.strides, [a], builder.extents)
     seconds = _seconds(axes, [a.buffer, a.buffer._replace(dtype=step.work)], machine, on_torch)
     if not on_torch:
-        count, inner = volume(axes), axes[-1].extent if axes else 1
+        count, inner = volume(loops), loops[-1].extent if loops else 1
         widens = step.source.dtype != step.work
         seconds += count * (widens * costs.SUM_WIDENING_SECONDS + costs.SUM_LOOP_SECONDS / inner)
     engine = TORCH if on_torch else NUMPY

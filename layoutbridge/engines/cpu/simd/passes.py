@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import fields
 from functools import partial
+from operator import attrgetter
 
 from layoutbridge.core import dtypes
 from layoutbridge.core.dtypes import DType
@@ -52,23 +53,18 @@ def pass_route(builder: PlanBuilder, work: Combine, machine: Machine) -> Route:
     return Route("simd", partial(_add, machine=machine, pattern=trial.steps[0]), trial)  # type: ignore[arg-type]
 
 
-def _only_moves(step: Combine) -> bool:
-    source, out = step.inputs[0], step.out
-    alike = (source.dtype, source.conjugated) == (out.dtype, out.conjugated)
-    return alike and out.dtype.itemsize <= 8 and step.scales == (ONE,) and step.activation is None
-
-
 def _types(step: Combine, machine: Machine) -> tuple[tuple[Buffer, ...], DType]:
     """The buffers as the kernel sees them, and the type of its work."""
     buffers, work, out = step.buffers, step.work, step.out.dtype
     if reason := next(filter(None, [buffer.irregularity for buffer in buffers]), None):
         raise NotApplicable(reason)
-    if _only_moves(step):
-        # Bits that are only moved need no type.
-        bits = dtypes.named(f"uint{8 * out.itemsize}")
-        return tuple(x._replace(dtype=bits, conjugated=False) for x in buffers), bits
     if step.scales == (ONE,) and step.activation is None:
-        work = dtypes.promote(step.inputs[0].dtype, out).accumulator
+        source = step.inputs[0]
+        if source.dtype == out and out.itemsize <= 8 and source.conjugated == step.out.conjugated:
+            # Bits that are only moved need no type.
+            bits = dtypes.named(f"uint{8 * out.itemsize}")
+            return tuple(x._replace(dtype=bits, conjugated=False) for x in buffers), bits
+        work = dtypes.promote(source.dtype, out).accumulator
     # Rounding twice, or through a library call, would not give NumPy's bits.
     rounds_once = work.is_exact or out.itemsize > 2 or work.itemsize == 4
     alike = out.kind == work.kind or (out.kind in "iu" and work.kind in "iu")
@@ -96,6 +92,11 @@ def _add(
     lane = len(cuts) - 1
     lanes = lanes_for(cuts[lane].extent, lane_type(work), machine)
     uses, across = uses_and_across(cuts, sources, lane, lanes, machine)
+    # LLVM narrows integer lanes to the widest tensor's type, so more of them fit in a register.
+    widest = max([x.dtype for x in buffers], key=attrgetter("itemsize"))
+    filling = widest if work.is_exact else lane_type(work)
+    if all(use.access in (Access.ADJACENT, Access.BROADCAST) for use in uses):
+        lanes = lanes_for(cuts[lane].extent, filling, machine)
     target, scaled = (
         Use(out.dtype, Access.ADJACENT, out.conjugated),
         [x != ONE for x in step.scales],
@@ -103,9 +104,9 @@ def _add(
     kernel = Combiner(uses, target, work, lanes, tuple(scaled), step.op, step.activation)
     pack = Pack(kernel, lane, across)
     if not any(map(step.may_be_in_place, range(len(inputs)))):
-        # Bits that are only moved are never widened.
-        moved = work if _only_moves(step) else lane_type(work)
-        pack = woven(cuts, sources, kernel, machine.vector_bytes // moved.itemsize) or pack
+        # It narrows arithmetic between shuffles poorly.
+        woven_type = filling if step.scales == (ONE,) else lane_type(work)
+        pack = woven(cuts, sources, kernel, machine.vector_bytes // woven_type.itemsize) or pack
     if pack.across is not None:
         cuts[pack.across] = cuts[pack.across]._replace(block=pack.kernel.rows or lanes)
     cuts[pack.lane] = cuts[pack.lane]._replace(block=pack.kernel.lanes)
