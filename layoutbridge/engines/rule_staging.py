@@ -10,7 +10,7 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from layoutbridge.core.dtypes import DType
+from layoutbridge.core.dtypes import FLOAT16, DType
 from layoutbridge.core.layout import CPU, TensorSpec, compact_strides
 from layoutbridge.engines.cpu.costs import TORCH_HALF_ELEMENTS
 from layoutbridge.engines.models import host_model
@@ -49,9 +49,10 @@ class Staging(NamedTuple):
     activation: str | None
     rules: str
 
-    def casts_on_torch(self, dtype: DType, shape: Shape) -> bool:
-        """Whether torch casts such a tensor to or from ``wide``. It does so before any sum."""
-        return self.rules == "torch" and dtype.itemsize == 2 and prod(shape) >= TORCH_HALF_ELEMENTS
+    def casts_on_torch(self, dtype: DType, shape: Shape, summed: bool = False) -> bool:
+        """Whether torch casts such a tensor. A sum widens bfloat16 quickly enough by itself."""
+        suits = dtype == FLOAT16 if summed else dtype.itemsize == 2
+        return suits and self.rules == "torch" and prod(shape) >= TORCH_HALF_ELEMENTS
 
 
 @lru_cache(maxsize=256)

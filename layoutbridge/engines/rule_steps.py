@@ -102,7 +102,7 @@ def _add_staged(builder: PlanBuilder, problem: Problem, staging: Staging) -> Non
         kept = [mode for mode in view.modes if mode in term.strides]
         if view.summed:
             name = f"sum of {term.buffer.name}"
-            if staging.casts_on_torch(term.buffer.dtype, view.shape):
+            if staging.casts_on_torch(term.buffer.dtype, view.shape, summed=True):
                 why = f"it is {term.buffer.dtype} and the sum needs {wide}"
                 order = sorted(term.strides.items(), key=lambda x: -abs(x[1]))
                 term = builder.pack(term, wide, why, [mode for mode, _ in order])

@@ -65,6 +65,10 @@ class PlanBuilder:
         asked = self.settings.reused or self.settings.backend == "kernel"
         self.may_compile = asked or self.model.worth_compiling(nbytes, flops)
 
+    @property
+    def weighs_kernels(self) -> bool:
+        return self.may_compile and self.allows("kernel")
+
     def allows(self, backend: str) -> bool:
         """Whether a product may run on a backend: it is installed, and no other is forced."""
         return self.model.backends[backend] is None and self.settings.backend in (None, backend)

@@ -120,7 +120,8 @@ def test_torch_casts_its_small_half_tensors_as_the_plan_says(form, dtype):
     plan = str(lb.plan(form, *operands))
     copies = [x for x in profile.events() if x.name == "aten::copy_"]
     assert "by rule" in plan
-    assert len(copies) == plan.count("[torch] copy") + plan.count("[torch] write") > 0
+    assert len(copies) == plan.count("[torch] copy") + plan.count("[torch] write")
+    assert copies or (dtype == torch.bfloat16 and "sum" in plan)
     for each_way in (result, fetch(by_its_steps(form, operands, {}))):
         assert_product_close(each_way, form, *map(fetch, operands))
 

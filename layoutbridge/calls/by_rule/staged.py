@@ -35,7 +35,7 @@ class StagedCall(ByRule):
         ):
             if summed or spec.dtype != wide or not links:
                 read = _reader(spec.dtype, extents, strides)
-                if (summed or links) and staging.casts_on_torch(spec.dtype, extents):
+                if (summed or links) and staging.casts_on_torch(spec.dtype, extents, bool(summed)):
                     read = partial(_widened, read, self._wide, "K" if summed else "C")
                 self._passes.append((slot, summed, read))
         added = {

@@ -20,9 +20,9 @@ UFUNC_STRIDED_SECONDS = 3e-10
 UFUNC_LOOP_SECONDS = 5e-9
 FLOAT16_CAST_SECONDS = 1e-9
 UFUNC_HALF_SECONDS = 2e-9
-# A sum widens each element as it goes, and starts its inner loop several times as slowly.
+# A sum widens each element as it goes, and starts its inner loop more slowly.
 SUM_WIDENING_SECONDS = 6e-10
-SUM_LOOP_SECONDS = 1.5e-8
+SUM_LOOP_SECONDS = 6e-9
 # For each element and each pass through a temporary block.
 UFUNC_PASS_SLOWDOWN = 1.5
 UFUNC_LOGISTIC_SECONDS = 2e-9

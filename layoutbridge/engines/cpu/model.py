@@ -10,7 +10,7 @@ from layoutbridge.core.dtypes import BFLOAT16
 from layoutbridge.engines.cpu import costs
 from layoutbridge.engines.cpu.blas import NUMPY, TORCH
 from layoutbridge.engines.cpu.blas.library import library_for
-from layoutbridge.engines.cpu.blas.passes import add_combine, add_reduce, library_pass, torch_sums
+from layoutbridge.engines.cpu.blas.passes import add_combine, add_reduce, library_pass, suits_ones
 from layoutbridge.engines.cpu.blas.routes import (
     WHOLE_BYTES,
     blas_routes,
@@ -117,10 +117,8 @@ class HostModel:
             yield Route("the library's sum", partial(add_reduce, machine=self.machine))
         if _may_use_kernels(builder):
             yield from kernel_routes(builder, work, self.machine, sums=True)
-        elif builder.allows("blas") and torch_sums(builder, reduction(builder, work)):
-            # BLAS can beat torch's sum, but is far slower on layouts that are hard to foresee.
-            return
-        yield WITH_ONES
+        if not builder.allows("blas") or suits_ones(builder, reduction(builder, work)):
+            yield WITH_ONES
 
     def combine_routes(self, builder: PlanBuilder, work: Combine) -> Iterator[Route]:
         # A forced backend does an elementwise call itself. Either may copy for a product.

@@ -54,6 +54,13 @@ def test_numpy_gets_no_sum_whose_inner_loop_is_short(subscripts):
     assert "[numpy] sum" not in str(planned(subscripts, empty(40_000, 2, dtype="i4")))
 
 
+@pytest.mark.parametrize(("subscripts", "dtype"), [("abc->b", "f4"), ("abc->ac", "i8")])
+def test_sums_that_blas_cannot_read_stay_sums(subscripts, dtype):
+    assert "[numpy] sum" in str(
+        planned(subscripts, empty(400, 300, 3, dtype=dtype), compiler=False)
+    )
+
+
 @pytest.mark.parametrize("width", [768, 3072])
 @pytest.mark.parametrize(("thin_torch", "backend"), [(False, "kernel"), (True, "blas")])
 def test_a_few_rows_stay_with_torch_where_it_reads_the_matrix_in_place(width, thin_torch, backend):

@@ -222,9 +222,8 @@ def _require_units(product: Product, arguments: GemmArgs) -> None:
 
 
 def library_for(builder: PlanBuilder, work: Contraction, machine: Machine) -> Library:
-    kernels = builder.may_compile and builder.allows("kernel")
     on_torch = builder.settings.rules == "torch"
-    crowded = kernels and not on_torch and any(term.own for term in work.matrices)
+    crowded = builder.weighs_kernels and not on_torch and any(term.own for term in work.matrices)
     return Library(machine, on_torch, is_ones(work.b), crowded)
 
 

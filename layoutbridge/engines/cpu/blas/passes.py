@@ -71,20 +71,30 @@ def add_combine(builder: PlanBuilder, step: Combine, machine: Machine) -> None:
     builder.steps.append(library_pass(builder, step, machine))
 
 
-def torch_sums(builder: PlanBuilder, step: Reduce) -> bool:
+def _torch_sums(builder: PlanBuilder, step: Reduce) -> bool:
     dtype = step.source.dtype
     if dtype in (FLOAT16, BFLOAT16):
         # It rounds the partial sums of several axes, or of several threads.
         is_accurate = len(step.summed) == 1 and bool(step.kept) and step.work == FLOAT32
+        suits = is_accurate and not builder.weighs_kernels
     else:
-        is_accurate = dtype == step.work and has_blas(dtype)
-    plain = is_accurate and dtype == step.out.dtype and step.scale == ONE and bool(step.summed)
+        suits = dtype == step.work and has_blas(dtype)
+    plain = suits and dtype == step.out.dtype and step.scale == ONE and bool(step.summed)
     return plain and _suits_torch(builder, (*step.kept, *step.summed), step.buffers)
+
+
+def suits_ones(builder: PlanBuilder, step: Reduce) -> bool:
+    """Whether a product with ones may beat the library's sum. Elsewhere it can be far slower."""
+    dtype = step.source.dtype
+    if dtype.is_exact or (_torch_sums(builder, step) and not builder.weighs_kernels):
+        return False
+    # NumPy widens half types one by one.
+    return len(step.summed) == 1 or not has_blas(dtype)
 
 
 def add_reduce(builder: PlanBuilder, work: Contraction, machine: Machine) -> None:
     step, a = reduction(builder, work), work.a
-    on_torch = torch_sums(builder, step)
+    on_torch = _torch_sums(builder, step)
     # No loop joins a summed axis to a kept one, but torch takes a short kept axis at no cost.
     loops = axes_of(a.strides, [a, work.out], builder.extents, leader=0)
     ends_summed = bool(loops) and not loops[-1].strides[1]

@@ -64,7 +64,7 @@ def blas_routes(builder: PlanBuilder, work: Contraction, machine: Machine) -> It
     if machine.small_gemms and largest > SERIAL_GEMM // _THIN:
         yield Route("BLAS on panels", partial(_add_panels, library=library))
     # A block of ones would be staged for every run, so the library's own sum is the better rival.
-    if not (library.sums and work.c is None and builder.may_compile and builder.allows("kernel")):
+    if not (library.sums and work.c is None and builder.weighs_kernels):
         yield from blocked_routes(builder, work, machine)
 
 

@@ -37,7 +37,7 @@ class _Way(NamedTuple):
 
 def add_pairs(builder: PlanBuilder, pairs: Sequence[Contraction]) -> None:
     builder.weigh(max(size_of_pair(builder, pair)[0] for pair in pairs), 0)
-    if len(pairs) > 1 and builder.may_compile and builder.allows("kernel"):
+    if len(pairs) > 1 and builder.weighs_kernels:
         makers, trial = {pair.out.buffer.slot: pair for pair in pairs}, builder.branch()
         with suppress(NotApplicable, CopyRequiredError):
             for number, choice in decide_by_family(builder, _quickest, pairs):
