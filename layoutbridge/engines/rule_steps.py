@@ -104,8 +104,7 @@ def _add_staged(builder: PlanBuilder, problem: Problem, staging: Staging) -> Non
             name = f"sum of {term.buffer.name}"
             if staging.casts_on_torch(term.buffer.dtype, view.shape, summed=True):
                 why = f"it is {term.buffer.dtype} and the sum needs {wide}"
-                order = sorted(term.strides.items(), key=lambda x: -abs(x[1]))
-                term = builder.pack(term, wide, why, [mode for mode, _ in order])
+                term = builder.pack(term, wide, why, term.modes)
             total = builder.temporary(name, wide, kept) if staging.links else out
             step = reduction(builder, Contraction(term, term, total, wide))
             builder.steps.append(replace(step, engine=NUMPY))

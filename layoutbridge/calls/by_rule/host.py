@@ -14,6 +14,7 @@ from layoutbridge.core.dtypes import DType, to_numpy
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import CPU, TensorSpec
 from layoutbridge.core.memory import FROM_ONE, OCTETS, address_of
+from layoutbridge.engines.cpu.blas import TORCH
 from layoutbridge.engines.models import host_model
 from layoutbridge.engines.multipliers import numpy_multiplier
 from layoutbridge.engines.rules import interleaves, is_bare, runs_on_torch, shares_stack
@@ -25,7 +26,6 @@ from layoutbridge.problem.equation import Shape
 
 # Moving so few bytes into a new tensor is quicker than making a view of it.
 _FEW_BYTES = 2048
-ON_TORCH = "layoutbridge.engines.cpu.blas.torch"
 _ndarray, _dot = np.ndarray, np.ndarray.dot
 
 
@@ -34,7 +34,7 @@ def multiplier(
 ) -> tuple[Any, bool]:
     """What multiplies a stack of such matrices, and whether it is torch's."""
     if runs_on_torch(m, n, k, maker.dtype, maker.rules, suits):
-        return load(ON_TORCH).matmul, True
+        return load(TORCH.launcher).matmul, True
     return numpy_multiplier(number, m, n, k, not padded, turned), False
 
 
@@ -87,7 +87,7 @@ class HostProduct(ByRule):
         )
         # torch goes by the strides even of axes that have one element.
         are_matrices = bare and len(a[0]) == 2 and m > 1
-        self._on_tensors: Any = are_matrices and load(ON_TORCH).multiplied
+        self._on_tensors: Any = are_matrices and load(TORCH.launcher).multiplied
         self._maker = maker
         self._reading = x_shape, x_steps, y_shape, y_steps
         self._multiplying = i, j, x_stack, y_stack, multiply
@@ -188,7 +188,7 @@ class _IntoOut(HostProduct):
 
 
 def _by_torch(multiply: Any, x: Any, y: Any, z: Any, alpha: complex, bias: Any) -> None:
-    load(ON_TORCH).layer(x, y, z, bias)
+    load(TORCH.launcher).layer(x, y, z, bias)
 
 
 def _with_epilogue(multiply: Any, x: Any, y: Any, z: Any, alpha: complex, bias: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from layoutbridge.calls.by_rule.host import ON_TORCH, HostMaker
+from layoutbridge.calls.by_rule.host import HostMaker
 from layoutbridge.calls.by_rule.prepare import maker_for
 from layoutbridge.calls.by_rule.prepared import ByRule
 from layoutbridge.calls.running import quiet, reraise
@@ -16,11 +16,14 @@ from layoutbridge.core.dtypes import DType, to_numpy
 from layoutbridge.core.imports import load
 from layoutbridge.core.layout import TensorSpec
 from layoutbridge.core.memory import FROM_ONE, address_of
+from layoutbridge.engines.cpu.blas import TORCH
 from layoutbridge.engines.cpu.blas.epilogue import activate
 from layoutbridge.engines.cpu.blas.sums import total
 from layoutbridge.engines.rule_staging import Staging
 from layoutbridge.exchange.adapter import Adapter
 from layoutbridge.problem.equation import Shape
+
+_cast = partial(np.copyto, casting="unsafe")
 
 
 class StagedCall(ByRule):
@@ -36,7 +39,8 @@ class StagedCall(ByRule):
             if summed or spec.dtype != wide or not links:
                 read = _reader(spec.dtype, extents, strides)
                 if (summed or links) and staging.casts_on_torch(spec.dtype, extents, bool(summed)):
-                    read = partial(_widened, read, self._wide, "K" if summed else "C")
+                    copy = load(TORCH.launcher).copy_into
+                    read = partial(_widened, read, copy, self._wide, "K" if summed else "C")
                 self._passes.append((slot, summed, read))
         added = {
             name: (slot, _reader(spec.dtype, spec.shape, spec.strides))
@@ -49,7 +53,7 @@ class StagedCall(ByRule):
         if not links or dtype != wide or finishes:
             source = wide if links or views[0].summed else specs[0].dtype
             by_torch = any(staging.casts_on_torch(x, shape) for x in (source, dtype))
-            write = load(ON_TORCH).copy_into if by_torch else partial(np.copyto, casting="unsafe")
+            write = load(TORCH.launcher).copy_into if by_torch else _cast
             self._finishing = *maker.allocator(shape), shape, maker.native, write, result.publish
             maker = maker_for((), result, wide, None, False).inner
         if links:
@@ -102,9 +106,9 @@ class StagedCall(ByRule):
         return values if activation is None else activate(values, activation)
 
 
-def _widened(read: Callable[[int], Any], wide: Any, order: Any, address: int) -> Any:
+def _widened(read: Callable[[int], Any], copy: Any, wide: Any, order: Any, address: int) -> Any:
     values = read(address)
-    load(ON_TORCH).copy_into(target := np.empty_like(values, wide, order), values)
+    copy(target := np.empty_like(values, wide, order), values)
     return target
 
 

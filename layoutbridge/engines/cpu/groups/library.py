@@ -12,6 +12,7 @@ from layoutbridge.core import dtypes
 from layoutbridge.core.imports import load
 from layoutbridge.core.memory import address_of, view
 from layoutbridge.engines.cpu import costs
+from layoutbridge.engines.cpu.blas import TORCH
 from layoutbridge.engines.cpu.blas.epilogue import finish
 from layoutbridge.engines.cpu.blas.exact import exact_matmul
 from layoutbridge.engines.cpu.blas.library import Library
@@ -28,7 +29,6 @@ from layoutbridge.planning.product import Product
 _ROWS, _SIDE, _MIRROR_SIDE = 2048, 1024, 128
 # No shorter sum needs adding in runs.
 _SHORT_SUM = 4096
-_TORCH = "layoutbridge.engines.cpu.blas.torch"
 
 
 def reads_in_place(buffer: Buffer, work: dtypes.DType) -> bool:
@@ -44,7 +44,7 @@ def _write_image(
     target: Array, source: Array, conjugate: bool, threads: int, where: Any = True
 ) -> None:
     if threads > 1 and source.size >= costs.TORCH_GRAIN and source.flags.aligned:
-        load(_TORCH).write_image(target, source, conjugate, where)
+        load(TORCH.launcher).write_image(target, source, conjugate, where)
     else:
         np.copyto(target, source.conj() if conjugate else source, where=where)
 
@@ -173,7 +173,7 @@ class Loop:
             and wakes_threads(m, n, k, self._product.work.accumulator)
             and min(x.strides + y.strides + z.strides) > 0
         ):
-            matmul = load(_TORCH).matmul
+            matmul = load(TORCH.launcher).matmul
         if k <= _SHORT_SUM:
             return matmul
         return in_runs(matmul, self._library.run_length((1, m, n, k), dots=False))

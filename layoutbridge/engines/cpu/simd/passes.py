@@ -89,26 +89,9 @@ def _add(
         strides = {x: s * sources[x].unit for x, s in zip(sources, reading, strict=True)}
         strides[OUT] = writing * out.unit
         cuts.append(Cut("m", extent, tuple([strides.get(x, 0) for x in _POSITIONS])))
-    lane = len(cuts) - 1
-    lanes = lanes_for(cuts[lane].extent, lane_type(work), machine)
-    uses, across = uses_and_across(cuts, sources, lane, lanes, machine)
-    # LLVM narrows integer lanes to the widest tensor's type, so more of them fit in a register.
-    widest = max([x.dtype for x in buffers], key=attrgetter("itemsize"))
-    filling = widest if work.is_exact else lane_type(work)
-    if all(use.access in (Access.ADJACENT, Access.BROADCAST) for use in uses):
-        lanes = lanes_for(cuts[lane].extent, filling, machine)
-    target, scaled = (
-        Use(out.dtype, Access.ADJACENT, out.conjugated),
-        [x != ONE for x in step.scales],
-    )
-    kernel = Combiner(uses, target, work, lanes, tuple(scaled), step.op, step.activation)
-    pack = Pack(kernel, lane, across)
-    if not any(map(step.may_be_in_place, range(len(inputs)))):
-        # It narrows arithmetic between shuffles poorly.
-        woven_type = filling if step.scales == (ONE,) else lane_type(work)
-        pack = woven(cuts, sources, kernel, machine.vector_bytes // woven_type.itemsize) or pack
+    pack = _pack(step, cuts, sources, out, work, machine)
     if pack.across is not None:
-        cuts[pack.across] = cuts[pack.across]._replace(block=pack.kernel.rows or lanes)
+        cuts[pack.across] = cuts[pack.across]._replace(block=pack.kernel.rows or pack.kernel.lanes)
     cuts[pack.lane] = cuts[pack.lane]._replace(block=pack.kernel.lanes)
     cycles, nbytes = pack_cycles(cuts, OUT, pack), volume(axes) * sum(x.unit for x in buffers)
     threads = threads_for(cycles, nbytes, machine)
@@ -126,6 +109,36 @@ def _add(
     kept |= {"inputs": tuple(inputs), "out": out}
     kept["on_torch"] = builder.settings.rules == "torch"
     builder.steps.append(TiledCombine(**kept, cuts=blocks, pack=pack, threads=threads))
+
+
+def _pack(
+    step: Combine,
+    cuts: list[Cut],
+    sources: dict[int, Buffer],
+    out: Buffer,
+    work: DType,
+    machine: Machine,
+) -> Pack:
+    """The kernel, and the cuts of its lanes and rows."""
+    lane = len(cuts) - 1
+    lanes = lanes_for(cuts[lane].extent, lane_type(work), machine)
+    uses, across = uses_and_across(cuts, sources, lane, lanes, machine)
+    # LLVM narrows integer lanes to the widest tensor's type, so more of them fit in a register.
+    widest = max([x.dtype for x in (*sources.values(), out)], key=attrgetter("itemsize"))
+    filling = widest if work.is_exact else lane_type(work)
+    if all(use.access in (Access.ADJACENT, Access.BROADCAST) for use in uses):
+        lanes = lanes_for(cuts[lane].extent, filling, machine)
+    target, scaled = (
+        Use(out.dtype, Access.ADJACENT, out.conjugated),
+        [x != ONE for x in step.scales],
+    )
+    kernel = Combiner(uses, target, work, lanes, tuple(scaled), step.op, step.activation)
+    pack = Pack(kernel, lane, across)
+    if not any(map(step.may_be_in_place, range(len(sources)))):
+        # It narrows arithmetic between shuffles poorly.
+        woven_type = filling if step.scales == (ONE,) else lane_type(work)
+        pack = woven(cuts, sources, kernel, machine.vector_bytes // woven_type.itemsize) or pack
+    return pack
 
 
 def _blocks(

@@ -38,6 +38,11 @@ def vector_name(vector: Any) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
+def pick(builder: Any, x: Value, y: Value, elements: Sequence[int]) -> Value:
+    """These elements of ``x`` followed by ``y``."""
+    return builder.shuffle_vector(x, y, ir.VectorType(INDEX, len(elements))([*elements]))
+
+
 class Arithmetic:
     """Emits code on vectors of ``lanes`` numbers, computing as type ``work`` does.
 
@@ -159,7 +164,7 @@ class Arithmetic:
         return ir.VectorType(element_of(dtype), self.lanes * parts_of(dtype))
 
     def _pick(self, x: Value, y: Value, elements: list[int]) -> Value:
-        return self.builder.shuffle_vector(x, y, ir.VectorType(INDEX, len(elements))(elements))
+        return pick(self.builder, x, y, elements)
 
     def _call(self, name: str, result: Any, *arguments: Value) -> Value:
         return self.function.intrinsic(name, result, *arguments)

@@ -6,13 +6,12 @@ one element at a time, so they go in pieces here: one for each bit of the count.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
 
 from layoutbridge.core.integers import power_of_two
-from layoutbridge.engines.cpu.simd.kernels.arithmetic import INDEX, has_feature, vector_name
+from layoutbridge.engines.cpu.simd.kernels.arithmetic import INDEX, has_feature, pick, vector_name
 from layoutbridge.engines.cpu.simd.kernels.words import Function, Value, Word
 
 
@@ -21,7 +20,7 @@ def mask(builder: Any, vector: Any, count: Value) -> Value:
     element = ir.IntType(8 * _itemsize(vector))
     numbers = ir.VectorType(element, vector.count)
     limit = builder.insert_element(numbers(None), builder.trunc(count, element), INDEX(0))
-    limits = _pick(builder, limit, limit, [0] * vector.count)
+    limits = pick(builder, limit, limit, [0] * vector.count)
     return builder.icmp_signed("<", numbers([*range(vector.count)]), limits)
 
 
@@ -41,10 +40,10 @@ def load(f: Function, vector: Any, address: Value, count: Value) -> Value:
             for size in _sizes(vector):
                 with f.when((number & size).differs(0)):
                     piece = builder.load(_piece(vector, address, number, size), align=1)
-                    piece = _pick(builder, piece, piece, [i % size for i in range(vector.count)])
+                    piece = pick(builder, piece, piece, [i % size for i in range(vector.count)])
                     # The shorter pieces lie after this one.
                     order = [*range(size), *range(vector.count, 2 * vector.count - size)]
-                    builder.store(_pick(builder, piece, builder.load(slot), order), slot)
+                    builder.store(pick(builder, piece, builder.load(slot), order), slot)
     return builder.load(slot)
 
 
@@ -60,7 +59,7 @@ def store(f: Function, value: Value, address: Value, count: Value) -> None:
             builder.store(value, pointer, align=1)
         with partly:
             for size in reversed(_sizes(vector)):
-                low, high = (_pick(builder, value, value, range(i, i + size)) for i in (0, size))
+                low, high = (pick(builder, value, value, range(i, i + size)) for i in (0, size))
                 builder.store(low, rest := f.room(low.type))
                 with f.when((number & size).differs(0)):
                     builder.store(low, _piece(vector, address, number, size), align=1)
@@ -86,8 +85,3 @@ def _piece(vector: Any, address: Value, count: Word, size: int) -> Value:
     builder, offset = count.builder, (count & -2 * size) * _itemsize(vector)
     place = builder.add(address, offset.value)
     return builder.inttoptr(place, ir.VectorType(vector.element, size).as_pointer())
-
-
-def _pick(builder: Any, x: Value, y: Value, elements: Iterable[int]) -> Value:
-    listed = [*elements]
-    return builder.shuffle_vector(x, y, ir.VectorType(INDEX, len(listed))(listed))

@@ -93,7 +93,7 @@ class Vectors(Arithmetic):
         first, last = min(map(min, wanted)), max(map(max, wanted)) + 1 - lanes
         starts = [*range(first, last, lanes), last]
         loads = [self._load(self.at(address, start * size), use.dtype) for start in starts]
-        whole = self._joined([*loads, *loads[: power_of_two(len(loads)) - len(loads)]])
+        whole = self._joined(loads)
         places = {x + i: n * lanes + i for n, x in enumerate(starts) for i in range(lanes)}
         picks = [[places[x] * parts + part for x in row for part in range(parts)] for row in wanted]
         values = [self._widen(self._pick(whole, whole, row), use.dtype) for row in picks]
@@ -102,8 +102,7 @@ class Vectors(Arithmetic):
     def interleave(self, values: list[Value], address: Value, dtype: DType, count: Value) -> None:
         """Store the first lane of each vector, then the second of each, and so on."""
         rows, lanes, parts = len(values), self.lanes, parts_of(dtype)
-        narrow = [self._narrow(value, dtype) for value in values]
-        whole = self._joined([*narrow, *narrow[: power_of_two(rows) - rows]])
+        whole = self._joined([self._narrow(value, dtype) for value in values])
         order = [(i % rows * lanes + i // rows) * parts for i in range(rows * lanes)]
         value = self._pick(whole, whole, [i + part for i in order for part in range(parts)])
         self._store(value, address, count, rows * parts)
@@ -199,7 +198,8 @@ class Vectors(Arithmetic):
         return self._joined([self.builder.load(self._pointer(x, piece), align=1) for x in places])
 
     def _joined(self, level: list[Value]) -> Value:
-        """Vectors end to end. Their number is a power of two."""
+        """Vectors end to end. The first ones are repeated up to a power of two."""
+        level = [*level, *level[: power_of_two(len(level)) - len(level)]]
         while len(level) > 1:
             both = [*range(2 * level[0].type.count)]
             level = [self._pick(x, y, both) for x, y in zip(level[::2], level[1::2], strict=True)]
